@@ -1,0 +1,12 @@
+"""Where the files that `eb` loads are, in a wheel and in a plain clone."""
+from __future__ import annotations
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+_TOP = PACKAGE if (PACKAGE / 'easyblocks').is_dir() else PACKAGE.parent
+
+EASYBLOCK = _TOP / 'easyblocks' / 'pytorch.py'
+EASYCONFIGS = _TOP / 'easyconfigs'
+HOOKS = PACKAGE / 'hooks.py'
+STANDALONE = PACKAGE / 'standalone'

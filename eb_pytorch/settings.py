@@ -1,0 +1,133 @@
+"""The one table of settings. Each is the variable EB_PYTORCH_<NAME>, and most are easyconfig parameters too."""
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+from eb_pytorch import units
+from eb_pytorch.errors import UserError
+
+PREFIX = 'EB_PYTORCH_'
+
+
+class Settings(NamedTuple):
+    store: Path
+    cpus: int | None = None
+    memory: int | None = None
+    max_jobs: int | None = None
+    custom_opts: tuple[str, ...] = ()
+    acl: str = 'auto'
+    runner: str = 'auto'
+    idle_timeout: float = 30 * 60
+    time_limit: float | None = None
+    resume: bool = False
+    estimator: Path | None = None
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.strip().lower() not in choices:
+            raise ValueError(f'give one of {", ".join(choices)}')
+        return text.strip().lower()
+    return parse
+
+
+def _switch(text: str) -> bool:
+    return _one_of('1', '0', 'on', 'off', 'true', 'false', 'yes', 'no')(text) in ('1', 'on', 'true', 'yes')
+
+
+def _positive_duration(text: str) -> float:
+    seconds = units.parse_duration(text)
+    if seconds <= 0:
+        raise ValueError('give a duration above zero')
+    return seconds
+
+
+def _idle_timeout(text: str) -> float:
+    return float('inf') if text.strip().lower() == 'off' else _positive_duration(text)
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))  # eb changes its working folder
+
+
+def _python_file(text: str) -> Path:
+    if not os.path.isfile(_path(text)):
+        raise ValueError('give the path of a Python file that defines estimate(suite, default)')
+    return _path(text)
+
+
+def _options(text: str) -> tuple[str, ...]:
+    advice = 'give NAME=VALUE options with spaces between them, quoted as in a shell'
+    try:
+        options = tuple(shlex.split(text))
+    except ValueError:
+        raise ValueError(f'a quote is not closed; {advice}') from None
+    for option in options:
+        if not re.match(r'[A-Za-z_][A-Za-z0-9_]*=', option):
+            raise ValueError(f'{option!r} is no option; {advice}')
+    return options
+
+
+class Setting(NamedTuple):
+    name: str
+    parse: Callable[[str], Any]
+    meaning: str
+    per_build: bool = True
+
+    @property
+    def variable(self) -> str:
+        return PREFIX + self.name.upper()
+
+    @property
+    def parameter(self) -> str:
+        return self.variable.lower()
+
+
+TABLE = (
+    Setting('store', _path, 'Folder of run records', per_build=False),
+    Setting('cpus', units.parse_count, 'CPUs that the job has, in place of those detected'),
+    Setting('memory', units.parse_size, 'Memory that the job has, in place of what is detected'),
+    Setting('max_jobs', units.parse_count, 'MAX_JOBS for the build and for every suite'),
+    Setting('custom_opts', _options, 'Options that the hooks file merges into custom_opts', per_build=False),
+    Setting('acl', _one_of('auto', 'on', 'off'), 'Build with the Arm Compute Library: auto, on or off'),
+    Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What orders the suites: auto, parallel or stock'),
+    Setting('idle_timeout', _idle_timeout, 'Time after which an idle test process is stopped, or off'),
+    Setting('time_limit', _positive_duration, "Time that eb may run, in place of the job's limit"),
+    Setting('resume', _switch, 'Reuse the suites that passed in an unfinished run of the same build'),
+    Setting('estimator', _python_file, "Python file with the site's own estimates of suites", per_build=False),
+)
+
+
+def load(environ: Mapping[str, str], parameters: Mapping[str, object] | None = None) -> Settings:
+    """A variable wins over an easyconfig parameter. An empty value is no value."""
+    state = environ.get('XDG_STATE_HOME', '')
+    values: dict[str, Any] = {'store': _path(state if os.path.isabs(state) else '~/.local/state') / 'eb-pytorch'}
+    for setting in TABLE:
+        for origin, given in ((setting.parameter, (parameters or {}).get(setting.parameter)),
+                              (setting.variable, environ.get(setting.variable))):
+            if given is not None and str(given).strip():
+                values[setting.name] = parse_named(origin, str(given), setting.parse)
+    return Settings(**values)
+
+
+def parse_named(origin: str, text: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UserError(f'{origin}={text!r} is not valid: {error}.') from None
+
+
+def misspellings(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each variable that has our prefix and is no setting."""
+    known = [setting.variable for setting in TABLE]
+    unknown = sorted(name for name in environ if name.startswith(PREFIX) and name not in known)
+    if not unknown:
+        return []
+    from difflib import get_close_matches
+    return [f'{name} is not a setting, and is ignored. Did you mean {get_close_matches(name, known, 1, 0)[0]}?'
+            for name in unknown]

@@ -1,0 +1,80 @@
+"""Durations, sizes and names: from text and to text."""
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+
+MIB, GIB = 2**20, 2**30
+_NUMBER = r'[0-9]{1,15}(?:\.[0-9]+)?'
+_SECONDS_IN = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
+
+
+def parse_duration(text: str) -> float:
+    """Seconds from `90s`, `1h30m`, or Slurm's `MM:SS`, `HH:MM:SS` and `D-HH[:MM[:SS]]`."""
+    text = text.strip().lower()
+    if re.fullmatch(rf'(?:{_NUMBER} ?[dhms] ?)+', text):
+        return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(rf'({_NUMBER}) ?([dhms])', text))
+    if re.fullmatch(r'[0-9]{1,6}-[0-9]{1,6}(?::[0-9]{1,2}){0,2}', text):
+        return float(sum(int(part) * size for part, size in zip(re.split('[-:]', text), _SECONDS_IN.values())))
+    if re.fullmatch(r'[0-9]{1,6}(?::[0-9]{1,2}){1,2}', text):
+        return float(sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(':')))))
+    raise ValueError('give a duration with its unit, such as 90s, 30m, 12h or 1-12:00:00')
+
+
+def parse_size(text: str) -> int:
+    """Bytes from `64G`, `64GB` or `64GiB`. As in Slurm, every unit is a power of 1024."""
+    match = re.fullmatch(rf'({_NUMBER}) ?(?:([kmgt])i?)?b?', text.strip().lower())
+    size = int(float(match[1]) * 1024 ** ' kmgt'.index(match[2] or ' ')) if match else 0
+    if size < 64 * MIB:
+        raise ValueError('give a size of at least 64M with its unit, such as 512M or 64G')
+    return size
+
+
+def parse_count(text: str) -> int:
+    if not re.fullmatch(r'[0-9]{1,6}', text.strip()) or int(text) < 1:
+        raise ValueError('give a whole number, 1 or more')
+    return int(text)
+
+
+def parse_percentage(text: str) -> float:
+    if not re.fullmatch(rf'{_NUMBER} ?%', text.strip()):
+        raise ValueError('give a percentage, such as 10%')
+    return float(text.strip()[:-1]) / 100
+
+
+def duration(seconds: float | None, signed: bool = False) -> str:
+    if seconds is None:
+        return '-'
+    size = abs(seconds)
+    sign = '' if size < 0.05 else '-' if seconds < 0 else '+' if signed else ''
+    if size < 59.95:
+        return f'{sign}{size:.1f} s'
+    if size < 3599.5:
+        return '{}{} min {:02} s'.format(sign, *divmod(round(size), 60))
+    return '{}{} h {:02} min'.format(sign, *divmod(round(size / 60), 60))
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return '-'
+    return f'{count / GIB:.1f} GiB' if count >= GIB else f'{count / MIB:.0f} MiB'
+
+
+def slurm_time(seconds: float) -> str:
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    return f'{hours // 24}-{hours % 24:02}:{minutes:02}:00'
+
+
+def plural(count: int, noun: str) -> str:
+    return f'{count} {noun}' if count == 1 else f'{count} {noun}s'
+
+
+def some_of(names: Iterable[str], limit: int = 5) -> str:
+    names = list(names)
+    return ', '.join(names[:limit]) + (f' and {len(names) - limit} more' if len(names) > limit else '')
+
+
+def printable(text: str) -> str:
+    """Text that cannot move the cursor or start a line of its own."""
+    return text if text.isprintable() else ''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
