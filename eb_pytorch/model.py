@@ -1,0 +1,197 @@
+"""What is known about a run. What is not known is None. Times are seconds since the run began.
+
+These are named tuples: they are immutable, and much cheaper than frozen dataclasses to build by the thousand.
+"""
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+RUNNING, SUCCESS, FAILED, INTERRUPTED = 'running', 'success', 'failed', 'interrupted'
+PASSED, KILLED, TIMEOUT, UNFINISHED = 'passed', 'killed', 'timeout', 'unfinished'
+BAD_ENDS = (TIMEOUT, KILLED, FAILED)
+MEASURED, MINUTES, ESTIMATED = PRECISIONS = ('measured', 'minutes', 'estimated')
+# Which tests of a file a process runs.
+ALL_TESTS, SERIAL_TESTS, OTHER_TESTS = 'all', 'serial', 'not serial'
+
+
+class Header(NamedTuple):
+    id: str
+    name: str
+    started: float | None = None
+    host: str | None = None
+    pid: int | None = None
+    pid_start: int | None = None
+    pid_space: str | None = None
+    imported_from: str | None = None
+
+
+class Facts(NamedTuple):
+    easybuild: str | None = None
+    plugin: str | None = None
+    pytorch: str | None = None
+    toolchain: str | None = None
+    dependencies: dict[str, str] | None = None
+    options: dict[str, str] | None = None
+    environment: dict[str, str] | None = None
+    acl: str | None = None
+    acl_proof: str | None = None
+    gpu_build: bool | None = None
+    cpu_model: str | None = None
+    gpu: str | None = None
+    build_filesystem: str | None = None
+    job_id: str | None = None
+    visible_cpus: int | None = None
+    cpus: int | None = None
+    memory_bytes: int | None = None
+    parallel: int | None = None
+    max_jobs: int | None = None
+    runner: str | None = None
+    deadline: float | None = None
+
+    @property
+    def usable_cpus(self) -> int | None:
+        return min(filter(None, (self.cpus, self.parallel)), default=None)
+
+
+class Step(NamedTuple):
+    number: int
+    name: str
+    status: str = RUNNING
+    start: float | None = None
+    wall_seconds: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    compiler_memory_bytes: int | None = None
+    error_seconds: float = 0.0
+
+
+class Part(NamedTuple):
+    """One attempt at one pass over one shard of a suite."""
+    number: int
+    suite: str
+    shard: int = 1
+    shards: int = 1
+    tests: str = ALL_TESTS
+    status: str = RUNNING
+    start: float | None = None
+    wall_seconds: float | None = None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    precision: str = MEASURED
+    error_seconds: float = 0.0
+    max_jobs: int | None = None
+    idle: bool = False
+    hangs: int = 0
+    retries: int = 0
+    run_again_because: str | None = None
+    reused_from: str | None = None
+
+
+class Sample(NamedTuple):
+    """Averages over the `seconds` before `time`. CPUs are in cores, the others a share of the time."""
+    time: float
+    seconds: float
+    cpus: float | None = None
+    memory_bytes: int | None = None
+    other_cpus: float | None = None
+    throttled: float | None = None
+    io_pressure: float | None = None
+    memory_pressure: float | None = None
+    oom_kills: int | None = None
+
+
+class End(NamedTuple):
+    status: str
+    wall_seconds: float | None = None
+    reason: str | None = None
+
+
+class Suite(NamedTuple):
+    name: str
+    status: str
+    wall_seconds: float | None
+    cpu_seconds: float | None
+    peak_memory_bytes: int | None
+    precision: str
+    error_seconds: float
+    counts: Mapping[str, int] | None
+    parts: Sequence[Part]
+
+    @property
+    def reused_from(self) -> str | None:
+        return self.parts[0].reused_from
+
+    @property
+    def second_chance(self) -> str | None:
+        """Why a part was run again, if one was."""
+        return next((part.run_again_because for part in self.parts if part.run_again_because), None)
+
+    @property
+    def hangs(self) -> int:
+        return sum(part.hangs for part in self.parts)
+
+    @property
+    def retries(self) -> int:
+        return sum(part.retries + bool(part.run_again_because) for part in self.parts)
+
+
+class Summary(NamedTuple):
+    header: Header
+    end: End
+
+
+class Run(NamedTuple):
+    header: Header
+    end: End
+    facts: Facts
+    steps: Sequence[Step]
+    suites: Mapping[str, Suite]
+    samples: Sequence[Sample] = ()
+    selected: Mapping[str, bool] | None = None
+    """Each suite that the runner chose, and whether stock runs it alone."""
+
+    def step_seconds(self, name: str) -> float | None:
+        return total(step.wall_seconds for step in self.steps if step.name == name)
+
+    def parts_run(self) -> list[Part]:
+        return [part for suite in self.suites.values() for part in suite.parts if not part.reused_from]
+
+    def suites_span(self) -> float | None:
+        """From the start of the first suite to the end of the last."""
+        timed = [(part.start, part.start + (part.wall_seconds or 0))
+                 for part in self.parts_run() if part.start is not None]
+        return max(end for _, end in timed) - min(start for start, _ in timed) if timed else None
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known), 3) if known else None
+
+
+def gather_suites(parts: Iterable[Part], done: Mapping[str, Mapping[str, int] | None],
+                  live: bool) -> dict[str, Suite]:
+    """Sum parts into suites. `done` has the suites of which no part is still to come, with their test counts."""
+    by_suite: dict[str, list[Part]] = {}
+    for part in parts:
+        if part.status == RUNNING and not live:
+            part = part._replace(status=UNFINISHED)
+        by_suite.setdefault(part.suite, []).append(part)
+    return {name: _suite(name, own, name in done, done.get(name), live) for name, own in by_suite.items()}
+
+
+def _suite(name: str, parts: list[Part], done: bool, counts: Mapping[str, int] | None, live: bool) -> Suite:
+    first = parts[0]
+    if len(parts) == 1 and done and first.status == PASSED:  # the usual case, kept short for large stores
+        return Suite(name, PASSED, first.wall_seconds, first.cpu_seconds, first.peak_memory_bytes,
+                     first.precision, first.error_seconds, counts, parts)
+    ends = {part.status for part in parts if not part.run_again_because}
+    unsettled = RUNNING if live else UNFINISHED
+    status = next((end for end in BAD_ENDS if end in ends), PASSED if done and ends == {PASSED} else unsettled)
+    wall = total(part.wall_seconds for part in parts)
+    # A sum that lacks a part is no measurement.
+    precision = max((ESTIMATED if part.wall_seconds is None else part.precision for part in parts),
+                    key=PRECISIONS.index)
+    return Suite(name, status, wall, total(part.cpu_seconds for part in parts),
+                 max((part.peak_memory_bytes for part in parts if part.peak_memory_bytes), default=None),
+                 precision, sum(part.error_seconds for part in parts), counts, parts)

@@ -1,0 +1,37 @@
+"""How large a change in a duration must be to be more than noise."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+# In PyTorch's CI, suites over a minute move by 3% from day to day, and by 9% at the 90th percentile.
+SHARE, SECONDS = 0.15, 5.0
+# A whole run averages over its suites.
+RUN_SHARE, RUN_SECONDS = 0.10, 3.0
+FEWEST_RUNS, MOST_EARLIER_RUNS = 3, 5
+# Three standard deviations of a difference of two, in median absolute deviations of one.
+_DEVIATIONS = 3 * 2**0.5 * 1.48
+
+
+def threshold(old: float, earlier: Sequence[float], error: float, whole_run: bool = False) -> float:
+    """`error` is what the precision of the two measurements leaves open."""
+    share, seconds = (RUN_SHARE, RUN_SECONDS) if whole_run else (SHARE, SECONDS)
+    values, spread = [old, *earlier], 0.0
+    if len(values) >= FEWEST_RUNS:
+        middle = median(values)
+        spread = _DEVIATIONS * median([abs(value - middle) for value in values])
+        share = min(share, max(0.05, 0.3 / len(values)))  # a few runs can agree by chance
+    return max(seconds, share * old, spread, error)
+
+
+def describe(earlier_runs: int) -> str:
+    if earlier_runs + 1 >= FEWEST_RUNS:
+        return (f'A change is significant if it is beyond the spread of {earlier_runs + 1} like runs, '
+                f'over {SECONDS:.0f} s, and over what the precision leaves open.')
+    return (f'A change is significant if it is over {SHARE:.0%}, over {SECONDS:.0f} s, and over what the precision '
+            f'leaves open ({RUN_SHARE:.0%} and {RUN_SECONDS:.0f} s for the whole run).')
+
+
+def median(values: Sequence[float]) -> float:
+    """Importing `statistics` would take a tenth of the time that `compare` has."""
+    ordered = sorted(values)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2

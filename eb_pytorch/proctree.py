@@ -1,0 +1,112 @@
+"""CPU time and memory of process trees. The only module that uses psutil."""
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+COMPILERS = frozenset({'cc1', 'cc1plus', 'cicc', 'ptxas', 'clang', 'clang++', 'lto1'})
+
+
+class Process(NamedTuple):
+    handle: psutil.Process
+    name: str
+    command: list[str]
+    cpu_seconds: float
+    """Its own, and that of the children that it has waited for."""
+    private_bytes: int
+    shared_bytes: int
+    children: list[Process]
+
+    def walk(self) -> Iterator[Process]:
+        waiting = [self]
+        while waiting:
+            process = waiting.pop()
+            yield process
+            waiting.extend(process.children)
+
+
+def snapshot(root_pid: int) -> Process | None:
+    """The tree under a process as it is now, or None if that process is gone."""
+    try:
+        root = psutil.Process(root_pid)
+        descendants = root.children(recursive=True)
+    except psutil.Error:
+        return None
+    seen: dict[int, Process] = {}
+    # Parents are read first: a child that ends meanwhile is missed once, and never counted twice.
+    for handle in (root, *descendants):
+        with suppress(psutil.Error, OSError), handle.oneshot():
+            parent = seen.get(handle.ppid()) or seen.get(root_pid)
+            seen[handle.pid] = process = _read(handle, parent)
+            if parent:
+                parent.children.append(process)
+    return seen.get(root_pid)
+
+
+def _read(handle: psutil.Process, parent: Process | None) -> Process:
+    command, memory = handle.cmdline(), handle.memory_info()
+    private = memory.rss - memory.shared
+    # A fork shares its parent's pages. Counting its own exactly is slow, so it is done for forks only.
+    if parent and command and command == parent.command:
+        with suppress(psutil.AccessDenied):
+            private = min(private, handle.memory_full_info().uss)
+    return Process(handle, handle.name(), command, sum(handle.cpu_times()[:4]), private, memory.shared, [])
+
+
+def cpu_seconds(trees: Iterable[Process]) -> float:
+    return sum(process.cpu_seconds for tree in trees for process in tree.walk())
+
+
+def memory_bytes(trees: Iterable[Process]) -> int:
+    """Libraries are counted once: every process maps the same torch."""
+    processes = [process for tree in trees for process in tree.walk()]
+    return sum(p.private_bytes for p in processes) + max((p.shared_bytes for p in processes), default=0)
+
+
+def largest_compiler_bytes(tree: Process) -> int:
+    return max((p.private_bytes + p.shared_bytes for p in tree.walk() if p.name in COMPILERS), default=0)
+
+
+def send(processes: Iterable[Process], number: signal.Signals) -> None:
+    """psutil checks that a pid has not gone to another process since the snapshot."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.handle.send_signal(number)
+
+
+def alive(process: Process) -> bool:
+    try:
+        return process.handle.is_running() and process.handle.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def output_file(process: Process) -> str | None:
+    """A path that opens the file to which the process prints, whatever that file is called by now."""
+    link = f'/proc/{process.handle.pid}/fd/1'
+    return link if os.path.isfile(link) else None
+
+
+class Pacer:
+    """Spaces out samples so that they take a set share of one core, on a small node and on a large one."""
+
+    def __init__(self, share: float, shortest: float, longest: float) -> None:
+        self._share, self._shortest, self._longest = share, shortest, longest
+        self._began_cpu = self._next = self._last = 0.0
+
+    def due(self, urgent: bool = False) -> bool:
+        return time.monotonic() >= (self._last + self._shortest if urgent else self._next)
+
+    def __enter__(self) -> None:
+        self._began_cpu = time.thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        pause = (time.thread_time() - self._began_cpu) / self._share
+        self._last = time.monotonic()
+        self._next = self._last + min(self._longest, max(self._shortest, pause))
