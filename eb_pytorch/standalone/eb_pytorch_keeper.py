@@ -1,0 +1,93 @@
+"""Run a function in a process tree of its own, and leave nothing of that tree behind.
+
+The keeper adopts every orphan below it. So a daemon cannot escape, and the CPU time of the whole tree is counted.
+"""
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Callable
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+UNKILLABLE_SECONDS = 10  # a process that is stuck on a file server must not stop the run
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def adopt_orphans() -> None:
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def start(work: Callable[[], None], output: str, close: list[int]) -> int:
+    """Returns the keeper's pid. SIGTERM to it, or the death of the caller, ends the tree."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+        adopt_orphans()
+        os.setsid()
+        log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        for descriptor in (log, *close):
+            os.close(descriptor)
+        if os.getppid() == parent:
+            worker = os.fork()
+            if not worker:
+                _be_worker(work)
+            while os.wait()[0] != worker:
+                pass
+    except Exception:
+        traceback.print_exc()
+    finally:
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            kill_descendants()
+        finally:
+            os._exit(0)
+
+
+def _be_worker(work: Callable[[], None]) -> None:
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # If memory does run out, the kernel should take a suite and not eb.
+        with suppress(OSError), open('/proc/self/oom_score_adj', 'r+') as file:
+            file.write(str(min(1000, int(file.read()) + 500)))
+        work()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(0)
+
+
+def kill_descendants() -> None:
+    """The children of a killed child become ours, so this ends when there is no child left."""
+    give_up = time.monotonic() + UNKILLABLE_SECONDS
+    with suppress(ChildProcessError):
+        while time.monotonic() < give_up:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for pid in _children():
+                    with suppress(OSError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.01)
+
+
+def _children() -> Iterator[int]:
+    for pid in filter(str.isdigit, os.listdir('/proc')):
+        with suppress(OSError, IndexError), open(f'/proc/{pid}/stat', 'rb') as file:
+            if int(file.read().rpartition(b') ')[2].split()[1]) == os.getpid():
+                yield int(pid)

@@ -1,0 +1,120 @@
+"""What is known about particular suites: those that cannot share, and rough sizes."""
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from eb_pytorch.units import GIB
+
+
+class Rule(NamedTuple):
+    reason: str
+    suites: str
+    one_at_a_time: bool = False
+    """The suites of the rule never overlap one another, and are not sharded."""
+    alone: bool = False
+    builds_extensions: bool = False
+    memory_bytes: int | None = None
+    """Reserved until the suite has been measured."""
+
+
+RULES = (
+    Rule('they listen on fixed ports', """
+         distributed/test_store distributed/test_backends distributed/test_c10d_common
+         distributed/rpc/test_share_memory distributed/elastic/test_control_plane distributed/tensor/test_dtensor
+         distributed/_tensor/test_dtensor distributed/_composable/fsdp/test_fully_shard_logging dynamo/test_repros
+         """, one_at_a_time=True),
+    Rule('they wipe and build in test/cpp_extensions', """
+         test_cpp_extensions_aot_ninja test_cpp_extensions_aot_no_ninja test_autoload_enable test_autoload_disable
+         cpp_extensions/libtorch_agnostic_extension/test/test_libtorch_agnostic
+         cpp_extensions/python_agnostic_extension/test/test_python_agnostic
+         """, one_at_a_time=True, builds_extensions=True),
+    Rule('they wipe and build the same open registration extension', """
+         test_openreg test_cpp_extensions_open_device_registration test_transformers_privateuse1
+         """, one_at_a_time=True, builds_extensions=True),
+    Rule('they run the same tests under other settings, so they would write the same files', """
+         test_jit test_jit_legacy test_jit_profiling test_jit_disabled
+         """, one_at_a_time=True),
+    Rule('they compile extensions of several files', """
+         test_cpp_extensions_jit test_cpp_api_parity
+         """, builds_extensions=True),
+    Rule("it keeps its state in Inductor's cache, where it would switch off passes for other suites", """
+         inductor/test_compiler_bisector
+         """, alone=True),
+    Rule("PyTorch's runner keeps them apart for their memory", """
+         test_fx test_utils test_sort_and_select test_autocast test_native_mha test_module_hooks test_reductions
+         test_torch test_nn nn/test_convolution nn/test_pooling test_tensor_creation_ops inductor/test_flex_attention
+         """, memory_bytes=4 * GIB),
+)
+NO_RULE = Rule('', '')
+_RULE_OF = {suite: rule for rule in RULES for suite in rule.suites.split()}
+
+# Its handler deletes the suite's reports from their usual place, because the suite is meant to fail.
+DELETES_ITS_REPORTS = 'test_ci_sanity_check_fail'
+
+# For plans made without the runner at hand. A real run asks the runner.
+_OWN_HANDLER = ('test_cpp_extensions_aot', 'test_autoload_', 'test_openreg', 'doctests', 'distributed/rpc/',
+                'distributed/test_c10d_', 'distributed/test_distributed_spawn', 'distributed/test_pg_wrapper')
+_STOCK_RUNS_ALONE = frozenset("""
+    distributions/test_distributions functorch/test_memory_efficient_fusion inductor/test_benchmark_fusion
+    inductor/test_cutlass_backend inductor/test_max_autotune test_autograd_fallback test_cpp_extensions_mtia_backend
+    test_cpp_extensions_stream_and_event test_dispatch test_extension_utils test_fake_tensor test_fx_backends
+    test_jit_fuser_legacy test_mobile_optimizer test_multiprocessing test_multiprocessing_spawn
+    test_namedtuple_return_api test_overrides test_python_dispatch test_show_pickle test_spectral_ops test_tensorexpr
+    """.split()) | (_RULE_OF.keys() - {'dynamo/test_repros', 'test_jit'})
+
+# Orders of magnitude on one core, model-labelled. They only have to start the long suites early.
+ROUGH_SECONDS = {suite: seconds for seconds, names in {
+    3600: """
+        functorch/test_aotdispatch functorch/test_ops inductor/test_cpu_repro inductor/test_cpu_select_algorithm
+        inductor/test_flex_attention inductor/test_flex_decoding inductor/test_torchinductor_opinfo test_decomp test_ops
+        """,
+    1200: """
+        distributed/rpc/test_tensorpipe_agent distributed/tensor/test_dtensor_ops distributed/test_c10d_gloo
+        distributed/test_distributed_spawn dynamo/test_dynamic_shapes inductor/test_aot_inductor
+        inductor/test_aot_inductor_arrayref inductor/test_compile_subprocess inductor/test_torchinductor
+        inductor/test_torchinductor_codegen_dynamic_shapes inductor/test_torchinductor_dynamic_shapes test_meta
+        test_nestedtensor test_ops_gradients test_ops_jit test_quantization test_transformers
+        """,
+    400: """
+        distributed/rpc/test_faulty_agent distributed/tensor/test_redistribute export/test_retraceability
+        export/test_export_training_ir_to_run_decomp export/test_sparse functorch/test_vmap
+        inductor/test_compiled_autograd inductor/test_cpu_cpp_wrapper test_cpp_extensions_aot_ninja
+        test_cpp_extensions_aot_no_ninja test_dataloader test_modules test_ops_fwd_gradients test_proxy_tensor
+        test_schema_check test_sparse test_unary_ufuncs
+        """,
+    100: """
+        dynamo/test_misc dynamo/test_repros export/test_export export/test_serdes functorch/test_control_flow
+        inductor/test_codecache inductor/test_compiled_optimizers inductor/test_fused_attention
+        inductor/test_mkldnn_pattern_matcher test_autograd test_binary_ufuncs test_cpp_api_parity
+        test_cpp_extensions_jit test_foreach test_fx test_jit test_jit_fuser_te test_linalg test_multiprocessing_spawn
+        test_nn test_optim test_reductions test_sparse_csr test_torch test_utils
+        """,
+}.items() for suite in names.split()}
+_ROUGH_SECONDS_BY_PREFIX = {'distributed/': 30, 'test_cpp_': 30, 'inductor/': 20, '': 10}
+
+
+def rule_for(suite: str) -> Rule:
+    return _RULE_OF.get(suite, NO_RULE)
+
+
+def is_distributed(suite: str) -> bool:
+    return 'distributed' in suite
+
+
+def has_own_handler(suite: str) -> bool:
+    return suite.startswith(_OWN_HANDLER)
+
+
+def stock_runs_alone(suite: str) -> bool:
+    return is_distributed(suite) or suite in _STOCK_RUNS_ALONE or has_own_handler(suite)
+
+
+def rough_seconds(suite: str) -> float:
+    return ROUGH_SECONDS.get(suite) or next(
+        seconds for prefix, seconds in _ROUGH_SECONDS_BY_PREFIX.items() if suite.startswith(prefix))
+
+
+def typical_release() -> list[str]:
+    """Stand-ins for the 670 or so suites of a recent PyTorch, for advice before any run."""
+    return [*ROUGH_SECONDS, *(f'{prefix}other_{number}' for prefix, count in
+                              (('distributed/', 200), ('inductor/', 110), ('', 300)) for number in range(count))]
