@@ -1,0 +1,74 @@
+"""
+The PyTorch easyblock of easybuild-pytorch. It extends the stock one, which still builds and gives the verdict.
+
+    eb PyTorch-2.9.1-foss-2024a.eb --include-easyblocks=<this file>
+"""
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+# eb loads this file through a link. It lies in the package (a wheel) or beside it (a plain clone).
+_ABOVE = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(_ABOVE if (_ABOVE / 'eb_pytorch').is_dir() else _ABOVE.parent))
+try:
+    from eb_pytorch.glue import stock
+finally:
+    del sys.path[0]
+
+StockPyTorch = stock.load_easyblock()
+
+from easybuild.easyblocks.generic.pythonpackage import PythonPackage  # noqa: E402
+
+from eb_pytorch.glue import install  # noqa: E402 (only now is EasyBuild known to be new enough)
+
+
+class UnderTheVerdict(PythonPackage):
+    """Comes after the stock easyblock in the order of methods: its test_step calls this one for the tests' output."""
+
+    plugin: install.Install | install.Bystander
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.plugin.test_command():
+            return super().test_step(*args, **kwargs)
+
+
+class EB_PyTorch(StockPyTorch, UnderTheVerdict):
+    """PyTorch with MAX_JOBS from the job's real limits, ACL on aarch64, faster tests and a record of the run."""
+
+    # As an extension of other software it runs no steps of its own, and behaves as stock.
+    plugin: install.Install | install.Bystander = install.Bystander()
+
+    @staticmethod
+    def extra_options() -> dict[str, Any]:
+        return {**StockPyTorch.extra_options(), **stock.easyconfig_parameters()}
+
+    def run_all_steps(self, *args: Any, **kwargs: Any) -> Any:
+        self.plugin = install.Install(self)
+        with self.plugin.whole_run():
+            return super().run_all_steps(*args, **kwargs)
+
+    def run_step(self, step: str, step_methods: Any) -> None:
+        with self.plugin.step(step):
+            super().run_step(step, step_methods)
+
+    def configure_step(self) -> None:
+        with self.plugin.configuring():
+            super().configure_step()
+
+    def test_step(self) -> None:
+        with self.plugin.testing():
+            super().test_step()
+
+    def report_test_failure(self, msg_or_error: Any) -> None:
+        self.plugin.raise_what_cannot_be_ignored()
+        super().report_test_failure(msg_or_error)
+
+    def sanity_check_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.plugin.sanity_checking():
+            return super().sanity_check_step(*args, **kwargs)
+
+    def test_cases_step(self) -> None:
+        self.plugin.limit_compiles()
+        super().test_cases_step()

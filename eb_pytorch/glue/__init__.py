@@ -1,0 +1,1 @@
+"""Where the plugin meets EasyBuild. Nothing below this package imports EasyBuild."""
