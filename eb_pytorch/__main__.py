@@ -1,0 +1,5 @@
+import sys
+
+from eb_pytorch.cli import main
+
+sys.exit(main())

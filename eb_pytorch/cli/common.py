@@ -1,0 +1,59 @@
+"""What the subcommands share: the store, finding a run, and writing a result."""
+from __future__ import annotations
+
+import json
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Callable
+
+from eb_pytorch import settings, units
+from eb_pytorch.errors import UserError
+from eb_pytorch.model import Run
+from eb_pytorch.report import text
+from eb_pytorch.report.document import Document
+from eb_pytorch.store import Store
+
+
+def warn(message: str) -> None:
+    print(f'eb-pytorch: warning: {units.printable(message)}', file=sys.stderr)
+
+
+def open_store() -> Store:
+    return Store(settings.load(os.environ).store, warn)
+
+
+def find_run(store: Store, given: str | None) -> Run:
+    if not given:
+        return store.latest()
+    runs = runs_at(store, given) if os.path.exists(given) else [store.find(given)]
+    if len(runs) > 1:
+        warn(f"{given} holds {len(runs)} builds, and the last is used. 'eb-pytorch import' reads them all.")
+    return runs[-1]
+
+
+def runs_at(store: Store, path: str) -> list[Run]:
+    """The log of a run that the plugin recorded stands for that record, which knows more."""
+    from eb_pytorch import eblog
+    return [store.find(found.recorded_as) if found.recorded_as and store.path(found.recorded_as).exists() else found.run
+            for found in eblog.read(Path(path), warn)]
+
+
+def show(arguments: Namespace, data: Callable[[], object], document: Callable[[], Document],
+         **other_formats: Callable[[], str]) -> None:
+    formats = {'json': lambda: json.dumps(data()) + '\n', 'table': lambda: text.terminal(document()),
+               'markdown': lambda: text.markdown(document()), **other_formats}
+    try:
+        result = formats[arguments.format]()
+    except ModuleNotFoundError as error:
+        raise UserError(f'--format {arguments.format} needs {error.name}. Run: pip install jinja2 matplotlib') from None
+    if not arguments.output:
+        sys.stdout.flush()
+        encoding = sys.stdout.encoding if arguments.format == 'table' else 'utf-8'
+        sys.stdout.buffer.write(result.encode(encoding, 'backslashreplace'))
+        return
+    try:
+        Path(arguments.output).write_text(result, encoding='utf-8', errors='backslashreplace')
+    except OSError as error:
+        raise UserError(f'Cannot write {arguments.output}: {error.strerror}. Give another --output.') from None

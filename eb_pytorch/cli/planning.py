@@ -1,0 +1,80 @@
+"""Commands that look ahead: plan, status and advise."""
+from __future__ import annotations
+
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from eb_pytorch import advise, budget, estimate, forecast, given_times, host, limits, model, schedule, settings
+from eb_pytorch.cli import common
+from eb_pytorch.errors import UserError
+from eb_pytorch.model import Run
+from eb_pytorch.report import of_plans
+from eb_pytorch.store import Store
+
+WATCH_SECONDS = 5
+
+
+def _estimator(runs: Sequence[Run], cpu_model: str | None) -> estimate.Estimator:
+    """The machine is the one that the run was on: this command may be on a login node."""
+    site = estimate.load_site_estimator(settings.load(os.environ).estimator)
+    return estimate.Estimator(runs, cpu_model, site, common.warn)
+
+
+def _with_history(store: Store, run: Run) -> list[Run]:
+    return [run, *(other for other in store.recent(run.header.name, estimate.RUNS_TO_READ)
+                   if other.header.id != run.header.id)]
+
+
+def plan(arguments: Namespace) -> None:
+    if arguments.times and arguments.run:
+        raise UserError('plan takes a RUN or --times, not both.')
+    had, overhead = model.Facts(), 0.0
+    if arguments.times:
+        times = given_times.read(Path(arguments.times))
+        choices, estimator = list(map(schedule.assumed_choice, times)), _estimator([], None)
+        estimator.known = {suite: estimate.rough(suite)._replace(seconds=seconds, source=estimate.GIVEN)
+                           for suite, seconds in times.items()}
+    else:
+        store = common.open_store()
+        run = common.find_run(store, arguments.run)
+        had, choices, overhead = run.facts, forecast.choices_of(run), forecast.overhead_of(run)
+        if not choices:
+            raise UserError(f'Run {run.header.id} has no suites. Name another run, or give --times.')
+        estimator = _estimator(_with_history(store, run), had.cpu_model)
+    cpus, memory = arguments.cpus or had.usable_cpus, arguments.memory or (None if arguments.cpus else had.memory_bytes)
+    if not cpus:
+        here = budget.decide(limits.probe(os.environ), settings.load(os.environ), budget.DEFAULT_MAX_PARALLEL)
+        cpus, memory = here.cpus.amount, memory or here.memory.amount
+    result = schedule.plan(choices, estimator, forecast.capacity_for(cpus, memory), overhead)
+    common.show(arguments, lambda: of_plans.plan_data(result), lambda: of_plans.plan_document(result))
+
+
+def status(arguments: Namespace) -> None:
+    while _show_status(arguments) and arguments.watch:
+        sys.stdout.flush()
+        time.sleep(WATCH_SECONDS)
+
+
+def _show_status(arguments: Namespace) -> bool:
+    store, statuses = common.open_store(), []
+    for run in store.runs(summary for summary in store.summaries() if summary.end.status == model.RUNNING):
+        earlier = store.recent(run.header.name, estimate.RUNS_TO_READ)
+        now = max(time.time() - (run.header.started or time.time()), run.end.wall_seconds or 0)
+        statuses.append(forecast.status_of(run, now, _estimator(earlier, run.facts.cpu_model), earlier))
+    if arguments.watch and arguments.format == 'table':
+        print('\x1b[H\x1b[J' if sys.stdout.isatty() else '', time.strftime('%H:%M:%S'), sep='')
+    common.show(arguments, lambda: list(map(of_plans.status_data, statuses)), lambda: of_plans.status_document(statuses))
+    return bool(statuses)
+
+
+def give_advice(arguments: Namespace) -> None:
+    store = common.open_store()
+    runs = _with_history(store, common.find_run(store, arguments.run)) if arguments.run or store.summaries() else []
+    name, cpu_model = (runs[0].header.name, runs[0].facts.cpu_model) if runs else (None, host.cpu_model())
+    advice = advise.advise([run for run in runs if run.header.name == name], _estimator(runs, cpu_model), cpu_model,
+                           arguments.cpus, arguments.memory)
+    common.show(arguments, lambda: of_plans.advice_data(advice), lambda: of_plans.advice_document(advice, name))

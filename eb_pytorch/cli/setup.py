@@ -1,0 +1,54 @@
+"""Commands for before an install: path, budget and demo."""
+from __future__ import annotations
+
+import os
+import tempfile
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+
+from eb_pytorch import budget, limits, options, paths, settings, units
+from eb_pytorch.cli import common, main
+from eb_pytorch.errors import UserError
+from eb_pytorch.report.document import Document
+
+
+def path(arguments: Namespace) -> None:
+    print({'easyblock': paths.EASYBLOCK, 'hooks': paths.HOOKS, 'easyconfigs': paths.EASYCONFIGS}[arguments.what])
+
+
+def show_budget(arguments: Namespace) -> None:
+    chosen = settings.load(os.environ)
+    found = limits.probe(os.environ, Path(arguments.root) if arguments.root else None)
+    wanted, most = (settings.parse_named(name, os.environ[name], units.parse_count) if os.environ.get(name) else None
+                    for name in ('EASYBUILD_PARALLEL', 'EASYBUILD_MAX_PARALLEL'))
+    parallel = min(wanted or found.visible_cpus, arguments.max_parallel or most or budget.DEFAULT_MAX_PARALLEL)
+    given = (options.max_jobs_from(options.by_name(map(options.quoted, chosen.custom_opts)), 'custom_opts')
+             or options.max_jobs_from(os.environ, 'the environment'))
+    result = budget.decide(found, chosen, parallel, arguments.cuda, given_max_jobs=given)
+    our_order = chosen.runner == 'parallel' or (chosen.runner == 'auto' and not arguments.cuda)
+    for warning in (*result.ignored, *settings.misspellings(os.environ)):
+        common.warn(warning)
+    common.show(arguments, lambda: {
+        'cpus': result.cpus.amount, 'memory_bytes': result.memory.amount, 'max_jobs': result.max_jobs.amount,
+        'suite_max_jobs': result.suite_max_jobs(our_order), 'reasons': [*result.reasons(our_order), *result.ignored],
+    }, lambda: Document('', result.reasons(our_order)))
+
+
+def demo(arguments: Namespace) -> int:
+    from eb_pytorch.demo import install_twice
+    with ExitStack() as stack:
+        try:
+            folder = Path(arguments.folder or stack.enter_context(tempfile.TemporaryDirectory(prefix='eb-pytorch-')))
+            store = install_twice(folder.resolve(), lambda line: print(line, flush=True))
+        except OSError as error:
+            raise UserError(f'The demo cannot write its files ({error}). Give a --folder with 2 GB free.') from None
+        # The user's own settings have no part in the demo.
+        for name in [name for name in os.environ if name.startswith(settings.PREFIX)]:
+            del os.environ[name]
+        os.environ['EB_PYTORCH_STORE'] = str(store)
+        for command in ('report', 'compare'):
+            print(f'\n$ eb-pytorch {command}')
+            if status := main([command]):
+                return status
+    return 0

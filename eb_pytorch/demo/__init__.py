@@ -1,0 +1,44 @@
+"""The main job on a prebuilt PyTorch: real `eb`, real Lmod, PyTorch's real runner, and no compile."""
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from eb_pytorch import paths
+from eb_pytorch.demo import prebuilt
+from eb_pytorch.demo.sandbox import Sandbox
+from eb_pytorch.errors import Say, UserError
+
+VERSION, PYTHON = '2.8.0', '3.11'
+EASYCONFIG = paths.EASYCONFIGS / f'PyTorch-{VERSION}-demo.eb'
+
+
+def make_sandbox(folder: Path, torch: prebuilt.Prebuilt, extra_files: dict[str, str]) -> Sandbox:
+    """What the demo's easyconfig needs."""
+    sandbox = Sandbox(folder, torch)
+    sandbox.add_module(f'Python/{PYTHON}', PYTHON)
+    sandbox.add_module('FlexiBLAS/3.4.4', '3.4.4')
+    sandbox.add_source(VERSION, PYTHON, extra_files)
+    return sandbox
+
+
+def install_twice(folder: Path, say: Say) -> Path:
+    """Install with the stock test order, then with ours. Returns the store that holds both records."""
+    say(f'The compile is skipped: this installs a prebuilt PyTorch {VERSION} and runs a few of its real suites.')
+    say(f'Getting PyTorch and Lmod from conda-forge. Everything is written under {folder}.')
+    sandbox = make_sandbox(folder / 'sandbox', prebuilt.fetch(VERSION, folder / 'torch'), {})
+    environment = sandbox.environment(folder)
+    # eb must find what this process finds. In PYTHONPATH, those folders would reach PyTorch's Python too.
+    start_eb = f'import runpy, sys; sys.path[:] = {sys.path!r}; runpy.run_module("easybuild.main", None, "__main__")'
+    if 'LD_LIBRARY_PATH' in os.environ:  # a Python from a module needs it to start
+        environment['LD_LIBRARY_PATH'] = os.environ['LD_LIBRARY_PATH']
+    command = [sys.executable, '-c', start_eb, str(EASYCONFIG), '--rebuild',
+               f'--include-easyblocks={paths.EASYBLOCK}', f'--hooks={paths.HOOKS}']
+    for runner, title in (('stock', "First install, with PyTorch's own test order."),
+                          ('parallel', 'Second install, with our scheduler.')):
+        say(f'\n{title}')
+        if subprocess.run(command, env={**environment, 'EB_PYTORCH_RUNNER': runner}, cwd=folder).returncode:
+            raise UserError('eb failed, for the reason above. To keep its log, run: eb-pytorch demo --folder DIR')
+    return Path(environment['EB_PYTORCH_STORE'])

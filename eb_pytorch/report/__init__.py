@@ -1,0 +1,1 @@
+"""Turn results into documents, and documents into text, Markdown, HTML, CSV or a trace."""

@@ -1,0 +1,131 @@
+"""The pictures of the HTML pages, as SVG whose bars have tooltips."""
+from __future__ import annotations
+
+import io
+import warnings
+import xml.etree.ElementTree as ET
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+
+from eb_pytorch import model, units
+from eb_pytorch.compare import Comparison
+from eb_pytorch.model import Run
+from eb_pytorch.report import exports
+
+BLUE, RED, GREEN, GREY, ORANGE, PURPLE = '#4878a8', '#c8443c', '#3c9064', '#a0a4a8', '#e09c3c', '#8860a8'
+_COLOURS = {model.PASSED: BLUE, model.FAILED: RED, model.KILLED: PURPLE, model.TIMEOUT: ORANGE}
+_STYLE: Any = {'svg.fonttype': 'none', 'text.parse_math': False, 'font.size': 9, 'axes.spines.top': False,
+               'axes.spines.right': False}
+_WIDTH_INCHES, _CHARACTERS_ACROSS, _MOST_WATERFALL_BARS = 11, 165, 10
+
+
+class _Picture:
+    def __init__(self, name: str, height: float) -> None:
+        self.figure = Figure(figsize=(_WIDTH_INCHES, height), layout='constrained')
+        self._name = name
+        self._tooltips: dict[str, str] = {}
+
+    def bar(self, axes: Any, row: float, start: float, length: float, colour: str, tooltip: str) -> None:
+        identifier = f'{self._name}-bar-{len(self._tooltips)}'
+        self._tooltips[identifier] = units.printable(tooltip)
+        axes.add_artist(Rectangle((start, row - 0.42), length, 0.84, facecolor=colour, edgecolor='white',
+                                  linewidth=0.3, gid=identifier))
+
+    def svg(self) -> str:
+        output = io.StringIO()
+        self.figure.savefig(output, format='svg', metadata=dict.fromkeys(('Creator', 'Date', 'Format', 'Type')))
+        root = ET.fromstring(output.getvalue())
+        for element in list(root.iter()):
+            element.tag = element.tag.rpartition('}')[2]  # inside HTML, SVG needs no namespaces
+            element.attrib = {key.rpartition('}')[2]: value for key, value in element.attrib.items()}
+            if tooltip := self._tooltips.get(element.get('id', '')):
+                ET.SubElement(element, 'title').text = tooltip
+        root.attrib = {'viewBox': root.attrib['viewBox'], 'role': 'img', 'aria-label': self._name}
+        return ET.tostring(root, encoding='unicode')
+
+
+@contextmanager
+def _style() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter('ignore')  # of glyphs that matplotlib's font lacks; the browser draws the text
+        yield
+
+
+def _time_unit(longest: float) -> tuple[float, str]:
+    return (3600, 'hours') if longest > 3 * 3600 else (60, 'minutes') if longest > 300 else (1, 'seconds')
+
+
+@_style()
+def timeline(run: Run, name: str, longest: float) -> str:
+    """Steps and suites over CPU and memory use. `longest` lets two runs share a scale."""
+    placed = list(exports.lanes(run))
+    rows = 1 + max((lane + 1 for lane, *_ in placed), default=0)
+    heights = [min(6.0, 0.3 + 0.28 * rows), *([1.0, 1.0] if run.samples else [])]
+    picture = _Picture(name, sum(heights) + 0.8)
+    all_axes = picture.figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+    axes, longest = all_axes[0], max(longest, 1.0)
+    unit, unit_name = _time_unit(longest)
+    bars = [(0, step.start or 0, step.wall_seconds or 0, '#5c646c', step.name, step.status) for step in run.steps]
+    bars += [(lane + 1, start, end - start, _COLOURS.get(part.status, GREY), exports.label_of(part),
+              f'{part.status}, {part.precision}') for lane, part, start, end in placed]
+    for row, start, length, colour, label, detail in bars:
+        picture.bar(axes, row, start / unit, length / unit, colour, f'{label}: {units.duration(length)} ({detail})')
+        if rows <= 24 and length / longest * _CHARACTERS_ACROSS > len(label) + 1:
+            axes.text((start + length / 2) / unit, row, units.printable(label), ha='center', va='center',
+                      color='white', fontsize=7.5)
+    axes.set(xlim=(0, longest / unit), ylim=(rows - 0.5, -0.5))
+    axes.set_yticks([0, rows / 2][:rows], ['steps', 'suites'][:rows])
+    seen = {part.status: _COLOURS.get(part.status, GREY) for _, part, *_ in placed}
+    if seen:
+        axes.legend(handles=[Patch(color=colour, label=status) for status, colour in seen.items()], ncols=len(seen),
+                    loc='lower right', bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
+    if run.samples:
+        _resources(run, all_axes[1], all_axes[2], unit)
+    all_axes[-1].set_xlabel(f'{unit_name} since the start')
+    return picture.svg()
+
+
+def _resources(run: Run, cpu_axes: Any, memory_axes: Any, unit: float) -> None:
+    samples = [run.samples[0], *run.samples]
+    times = [(run.samples[0].time - run.samples[0].seconds) / unit, *(sample.time / unit for sample in run.samples)]
+    cpu_axes.stackplot(times, [sample.cpus or 0 for sample in samples], [sample.other_cpus or 0 for sample in samples],
+                       colors=[BLUE, ORANGE], labels=['this install', 'others'], step='pre', linewidth=0)
+    if run.facts.usable_cpus:
+        cpu_axes.axhline(run.facts.usable_cpus, color='black', linestyle=':', linewidth=0.8, label='budget')
+    cpu_axes.legend(ncols=3, loc='lower right', bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
+    cpu_axes.set(ylabel='CPUs', ylim=(0, None))
+    memory_axes.fill_between(times, [(sample.memory_bytes or 0) / units.GIB for sample in samples], color=GREEN,
+                             step='pre', linewidth=0)
+    memory_axes.set(ylabel='memory, GiB', ylim=(0, None))
+
+
+@_style()
+def waterfall(comparison: Comparison) -> str:
+    """Each part starts where the one above it ends, and together they reach the total."""
+    parts = list(comparison.parts.items())
+    total, largest = sum(seconds for _, seconds in parts), max((abs(seconds) for _, seconds in parts), default=0)
+    shown = [part for part in parts if abs(part[1]) >= largest / 100][:_MOST_WATERFALL_BARS]
+    if len(shown) < len(parts):
+        shown.append(('all the rest', total - sum(seconds for _, seconds in shown)))
+    picture = _Picture('waterfall', 0.9 + 0.28 * len(shown))
+    axes = picture.figure.subplots()
+    unit, unit_name = _time_unit(largest)
+    level, reached = 0.0, [0.0]
+    for row, (name, seconds) in enumerate([*shown, ('total', total)]):
+        start, colour = (0.0, '#5c646c') if row == len(shown) else (level, RED if seconds > 0 else GREEN)
+        amount = units.duration(seconds, signed=True)
+        picture.bar(axes, row, start / unit, seconds / unit, colour, f'{name}: {amount}')
+        axes.text(max(start, start + seconds) / unit, row, f' {amount}', va='center')
+        level = start + seconds
+        reached.append(level / unit)
+    span = max(reached) - min(reached) or 1.0
+    axes.axvline(0, color='black', linewidth=0.6)
+    axes.set(xlim=(min(reached) - 0.02 * span, max(reached) + 0.14 * span), ylim=(len(shown) + 0.6, -0.6),
+             xlabel=f'{unit_name} more than the old run')
+    axes.set_yticks(range(len(shown) + 1), [*(units.printable(name[:60]) for name, _ in shown), 'total'])
+    return picture.svg()

@@ -1,0 +1,56 @@
+"""What a command has to say, before it gets a format: the answer first, and tables after it."""
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, Union
+
+from eb_pytorch import units
+
+
+class Amount(NamedTuple):
+    """A cell that is aligned to the right, and sorts by its value."""
+    text: str
+    value: float | None
+
+
+Cell = Union[str, Amount]
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    """The most important first: a short format leaves out the last ones."""
+    rows_on_a_terminal: int | None = None
+
+
+class Document(NamedTuple):
+    title: str
+    sentences: Sequence[str]
+    tables: Sequence[Table] = ()
+    footnotes: Sequence[str] = ()
+
+
+def text_of(cell: Cell) -> str:
+    return units.printable(cell if isinstance(cell, str) else cell.text)
+
+
+def seconds(value: float | None, signed: bool = False) -> Amount:
+    return Amount(units.duration(value, signed), value)
+
+
+def size(value: float | None) -> Amount:
+    return Amount(units.size(value), value)
+
+
+def count(value: int | None) -> Amount:
+    return Amount('-' if value is None else str(value), value)
+
+
+def date(moment: float | None) -> str:
+    return '-' if moment is None else time.strftime('%Y-%m-%d %H:%M', time.localtime(moment))
+
+
+def iso_date(moment: float | None) -> str | None:
+    return None if moment is None else time.strftime('%Y-%m-%dT%H:%M:%S+00:00', time.gmtime(moment))

@@ -1,0 +1,32 @@
+"""A document and its pictures as one page that needs no other file."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from eb_pytorch.compare import Comparison
+from eb_pytorch.model import Run
+from eb_pytorch.report import charts
+from eb_pytorch.report.document import Amount, Document, text_of
+
+
+def of_run(document: Document, run: Run) -> str:
+    return _page(document, [('Timeline', charts.timeline(run, 'timeline', run.end.wall_seconds or 0))])
+
+
+def of_comparison(document: Document, comparison: Comparison) -> str:
+    runs = {'old': comparison.old, 'new': comparison.new}
+    longest = max(run.end.wall_seconds or 0 for run in runs.values())
+    pictures = [('Where the difference is', charts.waterfall(comparison))] if comparison.parts else []
+    pictures += [(f'The {which} run', charts.timeline(run, f'timeline-{which}', longest)) for which, run in runs.items()]
+    return _page(document, pictures)
+
+
+def _page(document: Document, pictures: Sequence[tuple[str, str]]) -> str:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True,
+                                     trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters['text'] = text_of
+    environment.tests['amount'] = lambda cell: isinstance(cell, Amount)
+    return environment.get_template('page.html').render(document=document, pictures=pictures)

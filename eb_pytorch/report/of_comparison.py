@@ -1,0 +1,82 @@
+"""What `compare` says."""
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from eb_pytorch import causes, model
+from eb_pytorch.causes import Cause
+from eb_pytorch.compare import Change, Comparison
+from eb_pytorch.report.document import Cell, Document, Table, seconds
+from eb_pytorch.report.of_run import PRECISION_NOTE, marked
+
+CSV_COLUMNS = ('name', 'group', 'old_seconds', 'new_seconds', 'delta_seconds', 'old_cpu_seconds', 'new_cpu_seconds',
+               'significant', 'precision')
+_APART = {'newly_failing': 'Newly failing suites', 'added': 'New suites', 'missing': 'Missing suites',
+          'not_compared': 'Suites that were reused or did not finish'}
+_COLUMNS = ('old', 'new', 'change', 'CPU change', 'significant')
+_SMALL_CHANGES_SHOWN = 15
+
+
+def data(comparison: Comparison, found: Sequence[Cause]) -> dict[str, Any]:
+    total = comparison.total
+    return {
+        'old': comparison.old.header.id, 'new': comparison.new.header.id,
+        'delta_seconds': total and total.delta_seconds, 'significant': bool(total and total.significant),
+        'summary': ' '.join(causes.answer(comparison, found)), 'causes': [cause._asdict() for cause in found],
+        'parts': [{'name': name, 'delta_seconds': delta} for name, delta in comparison.parts.items()],
+        **{group: [_change_data(change) for change in getattr(comparison, group)]
+           for group in ('steps', 'suites', *_APART)},
+        'noise_rule': comparison.noise_rule,
+    }
+
+
+def _change_data(change: Change) -> dict[str, Any]:
+    return {**change._asdict(), 'delta_seconds': _delta(change)}
+
+
+def _delta(change: Change) -> float | None:
+    """What did not run has not got faster."""
+    return None if change.old_seconds is None or change.new_seconds is None else change.delta_seconds
+
+
+def csv_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    for group in ('suites', *_APART):
+        for change in getattr(comparison, group):
+            yield {**_change_data(change), 'group': 'compared' if group == 'suites' else group}
+
+
+def document(comparison: Comparison, found: Sequence[Cause]) -> Document:
+    old, new = comparison.old.header, comparison.new.header
+    suites = comparison.suites
+    last_significant = max((place for place, change in enumerate(suites, 1) if change.significant), default=0)
+    small = sum(delta for delta in comparison.parts.values() if abs(delta) < 0.1)
+    parts = [*((name, delta) for name, delta in comparison.parts.items() if abs(delta) >= 0.1),
+             *([('all the rest', small)] if abs(small) >= 0.05 else [])]
+    tables = [
+        Table('Likely causes', ('kind', 'accounts for', 'evidence'),
+              [(cause.kind, seconds(cause.seconds, signed=True), cause.text) for cause in found]),
+        Table('Parts of the difference', ('part', 'wall time'),
+              [(name, seconds(delta, signed=True)) for name, delta in parts]),
+        Table('Steps', ('step', *_COLUMNS), list(map(_row, comparison.steps))),
+        *(Table(title, ('suite', *_COLUMNS[:2]), [_row(change)[:3] for change in getattr(comparison, group)], 30)
+          for group, title in _APART.items()),
+        Table('Suites', ('suite', *_COLUMNS), list(map(_row, suites)), max(last_significant, _SMALL_CHANGES_SHOWN)),
+    ]
+    notes = [comparison.noise_rule]
+    if comparison.overlap > 1.05:
+        notes.append(f'On average {comparison.overlap:.1f} suites ran at once, so their times add up to more than '
+                     'the wall time.')
+    if any(change.precision != model.MEASURED for change in suites):
+        notes.append(PRECISION_NOTE)
+    title = (f'{old.name}: run {old.id} against {new.id}' if old.name == new.name else
+             f'{old.name}, run {old.id}, against {new.name}, run {new.id}')
+    return Document(title, causes.answer(comparison, found), tables, notes)
+
+
+def _row(change: Change) -> tuple[Cell, ...]:
+    old_cpu, new_cpu = change.old_cpu_seconds, change.new_cpu_seconds
+    return (change.name, marked(change.old_seconds, change.precision), marked(change.new_seconds, change.precision),
+            marked(_delta(change), change.precision, signed=True),
+            seconds(None if old_cpu is None or new_cpu is None else new_cpu - old_cpu, signed=True),
+            'yes' if change.significant else '')

@@ -1,0 +1,94 @@
+"""What `plan`, `status` and `advise` say."""
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from eb_pytorch import units
+from eb_pytorch.advise import Advice
+from eb_pytorch.forecast import Status
+from eb_pytorch.report.document import Amount, Document, Table, count, seconds, size
+from eb_pytorch.report.exports import label_of
+from eb_pytorch.schedule import Plan
+
+
+def plan_data(plan: Plan) -> dict[str, Any]:
+    return {
+        'predicted_seconds': plan.predicted_seconds, 'stock_seconds': plan.stock_seconds,
+        'lower_bound_seconds': plan.lower_bound_seconds, 'cpus': plan.capacity.cpus, 'sources': plan.sources,
+        'jobs': [{'suite': job.suite, 'start': start, 'end': end, 'cpus': job.cpus, 'shard': job.shard,
+                  'shards': job.shards, 'alone': job.alone} for job, start, end in plan.slots],
+    }
+
+
+def plan_document(plan: Plan) -> Document:
+    cpus, memory = plan.capacity
+    gain = f' ({plan.stock_seconds / plan.predicted_seconds:.1f} times as long)' if plan.predicted_seconds else ''
+    longest = sorted(plan.slots, key=lambda slot: -slot.job.seconds)
+    return Document('', [
+        f'Modelled, on {units.plural(cpus, "CPU")} with '
+        f'{"no limit on memory" if math.isinf(memory) else units.size(memory) + " usable"}, the test step takes '
+        f'{units.duration(plan.predicted_seconds)}.',
+        f'The stock runner takes {units.duration(plan.stock_seconds)}{gain}. '
+        f'The lower bound is {units.duration(plan.lower_bound_seconds)}.',
+        f'Suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
+    ], [Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
+        (str(job), seconds(start), seconds(end), count(job.cpus), size(job.memory_bytes or None))
+        for job, start, end in longest], 15)])
+
+
+def status_data(status: Status) -> dict[str, Any]:
+    return {
+        'id': status.run.header.id, 'name': status.run.header.name, 'host': status.run.header.host,
+        'step': status.step, 'done': status.done, 'total': status.total,
+        'running': list(dict.fromkeys(part.suite for part, _ in status.running)),
+        'idle': list(dict.fromkeys(part.suite for part, _ in status.running if part.idle)),
+        'failed': status.failed, 'eta_seconds': status.eta_seconds, 'eta_source': status.eta_source,
+    }
+
+
+def status_document(statuses: Sequence[Status]) -> Document:
+    sentences, tables = [], []
+    for status in statuses:
+        header = status.run.header
+        progress = '' if status.total is None else f', {status.done} of {status.total} suites done'
+        left = ('The time left is not known yet.' if status.eta_seconds is None else
+                f'About {units.duration(status.eta_seconds)} left ({status.eta_source or "all suites have run"}).')
+        sentences.append(f'{header.name}, run {header.id} on {header.host}: {status.step or "first"} step{progress}. {left}')
+        if status.failed:
+            sentences.append(f'Failures so far: {units.some_of(status.failed, 10)}.')
+        tables.append(Table(f'Running in {header.id}', ('suite', 'for', 'state'), [
+            (label_of(part), seconds(elapsed), 'idle' if part.idle else 'busy') for part, elapsed in status.running]))
+    return Document('', sentences or ['No install is running.'], tables)
+
+
+def advice_data(advice: Advice) -> dict[str, Any]:
+    cpus, gibibytes = advice.chosen.cpus, max(1, advice.chosen.memory_bytes // units.GIB)
+    return {
+        'cpus': cpus, 'memory_bytes': advice.chosen.memory_bytes, 'time_limit_seconds': advice.time_limit_seconds,
+        'max_jobs': advice.max_jobs,
+        'sbatch': f'sbatch --nodes=1 --ntasks=1 --cpus-per-task={cpus} --mem={gibibytes}G '
+                  f'--time={units.slurm_time(advice.time_limit_seconds)}',
+        # eb has no option for memory, but sbatch reads this variable.
+        'eb_job': f'SBATCH_MEM_PER_NODE={gibibytes}G eb --job --job-cores={cpus} '
+                  f'--job-max-walltime={math.ceil(advice.time_limit_seconds / 3600)} --max-parallel={advice.max_jobs}',
+        'sizes': [one._asdict() for one in advice.sizes], 'sources': advice.sources, 'notes': advice.notes,
+    }
+
+
+def advice_document(advice: Advice, name: str | None) -> Document:
+    chosen, data = advice.chosen, advice_data(advice)
+    return Document('', [
+        f'For {name or "a typical PyTorch, as no run is recorded"}, ask for {units.plural(chosen.cpus, "CPU")}, '
+        f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}. Modelled, the install '
+        f'then takes {units.duration(chosen.total_seconds)}, with MAX_JOBS={advice.max_jobs}.',
+        f"    {data['sbatch']} --wrap 'eb --max-parallel={advice.max_jobs} ...'", f'    {data["eb_job"]} ...',
+        *advice.notes,
+    ], [
+        Table('What more CPUs would buy', ('CPUs', 'memory', 'build', 'tests', 'total', 'against the advice'), [
+            (count(one.cpus), size(one.memory_bytes), seconds(one.build_seconds), seconds(one.test_seconds),
+             seconds(one.total_seconds), Amount(f'{one.total_seconds / (chosen.total_seconds or 1) - 1:+.0%}', None))
+            for one in advice.sizes]),
+        Table('Where the estimates come from', ('estimate', 'source'), list(advice.sources.items())),
+    ])

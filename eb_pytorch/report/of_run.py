@@ -1,0 +1,116 @@
+"""What `report` says."""
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from eb_pytorch import causes, model, units
+from eb_pytorch.model import Run, Suite
+from eb_pytorch.report.document import Amount, Document, Table, count, date, iso_date, seconds, size
+
+CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',
+               'failed_tests', 'second_attempt', 'reused_from')
+PRECISION_NOTE = ('Times marked ~ are not measurements. "minutes" is right to 30 s for each pass of a suite; '
+                  '"estimated" is inferred from the times of other lines, or lacks a pass.')
+
+
+def longest_first(run: Run) -> list[Suite]:
+    return sorted(run.suites.values(), key=lambda suite: (-(suite.wall_seconds or 0), suite.name))
+
+
+def not_started(run: Run) -> list[str]:
+    return [name for name in run.selected or () if name not in run.suites]
+
+
+def data(run: Run) -> dict[str, Any]:
+    return {
+        'id': run.header.id, 'name': run.header.name, 'status': run.end.status, 'reason': run.end.reason,
+        'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds, 'host': run.header.host,
+        'imported_from': run.header.imported_from, 'facts': run.facts._asdict(),
+        'steps': [{'name': step.name, 'status': step.status, 'wall_seconds': step.wall_seconds,
+                   'cpu_seconds': step.cpu_seconds, 'peak_memory_bytes': step.peak_memory_bytes} for step in run.steps],
+        'suites': [suite_data(suite) for suite in longest_first(run)], 'not_started': not_started(run),
+    }
+
+
+def suite_data(suite: Suite) -> dict[str, Any]:
+    counts = suite.counts
+    return {
+        'name': suite.name, 'status': suite.status, 'wall_seconds': suite.wall_seconds,
+        'cpu_seconds': suite.cpu_seconds, 'peak_memory_bytes': suite.peak_memory_bytes, 'precision': suite.precision,
+        'tests': counts.get('tests') if counts else None,
+        'failed_tests': counts.get('failed', 0) + counts.get('errors', 0) if counts else None,
+        'skipped_tests': counts.get('skipped') if counts else None, 'max_jobs': suite.parts[0].max_jobs,
+        'shards': max(part.shards for part in suite.parts), 'hangs': suite.hangs,
+        'second_attempt': suite.second_chance, 'reused_from': suite.reused_from,
+    }
+
+
+def marked(value: float | None, precision: str, signed: bool = False) -> Amount:
+    cell = seconds(value, signed)
+    return cell if precision == model.MEASURED or value is None else cell._replace(text=f'~{cell.text}')
+
+
+def document(run: Run) -> Document:
+    steps = Table('Steps', ('step', 'wall', 'CPU', 'peak memory', 'status'), [
+        (step.name, seconds(step.wall_seconds), seconds(step.cpu_seconds), size(step.peak_memory_bytes), step.status)
+        for step in run.steps])
+    ordered = sorted(longest_first(run), key=lambda suite: suite.status == model.PASSED)
+    suites = Table('Suites', ('suite', 'status', 'wall', 'CPU', 'peak memory', 'tests', 'notes'), [
+        (suite.name, suite.status, marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds),
+         size(suite.peak_memory_bytes), count((suite.counts or {}).get('tests')), ', '.join(_notes(suite)))
+        for suite in ordered])
+    imprecise = any(suite.precision != model.MEASURED and suite.wall_seconds is not None for suite in ordered)
+    return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run)),
+                    [steps, suites, Table('Build and machine', ('what', 'value'), list(_facts(run)))],
+                    [PRECISION_NOTE] if imprecise else [])
+
+
+def _answer(run: Run) -> Iterator[str]:
+    end, tests = run.end, run.step_seconds('test')
+    yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
+           + (f', of which {units.duration(tests)} in the test step' if tests else '')
+           + (f': {end.reason.rstrip(".")}.' if end.reason else '.'))
+    suites = longest_first(run)
+    if suites:
+        tally = Counter(suite.status for suite in suites)
+        yield f'{units.plural(len(suites), "suite")}: {", ".join(f"{n} {status}" for status, n in tally.most_common())}.'
+    for label, names in (
+            ('Did not pass', [suite.name for suite in suites if suite.status in model.BAD_ENDS]),
+            ('Not started', not_started(run)),
+            ('Reused from an earlier run', [suite.name for suite in suites if suite.reused_from])):
+        if names:
+            yield f'{label}: {units.some_of(names, 8)}.'
+    if lucky := [suite.name for suite in suites if suite.second_chance and suite.status == model.PASSED]:
+        yield f'Passed only on a second attempt, alone: {", ".join(lucky)}.'
+
+
+def _notes(suite: Suite) -> Iterator[str]:
+    if failed := suite_data(suite)['failed_tests']:
+        yield f'{units.plural(failed, "test")} failed'
+    if suite.precision != model.MEASURED and suite.wall_seconds is not None:
+        yield suite.precision
+    if (shards := max(part.shards for part in suite.parts)) > 1:
+        yield f'{shards} shards'
+    if suite.hangs:
+        yield units.plural(suite.hangs, 'hang')
+    if suite.second_chance:
+        yield f'second attempt: {suite.second_chance}'
+    if suite.reused_from:
+        yield f'reused from {suite.reused_from}'
+
+
+def _facts(run: Run) -> Iterator[tuple[str, str]]:
+    facts, others = run.facts, causes.mean(run, 'other_cpus')
+    rows = {
+        'started': run.header.started and date(run.header.started), 'host': run.header.host, 'job': facts.job_id,
+        'imported from': run.header.imported_from, 'EasyBuild': facts.easybuild, 'toolchain': facts.toolchain,
+        'options': ' '.join(map('='.join, (facts.options or {}).items())),
+        'ACL': facts.acl and facts.acl + (f' ({facts.acl_proof})' if facts.acl_proof else ''),
+        'CPU': facts.cpu_model, 'GPU': facts.gpu, 'build file system': facts.build_filesystem,
+        'budget': facts.cpus and f'{units.plural(facts.cpus, "CPU")}, {units.size(facts.memory_bytes)}',
+        'MAX_JOBS': facts.max_jobs, 'runner': facts.runner,
+        'CPUs used by others': others is not None and f'{others:.1f}', 'OOM kills': causes.oom_kills(run),
+    }
+    return ((name, str(value)) for name, value in rows.items() if value)

@@ -1,0 +1,60 @@
+"""A document for a terminal, and for a GitHub comment."""
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from eb_pytorch.report.document import Amount, Document, Table, text_of
+
+GITHUB_COMMENT_LIMIT = 65_536
+_MARKDOWN_ROWS, _MARKDOWN_CELL = 40, 400
+# An underscore inside a word means nothing to Markdown, and suite names are full of them.
+_MARKUP = re.compile(r'[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])')
+_ENTITIES = str.maketrans({'&': '&amp;', '<': '&lt;', '>': '&gt;', '@': '@&#8203;'})
+
+
+def terminal(document: Document) -> str:
+    blocks = [[document.title] if document.title else [], document.sentences,
+              *(list(_aligned(table)) for table in document.tables if table.rows), document.footnotes]
+    return '\n\n'.join('\n'.join(map(text_of, block)) for block in blocks if block) + '\n'
+
+
+def _aligned(table: Table) -> Iterator[str]:
+    shown = table.rows[:table.rows_on_a_terminal]
+    rows = [list(table.columns), *([text_of(cell) for cell in row] for row in shown)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    layout = '  '.join(f'{{:{">" if isinstance(cell, Amount) else "<"}{width}}}' for cell, width in zip(shown[0], widths))
+    if table.title:
+        yield f'{table.title}:'
+    for row in rows:
+        yield layout.format(*row).rstrip()
+    if len(shown) < len(table.rows):
+        yield f'... and {len(table.rows) - len(shown)} more, which --format html, csv and json have'
+
+
+def markdown(document: Document) -> str:
+    rows = _MARKDOWN_ROWS
+    while len(text := '\n'.join(_markdown_lines(document, rows))) > GITHUB_COMMENT_LIMIT and rows:
+        rows //= 2
+    return text
+
+
+def _markdown_lines(document: Document, most_rows: int) -> Iterator[str]:
+    yield f'### {_plain(document.title)}\n'
+    yield ' '.join(map(_plain, document.sentences)) + '\n'
+    for table in document.tables:
+        if table.rows:
+            yield f'**{table.title}**\n'
+            yield f'| {" | ".join(table.columns)} |'
+            yield f'|{"|".join("--:" if isinstance(cell, Amount) else "---" for cell in table.rows[0])}|'
+            for row in table.rows[:most_rows]:
+                yield f'| {" | ".join(_plain(text_of(cell)) for cell in row)} |'
+            yield f'\n... and {len(table.rows) - most_rows} more.\n' if len(table.rows) > most_rows else ''
+    for note in document.footnotes:
+        yield f'{_plain(note)}\n'
+
+
+def _plain(text: str) -> str:
+    """Text that makes no markup, link or mention."""
+    text = text_of(text if len(text) <= _MARKDOWN_CELL else f'{text[:_MARKDOWN_CELL]}...')
+    return _MARKUP.sub(r'\\\g<0>', text).translate(_ENTITIES).replace('://', ':&#8203;//')
