@@ -1,0 +1,75 @@
+"""Run the stock easyblock and ours on the same suites through real `eb`: their speed, and whether they agree.
+
+usage: python benchmarks/side_by_side.py SUITES_FILE [--torch VERSION] [--again] [--split SUITE ...] [--folder DIR]
+
+SUITES_FILE has one suite on a line. Exit status 1 means that a test case or the verdict differs.
+"""
+import argparse
+import json
+import re
+import shutil
+import sys
+import tempfile
+from datetime import datetime
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests'))
+import rig
+
+from eb_pytorch import paths
+
+
+def install(site, suites, **env):
+    """The seconds of the test step, the exit status of eb, and its count of failed tests."""
+    status = site.eb('--stop=test', suites=' '.join(suites), timeout=None, PLANTED_ON_TORCH='1', **env)
+    log = site.log_file.read_text(errors='replace')
+    step = log[log.index('INFO Starting test step') - 60:]
+    start, end = (datetime.strptime(re.search(rf'== (\S+ \S+) \S+ INFO {text}', step)[1], '%Y-%m-%d %H:%M:%S,%f')
+                  for text in ('Starting test step', r'\.\.\. \(took'))
+    return {'seconds': (end - start).total_seconds(), 'verdict': [status, re.findall(r'Detected \d+ failed.*', log)]}
+
+
+def main(arguments, folder):
+    suites = arguments.suites.read_text().split()
+    shutil.rmtree(folder / 'world', ignore_errors=True)
+    shutil.rmtree(folder / 'ours', ignore_errors=True)
+    world = rig.make_world(folder / 'world', arguments.torch)
+    stock_site = rig.Site(world, folder / 'stock', None)
+    kept = folder / 'stock.json'
+    if not kept.exists() or json.loads(kept.read_text())['input'] != [arguments.torch, suites]:
+        kept.write_text(json.dumps({'input': [arguments.torch, suites], **install(stock_site, suites)}))
+    stock = json.loads(kept.read_text())
+    print(f'stock: {stock["seconds"]:.1f} s, verdict {stock["verdict"]}', flush=True)
+
+    site, env = rig.Site(world, folder / 'ours', (paths.EASYBLOCK, paths.HOOKS)), {}
+    if arguments.split:
+        env['EB_PYTORCH_ESTIMATOR'] = str(folder / 'estimator.py')
+        (folder / 'estimator.py').write_text(
+            f'def estimate(suite, default):\n    return {{"seconds": 1e5}} if suite in {arguments.split} else None\n')
+    ours = install(site, suites, **env)
+    print(f'ours:  {ours["seconds"]:.1f} s, verdict {ours["verdict"]}')
+    print(f'{stock["seconds"] / ours["seconds"]:.2f} times faster, with an empty store')
+
+    theirs, mine = stock_site.test_cases(), site.test_cases()
+    different = sorted(case for case in theirs.keys() | mine.keys() if theirs.get(case) != mine.get(case))
+    print(f'{len(suites)} suites, {len(theirs)} test cases, {len(different)} different')
+    for case in different:
+        print(f'  {case}: stock {theirs.get(case)}, ours {mine.get(case)}')
+
+    if arguments.again:
+        predicted = site.command('plan')['predicted_seconds']
+        measured = install(site, suites, **env)['seconds']
+        print(f'plan predicted {predicted:.1f} s; the next run took {measured:.1f} s ({predicted / measured - 1:+.1%})')
+    return int(bool(different) or stock['verdict'] != ours['verdict'])
+
+
+if __name__ == '__main__':
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument('suites', type=Path)
+    parser.add_argument('--torch', default='2.8.0', choices=rig.RUNNER_PATCHES)
+    parser.add_argument('--again', action='store_true', help='also check the prediction of plan against a next run')
+    parser.add_argument('--split', nargs='+', default=[], metavar='SUITE', help='make our run shard these suites')
+    parser.add_argument('--folder', type=Path, help="keep the builds here; stock's run is then reused")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(main(given, (given.folder or Path(temporary)).resolve()))
