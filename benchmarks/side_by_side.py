@@ -16,8 +16,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests'))
 import rig
 
-from eb_pytorch import paths
-
 
 def install(site, suites, **env):
     """The seconds of the test step, the exit status of eb, and its count of failed tests."""
@@ -41,7 +39,7 @@ def main(arguments, folder):
     stock = json.loads(kept.read_text())
     print(f'stock: {stock["seconds"]:.1f} s, verdict {stock["verdict"]}', flush=True)
 
-    site, env = rig.Site(world, folder / 'ours', (paths.EASYBLOCK, paths.HOOKS)), {}
+    site, env = rig.Site(world, folder / 'ours', rig.PLUGIN), {}
     if arguments.split:
         env['EB_PYTORCH_ESTIMATOR'] = str(folder / 'estimator.py')
         (folder / 'estimator.py').write_text(

@@ -59,7 +59,7 @@ def advise(runs: Sequence[Run], estimates: Estimates, cpu_model: str | None, mos
         sizes.append(Size(cpus, memory, build, test, build + test + other_steps))
     chosen = next((size for size, larger in zip(sizes, sizes[1:])
                    if larger.total_seconds > (1 - WORTH_IT) * size.total_seconds), sizes[-1])
-    guessed = estimate.ROUGH == build_source or test_sources.get(estimate.ROUGH, 0) > len(choices) / 10
+    guessed = build_source == estimate.ROUGH or test_sources.get(estimate.ROUGH, 0) > len(choices) / 10
     limit = math.ceil(max(1.0, chosen.total_seconds) * (ROUGH_TIME_MARGIN if guessed else TIME_MARGIN) / 900) * 900
     if last and _ran_out_of_time(last) and chosen.cpus <= (last.facts.usable_cpus or 0):
         limit = max(limit, math.ceil(1.5 * (last.end.wall_seconds or 0) / 900) * 900)
@@ -110,8 +110,8 @@ def _ran_out_of_memory(run: Run) -> bool:
 
 
 def _ran_out_of_time(run: Run) -> bool:
-    deadline = run.facts.deadline
-    return run.end.status == model.INTERRUPTED and deadline is not None and (run.end.wall_seconds or 0) > 0.95 * deadline
+    deadline = math.inf if run.facts.deadline is None else run.facts.deadline
+    return run.end.status == model.INTERRUPTED and (run.end.wall_seconds or 0) > 0.95 * deadline
 
 
 def _notes(last: Run, compiler: int) -> Iterator[str]:

@@ -60,7 +60,8 @@ class Budget(NamedTuple):
                 f'MAX_JOBS={plain} for a suite')
         if not self.given_max_jobs:
             at_once = self.slots.amount if parallel_runner else STOCK_POOL_SIZE
-            line += f' (up to {at_once} at once' + (f'; {building} if it builds extensions)' if building > plain else ')')
+            more = f'; {building} if it builds extensions' if building > plain else ''
+            line += f' (up to {at_once} at once{more})'
         if (possible := min(self.cpus.amount, self.compilers_that_fit)) > self.parallel:
             flag = '--max-parallel' if self.parallel < self.visible_cpus else '--parallel'
             line += f'. The job has room for {possible}: pass {flag}={possible} to use it'

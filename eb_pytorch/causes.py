@@ -132,9 +132,9 @@ def _changed_selection(comparison: Comparison) -> Iterator[Cause]:
              'failed, hung or had tests retried more often in one run')):
         if changes and (comparison.old.suites and comparison.new.suites):
             seconds = sum(change.delta_seconds for change in changes)
-            yield Cause(kind, f'{units.plural(len(changes), "suite")} {what} ({units.duration(seconds, signed=True)} of '
-                              f'suite time): {units.some_of((change.name for change in changes), 3)}.',
-                        round(seconds / comparison.overlap, 3))
+            text = (f'{units.plural(len(changes), "suite")} {what} ({units.duration(seconds, signed=True)} of '
+                    f'suite time): {units.some_of((change.name for change in changes), 3)}.')
+            yield Cause(kind, text, round(seconds / comparison.overlap, 3))
 
 
 def mean(run: Run, field: str) -> float | None:

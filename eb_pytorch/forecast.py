@@ -66,8 +66,9 @@ def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]
         elif model_run:
             eta = max(0.0, (model_run.step_seconds(step.name) or 0) - (now - (step.start or 0))) + later
             source = f'run {model_run.header.id}'
-    return Status(run, step.name if step else None, len(done), None if run.selected is None else len(run.selected), running,
-                  [name for name, suite in run.suites.items() if suite.status in model.BAD_ENDS], eta, source)
+    failed = [name for name, suite in run.suites.items() if suite.status in model.BAD_ENDS]
+    total = None if run.selected is None else len(run.selected)
+    return Status(run, step.name if step else None, len(done), total, running, failed, eta, source)
 
 
 def _calibrated(run: Run, estimates: Estimates) -> Estimates:

@@ -59,7 +59,8 @@ def dump(run: Run) -> bytes:
         yield line_of(run.facts)
         if run.selected is not None:
             yield line('selected', {'suites': run.selected})
-        yield from map(line_of, (*run.steps, *run.samples))
+        yield from map(line_of, run.steps)
+        yield from map(line_of, run.samples)
         for suite in run.suites.values():
             yield from map(line_of, suite.parts)
             if suite.status not in (model.RUNNING, model.UNFINISHED):
@@ -176,7 +177,7 @@ def _only(kind: type, mapping: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def _field_types(cls: type) -> dict[str, tuple[type, ...]]:
-    written = {name: getattr(hint, '__forward_arg__', hint) for name, hint in cls.__annotations__.items()}
+    written = {name: str(getattr(hint, '__forward_arg__', hint)) for name, hint in cls.__annotations__.items()}
     return {name: tuple(kind for choice in hint.split(' | ') for kind in _JSON_TYPES[choice])
             for name, hint in written.items()}
 

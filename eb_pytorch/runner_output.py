@@ -110,9 +110,9 @@ class Pass:
         if stated and (low > stated[1] or (high is not None and high < stated[0])):  # the clock was set meanwhile
             return (self.minutes or 0) * 60, model.MINUTES, 30.0
         after = self.successor
-        if high is not None and after and not self.overlapped and model.OTHER_TESTS not in (self.tests, after.tests):
-            if not stated or high <= stated[1] + 1:  # one at a time: the next starts the moment that this ends
-                return high, model.MEASURED, 0.0
+        one_at_a_time = after and not self.overlapped and model.OTHER_TESTS not in (self.tests, after.tests)
+        if one_at_a_time and high is not None and (not stated or high <= stated[1] + 1):
+            return high, model.MEASURED, 0.0  # the next started the moment that this ended
         if stated:
             low, high = max(low, stated[0]), stated[1] if high is None else min(high, stated[1])
         if high is None:

@@ -1,4 +1,4 @@
-"""The scheduler: which jobs there are, which may start now, and how long it will all take. Real runs and plans share it."""
+"""The scheduler: which jobs there are, which may start now, and how long it all takes. Runs and plans share it."""
 from __future__ import annotations
 
 import heapq

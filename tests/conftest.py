@@ -8,12 +8,11 @@ import pytest
 import rig
 from hypothesis import HealthCheck, settings
 
-from eb_pytorch import cli, paths
+from eb_pytorch import cli
 
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None, max_examples=100,
                           suppress_health_check=list(HealthCheck))
 settings.load_profile('seeded')
-PLUGIN = (paths.EASYBLOCK, paths.HOOKS)
 
 
 def pytest_collection_modifyitems(items):
@@ -71,7 +70,7 @@ def world(tmp_path_factory):
 @pytest.fixture
 def site(world, tmp_path):
     """With the plugin from the checkout."""
-    yield rig.Site(world, tmp_path, PLUGIN)
+    yield rig.Site(world, tmp_path, rig.PLUGIN)
     shutil.rmtree(tmp_path / 'prefix/build', ignore_errors=True)
 
 

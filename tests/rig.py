@@ -9,10 +9,14 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import xml.etree.ElementTree as ET
 from functools import cache
 from pathlib import Path
 
+import psutil
+
+from eb_pytorch import paths
 from eb_pytorch.demo import prebuilt
 from eb_pytorch.demo.sandbox import Sandbox
 
@@ -20,6 +24,8 @@ PROJECT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get('RIG_CACHE') or Path.home() / '.cache/eb-pytorch-tests')
 STOCK_EASYCONFIGS = Path(sys.prefix, 'easybuild/easyconfigs')
 EASYCONFIG = 'PyTorch-2.9.1-foss-2024a.eb'
+PLUGIN = (paths.EASYBLOCK, paths.HOOKS)
+TWO_CPUS = {'EASYBUILD_PARALLEL': '2', 'EB_PYTORCH_CPUS': '2'}
 PLANTED = {f'test/{path.name[:-len(".in")]}': path.read_text() for path in (PROJECT / 'tests/planted').glob('*.in')}
 FOSS = {'GCCcore': '13.3.0', 'GCC': '13.3.0', 'OpenMPI': '5.0.3', 'FlexiBLAS': '3.4.4', 'FFTW': '3.3.10',
         'FFTW.MPI': '3.3.10', 'ScaLAPACK': '2.2.0'}
@@ -183,3 +189,17 @@ class Site:
                     key = ('/'.join(report.parts[-3:-1]), case.get('classname'), case.get('name'))
                     cases.setdefault(key, set()).add('+'.join(marks) or 'passed')
         return cases
+
+
+def wait_for(condition, seconds=180):
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, 'waited in vain'
+        time.sleep(0.1)
+    return result
+
+
+def processes_in(folder):
+    """Those that still have their working folder under `folder`: what an eb has left behind."""
+    return [process.info['cmdline'] for process in psutil.process_iter(['cwd', 'cmdline'])
+            if (process.info['cwd'] or '').startswith(str(folder))]

@@ -7,8 +7,8 @@ from eb_pytorch.model import End, Facts, Header, Part, Run, Sample, Step
 from eb_pytorch.store import Store
 
 NAME = 'PyTorch-2.9.1-foss-2024a'
-FACTS = Facts(cpus=4, parallel=4, visible_cpus=4, max_jobs=4, memory_bytes=2**35, cpu_model='Model A', runner='parallel',
-              build_filesystem='ext4', acl='off', options={}, dependencies={'Python': '3.12.3'})
+FACTS = Facts(cpus=4, parallel=4, visible_cpus=4, max_jobs=4, memory_bytes=2**35, cpu_model='Model A',
+              runner='parallel', build_filesystem='ext4', acl='off', options={}, dependencies={'Python': '3.12.3'})
 _numbers = count()
 
 
@@ -25,8 +25,8 @@ def run(suites, lanes=1, build=100.0, status=model.SUCCESS, name=NAME, sample=No
     steps = [Step(0, 'build', model.SUCCESS, 0.0, build, 4 * build), Step(1, 'test', status, build, wall - build)]
     quiet = {'cpus': lanes, 'memory_bytes': 2**30, 'other_cpus': 0.0, 'throttled': 0.0, 'io_pressure': 0.0,
              'memory_pressure': 0.0, 'oom_kills': 0}
-    return Run(Header(f'run{number:05}', name, 1.7e9 + 1000 * number), End(status, wall), FACTS._replace(**facts), steps,
-               model.gather_suites(parts, dict.fromkeys(suites), live=False),
+    return Run(Header(f'run{number:05}', name, 1.7e9 + 1000 * number), End(status, wall), FACTS._replace(**facts),
+               steps, model.gather_suites(parts, dict.fromkeys(suites), live=False),
                [Sample(wall, wall, **{**quiet, **(sample or {})})], dict.fromkeys(suites, False))
 
 

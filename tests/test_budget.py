@@ -11,7 +11,8 @@ CASES = {
     'no limit': ({}, {}, 64, 256),
     'v2 quota, rounded down': ({**V2, 'sys/fs/cgroup/a/b/cpu.max': '1190000 100000'}, {}, 11, 256),
     'v2 ancestors': ({**V2, 'sys/fs/cgroup/a/b/cpu.max': 'max 100000', 'sys/fs/cgroup/a/cpu.max': '150000 50000',
-                      'sys/fs/cgroup/a/b/memory.max': str(9 * GIB), 'sys/fs/cgroup/memory.high': str(7 * GIB)}, {}, 3, 7),
+                      'sys/fs/cgroup/a/b/memory.max': str(9 * GIB), 'sys/fs/cgroup/memory.high': str(7 * GIB)},
+                     {}, 3, 7),
     'half a CPU': ({**V2, 'sys/fs/cgroup/a/b/cpu.max': '50000 100000'}, {}, 1, 256),
     'v1 wins, under a mount root and an escape': (
         {**V1, 'sys/my cpu/job/cpu.cfs_quota_us': '600000', 'sys/my cpu/job/cpu.cfs_period_us': '100000',

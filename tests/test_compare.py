@@ -60,8 +60,8 @@ def test_without_cpu_times_it_says_that_the_evidence_does_not_tell(compared):
 
 def test_new_missing_and_newly_failing_suites_are_set_apart(compared):
     result = compared(run(BASE), run({'test_a': 700, 'test_b': {'wall_seconds': 1, 'status': 'killed'}, 'test_d': 5}))
-    assert {group: [suite['name'] for suite in result[group]] for group in ('suites', 'added', 'missing', 'newly_failing')
-            } == {'suites': ['test_a'], 'added': ['test_d'], 'missing': ['test_c'], 'newly_failing': ['test_b']}
+    expected = {'suites': ['test_a'], 'added': ['test_d'], 'missing': ['test_c'], 'newly_failing': ['test_b']}
+    assert {group: [suite['name'] for suite in result[group]] for group in expected} == expected
     assert result['missing'][0]['delta_seconds'] is None and 'no speed-up' in result['summary']
 
 

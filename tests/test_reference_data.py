@@ -31,7 +31,8 @@ def test_limits(command, tmp_path, monkeypatch):
 
 def test_ci_logs(command):
     for name, expected in json.loads((DATA / 'pytorch-ci/logs/expected.json').read_text()).items():
-        suites = {s['name']: s for s in command('report', DATA / 'pytorch-ci/logs' / name, '--format=json').json['suites']}
+        report = command('report', DATA / 'pytorch-ci/logs' / name, '--format=json').json
+        suites = {suite['name']: suite for suite in report['suites']}
         assert len(suites) == expected['suites_started']
         assert sorted(name for name in suites if suites[name]['status'] == 'unfinished') == expected['unfinished']
         for suite, seconds in expected['wall_seconds'].items():

@@ -50,7 +50,8 @@ def suites_in(chunks, end=None):
 def test_every_time_is_within_its_stated_precision(suites, with_minutes):
     lines, truth, end = stock_output(suites, with_minutes)
     found = suites_in(['\n'.join(lines) + '\n'], end)
-    assert [found[f'dir/test_{n}'].status for n in range(len(suites))] == ['failed' if s[2] else 'passed' for s in suites]
+    for number, (_, _, fails) in enumerate(suites):
+        assert found[f'dir/test_{number}'].status == ('failed' if fails else 'passed')
     for name, suite in found.items():
         assert abs(suite.wall_seconds - truth[name]) <= suite.error_seconds + 0.01
         assert (suite.precision == model.MEASURED) <= (suite.error_seconds == 0)

@@ -58,7 +58,7 @@ def test_bad_times_are_refused(command, tmp_path, text):
 
 
 def test_memory_limits_a_plan(command, tmp_path):
-    samples.stored(tmp_path, samples.run({name: {'wall_seconds': 50, 'peak_memory_bytes': 10 * GIB} for name in 'abcd'}))
+    samples.stored(tmp_path, samples.run(dict.fromkeys('abcd', {'wall_seconds': 50, 'peak_memory_bytes': 10 * GIB})))
     predicted = [command('plan', '--cpus=4', f'--memory={size}', '--format=json').json['predicted_seconds']
                  for size in ('64G', '24G')]
     assert predicted == [50, 100]

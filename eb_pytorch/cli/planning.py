@@ -67,7 +67,8 @@ def _show_status(arguments: Namespace) -> bool:
         statuses.append(forecast.status_of(run, now, _estimator(earlier, run.facts.cpu_model), earlier))
     if arguments.watch and arguments.format == 'table':
         print('\x1b[H\x1b[J' if sys.stdout.isatty() else '', time.strftime('%H:%M:%S'), sep='')
-    common.show(arguments, lambda: list(map(of_plans.status_data, statuses)), lambda: of_plans.status_document(statuses))
+    common.show(arguments, lambda: list(map(of_plans.status_data, statuses)),
+                lambda: of_plans.status_document(statuses))
     return bool(statuses)
 
 

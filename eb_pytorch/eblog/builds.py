@@ -186,7 +186,8 @@ class _Build:
         status, steps = self.status, list(self.steps)
         if not steps:  # bare output of the runner
             ends = {suite.status for suite in suites}
-            whole = self.output.complete or bool(self.output.listed) and all(map(self.output.is_done, self.output.listed))
+            listed = self.output.listed
+            whole = self.output.complete or (bool(listed) and all(map(self.output.is_done, listed)))
             status = status or (model.FAILED if ends & set(model.BAD_ENDS) else model.SUCCESS if whole else None)
             steps = [Step(0, 'test', model.SUCCESS, 0.0, wall)]
         elif not self.started:

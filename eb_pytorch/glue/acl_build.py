@@ -23,7 +23,8 @@ ROOT_VARIABLE, MODULE_VARIABLE = 'ACL_ROOT_DIR', 'EBROOTARMCOMPUTELIBRARY'
 
 def given_options(easyconfig: Any) -> dict[str, str]:
     """What the build would see of the user's own switches."""
-    written = options.by_name([*options.as_list(easyconfig.get_ref('prebuildopts')), *easyconfig.get_ref('custom_opts')])
+    before_the_command = options.as_list(easyconfig.get_ref('prebuildopts'))
+    written = options.by_name([*before_the_command, *easyconfig.get_ref('custom_opts')])
     return {name: value for name, value in {**os.environ, **written}.items() if name in (*acl.FLAGS, ROOT_VARIABLE)}
 
 

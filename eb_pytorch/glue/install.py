@@ -196,7 +196,7 @@ class Install:
 
     def _runner_mode(self) -> tuple[str, str | None]:
         if self._settings.runner == 'stock':
-            return STOCK, 'EB_PYTORCH_RESUME has no effect with EB_PYTORCH_RUNNER=stock' if self._settings.resume else None
+            return STOCK, 'the stock runner cannot resume, so every suite runs' if self._settings.resume else None
         if problem := test_command.why_no_shim(self._block):
             return STOCK, f'the tests run the stock way: {problem}'
         if self._settings.runner == 'auto' and describe.is_gpu_build(self._block):

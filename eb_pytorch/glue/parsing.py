@@ -19,7 +19,7 @@ from eb_pytorch.glue.messages import Voice, as_easybuild_errors
 
 def adjust_pytorch(ec: Any) -> None:
     """Call this from a parse_hook, for every easyconfig. It leaves all but source builds of PyTorch alone."""
-    if ec.get_ref('name') != 'PyTorch' or ec.get_ref('easyblock') not in (None, 'EB_PyTorch') or 'custom_opts' not in ec:
+    if ec.get_ref('name') != 'PyTorch' or 'excluded_tests' not in ec:  # the -whl ones have another easyblock
         return
     with as_easybuild_errors():
         settings = stock.settings_for(ec)

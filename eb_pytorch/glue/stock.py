@@ -25,8 +25,8 @@ def check_requirements() -> None:
     easyblocks_version = getattr(easybuild.easyblocks, 'VERSION', FRAMEWORK_VERSION)
     for part, version in (('framework', FRAMEWORK_VERSION), ('easyblocks', easyblocks_version)):
         if tuple(int(number) for number in str(version).split('.')[:2]) < OLDEST_EASYBUILD:
-            raise EasyBuildError('easybuild-pytorch needs EasyBuild 5.2 or later, and this has %s %s. Upgrade EasyBuild, '
-                                 'or leave out our --include-easyblocks and --hooks.', part, version)
+            raise EasyBuildError('easybuild-pytorch needs EasyBuild 5.2 or later, and this has %s %s. Upgrade '
+                                 'EasyBuild, or leave out our --include-easyblocks and --hooks.', part, version)
     _import_psutil()
     with as_easybuild_errors():
         estimate.load_site_estimator(settings.load(os.environ).estimator)

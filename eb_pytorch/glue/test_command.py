@@ -56,7 +56,8 @@ def on_stop_signals(action: Callable[[], None]) -> Iterator[None]:
         action()
         previous[number](number, frame)
 
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT) if threading.current_thread() is threading.main_thread() else ()
+    may_set_handlers = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT) if may_set_handlers else ()
     previous: dict[int, Any] = {n: signal.getsignal(n) for n in numbers if callable(signal.getsignal(n))}
     for number in previous:
         signal.signal(number, handle)

@@ -19,8 +19,8 @@ class Progress:
     def suite_done(self, now: float, parts: Sequence[Part]) -> None:
         (suite,) = model.gather_suites(parts, {parts[0].suite: None}, live=False).values()
         self._done.add(suite.name)
-        outcome = 'passed on its second attempt' if suite.second_chance and suite.status == model.PASSED else suite.status
-        self._line(now, f'{suite.name}: {outcome} ({units.duration(suite.wall_seconds)})')
+        attempt = ' on its second attempt' if suite.second_chance else ''
+        self._line(now, f'{suite.name}: {suite.status}{attempt} ({units.duration(suite.wall_seconds)})')
 
     def reused(self, suites: Iterable[str]) -> None:
         self._done.update(suites)

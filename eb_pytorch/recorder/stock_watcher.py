@@ -94,7 +94,8 @@ def _started_by_runner(process: Process, in_runner: bool = False) -> Iterator[Pr
     is_runner = (any(word.endswith('run_test.py') and ' ' not in word for word in process.command[1:3])
                  or in_runner and any('from multiprocessing' in word for word in process.command))
     if in_runner and not is_runner:
-        yield process
+        if process.name != 'tee':  # ours, which the runner inherits from bash
+            yield process
     else:
         for child in process.children:
             yield from _started_by_runner(child, is_runner)

@@ -20,7 +20,8 @@ def of_comparison(document: Document, comparison: Comparison) -> str:
     runs = {'old': comparison.old, 'new': comparison.new}
     longest = max(run.end.wall_seconds or 0 for run in runs.values())
     pictures = [('Where the difference is', charts.waterfall(comparison))] if comparison.parts else []
-    pictures += [(f'The {which} run', charts.timeline(run, f'timeline-{which}', longest)) for which, run in runs.items()]
+    pictures += [(f'The {which} run', charts.timeline(run, f'timeline-{which}', longest))
+                 for which, run in runs.items()]
     return _page(document, pictures)
 
 

@@ -55,7 +55,8 @@ def status_document(statuses: Sequence[Status]) -> Document:
         progress = '' if status.total is None else f', {status.done} of {status.total} suites done'
         left = ('The time left is not known yet.' if status.eta_seconds is None else
                 f'About {units.duration(status.eta_seconds)} left ({status.eta_source or "all suites have run"}).')
-        sentences.append(f'{header.name}, run {header.id} on {header.host}: {status.step or "first"} step{progress}. {left}')
+        sentences.append(f'{header.name}, run {header.id} on {header.host}: '
+                         f'{status.step or "first"} step{progress}. {left}')
         if status.failed:
             sentences.append(f'Failures so far: {units.some_of(status.failed, 10)}.')
         tables.append(Table(f'Running in {header.id}', ('suite', 'for', 'state'), [

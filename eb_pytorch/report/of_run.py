@@ -74,8 +74,8 @@ def _answer(run: Run) -> Iterator[str]:
            + (f': {end.reason.rstrip(".")}.' if end.reason else '.'))
     suites = longest_first(run)
     if suites:
-        tally = Counter(suite.status for suite in suites)
-        yield f'{units.plural(len(suites), "suite")}: {", ".join(f"{n} {status}" for status, n in tally.most_common())}.'
+        tally = Counter(suite.status for suite in suites).most_common()
+        yield f'{units.plural(len(suites), "suite")}: {", ".join(f"{n} {status}" for status, n in tally)}.'
     for label, names in (
             ('Did not pass', [suite.name for suite in suites if suite.status in model.BAD_ENDS]),
             ('Not started', not_started(run)),

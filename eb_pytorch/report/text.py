@@ -23,7 +23,8 @@ def _aligned(table: Table) -> Iterator[str]:
     shown = table.rows[:table.rows_on_a_terminal]
     rows = [list(table.columns), *([text_of(cell) for cell in row] for row in shown)]
     widths = [max(map(len, column)) for column in zip(*rows)]
-    layout = '  '.join(f'{{:{">" if isinstance(cell, Amount) else "<"}{width}}}' for cell, width in zip(shown[0], widths))
+    layout = '  '.join(f'{{:{">" if isinstance(cell, Amount) else "<"}{width}}}'
+                       for cell, width in zip(shown[0], widths))
     if table.title:
         yield f'{table.title}:'
     for row in rows:

@@ -32,7 +32,8 @@ class Ledger:
         return sorted(self._not_run_through)
 
     def reuse(self) -> set[str]:
-        kept, reused = self._context.kept, set()
+        kept = self._context.kept
+        reused: set[str] = set()
         if not self._context.settings.resume:
             return reused
         with self._guard('reuse the suites that passed before'):

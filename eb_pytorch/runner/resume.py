@@ -95,7 +95,8 @@ class KeptPasses:
         if self._folder.exists():
             return 'no suite of this build has been kept whole'
         with suppress(IndexError, OSError, ValueError, AttributeError):
-            return f'this build differs from the unfinished one in {self._differences(json.loads(others[-1].read_text()))}'
+            differences = self._differences(json.loads(others[-1].read_text()))
+            return f'this build differs from the unfinished one in {differences}'
         return 'the store has no unfinished run of this build'
 
     def clear(self) -> None:

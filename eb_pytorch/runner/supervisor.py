@@ -83,8 +83,8 @@ class Supervisor:
         reason = ('run_test.py is set to run every suite alone' if selection['one_at_a_time'] else
                   'the test command has its own -m' if selection['own_marker'] else None)
         if reason:
-            self._context.say(f"the suites keep stock's order, with MAX_JOBS={self._context.budget.suite_max_jobs(False)}"
-                              f' for a suite: {reason}')
+            max_jobs = self._context.budget.suite_max_jobs(False)
+            self._context.say(f"the suites keep stock's order, with MAX_JOBS={max_jobs} for a suite: {reason}")
         return not reason
 
     def _fill_queue(self, choices: list[Choice]) -> None:
@@ -94,11 +94,11 @@ class Supervisor:
             self._enqueue(job)
         with self._recorder.guard('estimate the test step'):
             plan = schedule.plan(choices, context.estimates, self._capacity)
-            seconds, left = plan.predicted_seconds if self._parallel else plan.stock_seconds, context.deadline.seconds_left()
+            seconds = plan.predicted_seconds if self._parallel else plan.stock_seconds
             source = max(plan.sources, key=plan.sources.__getitem__, default='nothing to run')
             context.say(f'running {units.plural(len(choices), "suite")}, up to {self._capacity.cpus} at once: '
                         f'about {units.duration(seconds)} ({source})')
-            if seconds > left:
+            if seconds > (left := context.deadline.seconds_left()):
                 context.warn(f'The tests need about {units.duration(seconds)}, and {units.duration(max(0, left))} is '
                              f'left of {context.deadline.origin}. If they do not fit, eb stops just before the end. '
                              'Run it again with EB_PYTORCH_RESUME=1 to go on from there.')

@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Callable
 
@@ -74,19 +74,23 @@ def _be_worker(work: Callable[[], None]) -> None:
         os._exit(0)
 
 
-def kill_descendants() -> None:
+def kill_descendants(spare: Container[int] = ()) -> None:
     """The children of a killed child become ours, so this ends when there is no child left."""
     give_up = time.monotonic() + UNKILLABLE_SECONDS
     with suppress(ChildProcessError):
         while time.monotonic() < give_up:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                for pid in _children():
-                    with suppress(OSError):
-                        os.kill(pid, signal.SIGKILL)
-                time.sleep(0.01)
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            left = [pid for pid in children() if pid not in spare]
+            if not left:
+                return
+            for pid in left:
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.01)
 
 
-def _children() -> Iterator[int]:
+def children() -> Iterator[int]:
     for pid in filter(str.isdigit, os.listdir('/proc')):
         with suppress(OSError, IndexError), open(f'/proc/{pid}/stat', 'rb') as file:
             if int(file.read().rpartition(b') ')[2].split()[1]) == os.getpid():

@@ -16,7 +16,7 @@ def pytest_addoption(parser: Any) -> None:
     faulthandler.register(signal.SIGURG, file=os.dup(2), all_threads=True)
 
 
-@pytest.hookimpl(hookwrapper=True)  # type: ignore[untyped-decorator]
+@pytest.hookimpl(hookwrapper=True)
 def pytest_collection_modifyitems(config: Any, items: list[Any]) -> Iterator[None]:
     collected = list(items)  # before -m and the shard take their share
     yield

@@ -18,9 +18,12 @@ import socket
 import sys
 import time
 import warnings
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-import eb_pytorch_keeper as keeper
+if TYPE_CHECKING:
+    from eb_pytorch.standalone import eb_pytorch_keeper as keeper
+else:
+    import eb_pytorch_keeper as keeper
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 REPORTS_VARIABLE = 'TEST_REPORT_SOURCE_OVERRIDE'
@@ -71,6 +74,8 @@ class Loop:
         self.started: dict[int, Started] = {}  # by the pipe on which the result comes
 
     def serve(self) -> None:
+        # bash hands over its own children when it starts us with exec, and one of them carries our output.
+        inherited = set(keeper.children())
         keeper.adopt_orphans()
         warnings.filterwarnings('ignore', '.*fork', DeprecationWarning)  # the fork only starts programs
         try:
@@ -84,9 +89,9 @@ class Loop:
                         if action == 'finish':
                             self.link.send(event='finished')
                             return
-                        {'start': self._start, 'stop': self._stop, 'publish': self._publish}[action](**order)
+                        getattr(self, f'_{action}')(**order)
         finally:
-            keeper.kill_descendants()
+            keeper.kill_descendants(spare=inherited)
 
     def _test(self, suite: str, shard: int, shards: int) -> Any:
         test = copy.copy(self.tests.get((suite, shard)) or self.tests[suite, 1])

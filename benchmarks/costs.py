@@ -1,0 +1,98 @@
+"""What the plugin itself costs: the command on a large store, import of a large log, and the recorder inside eb.
+
+usage: python benchmarks/costs.py [store] [log] [recorder]
+"""
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests'))
+import rig
+import samples
+
+from eb_pytorch import record
+from eb_pytorch.model import RUNNING, Sample
+
+COMMAND = str(Path(sys.prefix, 'bin/eb-pytorch'))
+BARE_LOOP = 'import sys\nfor line in open(sys.argv[1], errors="replace"): pass'
+# From a small process of its own: a child starts with the peak memory of its parent.
+MEASURE = """import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def measure(command, repeats, **env):
+    """The least wall time, and the peak memory in MB."""
+    times = []
+    for _ in range(repeats):
+        timed = subprocess.run([sys.executable, '-S', '-c', MEASURE, *map(str, command)], env={**os.environ, **env},
+                               capture_output=True, text=True, check=True)
+        seconds, kibibytes = map(float, timed.stdout.split())
+        times.append(seconds)
+    return min(times), kibibytes * 1024 / 1e6
+
+
+def store(folder):
+    """Records as a live run writes them: two lines for each suite, and the samples of two hours."""
+    generator = random.Random(1)
+    for number in range(1000):
+        if number % 100 == 0:
+            run = samples.run({f'folder/test_{n}': generator.uniform(3, 300) for n in range(700)}, lanes=16)
+            run = run._replace(samples=[Sample(20.0 * n, 20, 15.1, 2**33, 0.1, 0.0, 0.01, 0.0, 0) for n in range(450)])
+            starts = b''.join(record.line_of(part._replace(status=RUNNING, wall_seconds=None, cpu_seconds=None,
+                                                           peak_memory_bytes=None)) for part in run.parts_run())
+            events = starts + b''.join(record.dump(run).splitlines(True)[1:-1])
+        body = record.header_line(run.header._replace(id=f'run{number:04}', started=1.7e9 + number)) + events
+        (folder / f'run{number:04}.jsonl').write_bytes(body + record.line_of(run.end, offset=len(body)))
+    base, _ = measure([COMMAND, '--version'], 15)
+    print(f'eb-pytorch --version: {base * 1000:.0f} ms')
+    for arguments in (['list'], ['compare'], ['compare', 'run0100', 'run0900']):
+        seconds, _ = measure([COMMAND, *arguments], 15, EB_PYTORCH_STORE=str(folder))
+        print(f'{" ".join(arguments)}, 1,000 runs of 700 suites: {seconds * 1000:.0f} ms, {seconds / base:.1f} times')
+
+
+def log(folder):
+    lines = {'pytest output': 'test_ops.py::TestCommonCPU::test_variant_{}_cpu_float32 PASSED [0.0123s] [ 42%]\n',
+             'debug lines': '== 2026-01-15 10:00:00,000 environment.py:93 DEBUG Environment variable N set to {}\n'}
+    text = samples.easybuild_text({f'test_{number}': 60 for number in range(700)})
+    for kind, line in lines.items():
+        for gigabytes in (0.25, 1):
+            filler = ''.join(map(line.format, range(int(gigabytes * 1e9 / 700 / (len(line) + 2)))))
+            with (folder / 'eb.log').open('w') as file:
+                for own in text.splitlines(True):
+                    file.write(filler if 'PASSED' in own else own)
+            bare, _ = measure([sys.executable, '-c', BARE_LOOP, folder / 'eb.log'], 2)
+            seconds, memory = measure([COMMAND, 'import', folder / 'eb.log'], 2, EB_PYTORCH_STORE=str(folder / 'store'))
+            print(f'import of {gigabytes} GB of {kind}: {seconds:.1f} s, {seconds / bare:.1f} times a bare loop, '
+                  f'{memory:.0f} MB')
+
+
+def recorder(folder):
+    """eb's main thread only waits during the tests, so all the CPU time of its process is ours."""
+    world = rig.make_world(folder / 'world')
+    for runner in ('parallel', 'stock'):
+        site = rig.Site(world, folder / runner, rig.PLUGIN)
+        process = site.start('--stop=test', suites='test_planted_pass test_planted_hang', EB_PYTORCH_RUNNER=runner,
+                             PLANTED_PASS_SLEEP='600', PLANTED_ON_TORCH='1')
+        rig.wait_for(site.hung_processes)
+        eb = psutil.Process(process.pid)
+        before = sum(eb.cpu_times()[:2])
+        time.sleep(30)
+        print(f'recorder with the {runner} runner: {(sum(eb.cpu_times()[:2]) - before) / 30:.1%} of one core')
+        process.terminate()
+        process.wait()
+
+
+if __name__ == '__main__':
+    for benchmark in (store, log, recorder):
+        if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
+            with tempfile.TemporaryDirectory() as temporary:
+                benchmark(Path(temporary))

@@ -1,0 +1,29 @@
+"""Logs that the stock easyblock of older EasyBuild releases really wrote."""
+import pytest
+import rig
+
+from eb_pytorch import demo
+
+SUITES = ['test_planted_distributed_port', 'test_planted_pass', 'test_planted_pass_too']
+
+
+@pytest.fixture(scope='module')
+def sandbox(tmp_path_factory):
+    return demo.make_sandbox(tmp_path_factory.mktemp('demo'), rig.torch(demo.VERSION), rig.PLANTED)
+
+
+@pytest.mark.parametrize('version, options', [('4.9.4', ['--zip-logs=bzip2']), ('5.0.0', ['--debug']),
+                                              ('5.4.1', ['--zip-logs'])])
+def test_every_suite_is_there_with_a_time_inside_its_precision(sandbox, tmp_path, version, options):
+    site = rig.Site(sandbox, tmp_path, None, rig.easybuild(version))
+    (tmp_path / 'notes/port.count').write_text('...')
+    assert site.eb(*options, easyconfig=demo.EASYCONFIG, suites=' '.join(SUITES), PLANTED_SLEEP='2') == 0, site.output
+    (imported,) = site.command('import', tmp_path / 'prefix/software/PyTorch/2.8.0-demo')
+    assert [run['id'] for run in site.command('import', site.output_file)] == [imported['id']]
+    report, suites = site.command('report'), site.suites()
+    assert (report['name'], report['status']) == ('PyTorch-2.8.0-demo', 'success')
+    assert report['facts']['easybuild'] == version
+    assert {name: (suite['status'], suite['precision']) for name, suite in suites.items()} == dict(
+        zip(SUITES, [('passed', 'measured'), ('passed', 'minutes'), ('passed', 'minutes')]))
+    assert suites[SUITES[0]]['wall_seconds'] == pytest.approx(site.notes()['port'][0]['process_wall'], abs=0.5)
+    assert suites[SUITES[2]]['wall_seconds'] == pytest.approx(site.notes()['pass_too'][0]['process_wall'], abs=30)

@@ -1,0 +1,87 @@
+"""eb --job on a real Slurm of one node, in a network namespace of its own."""
+import os
+import shutil
+import subprocess
+
+import psutil
+import pytest
+import rig
+
+CONFIGURATION = """ClusterName=test
+SlurmctldHost=node(127.0.0.2)
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+DefMemPerCPU=3000
+SlurmUser=root
+KillWait=5
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName=node NodeAddr=127.0.0.2 CPUs=2 RealMemory=8000
+PartitionName=all Nodes=node Default=YES MaxTime=INFINITE State=UP
+"""
+START = ('hostname node && ip link set lo up && ip addr add 127.0.0.2/8 dev lo && '
+         '{ slurmctld -D & slurmd -D -N node & wait; }')
+
+
+@pytest.fixture
+def cluster(site, needs):
+    """The command that enters the cluster's namespace."""
+    needs('root, Slurm and iproute2', os.geteuid() == 0 and all(
+        shutil.which(name, path=site.env['PATH']) for name in ('slurmctld', 'slurmd', 'sbatch', 'ip')))
+    (folder := site.folder / 'slurm').mkdir()
+    (folder / 'slurm.conf').write_text(CONFIGURATION.format(folder=folder))
+    site.env['SLURM_CONF'] = str(folder / 'slurm.conf')
+    with (folder / 'log').open('w') as log:
+        holder = psutil.Popen(['unshare', '--net', '--uts', 'sh', '-c', START], env=site.env, stdout=log, stderr=log)
+    enter = ['nsenter', f'--target={holder.pid}', '--net', '--uts']
+    try:
+        rig.wait_for(lambda: len(holder.children()) == 2 and 'idle' in subprocess.run(
+            [*enter, 'sinfo'], env=site.env, capture_output=True, text=True).stdout, 60)
+        yield enter
+    finally:
+        subprocess.run([*enter, 'scancel', '--user=root'], env=site.env, timeout=30)
+        for process in [*holder.children(recursive=True), holder]:
+            process.kill()
+        holder.wait()
+
+
+def test_a_job_killed_at_its_time_limit_is_resumed_by_the_next(site, cluster):
+    def submit(**env):
+        assert site.eb('--job', '--job-backend=Slurm', '--job-cores=1', '--job-max-walltime=1', launcher=cluster,
+                       EB_PYTORCH_CUSTOM_OPTS='USE_MKLDNN_CBLAS=ON', EB_PYTORCH_ESTIMATOR=str(estimator), **env) == 0
+
+    def state(job):
+        return rig.check(*cluster, 'squeue', '-h', '--states=all', f'--jobs={job}', '--format=%T', env=site.env).strip()
+
+    stock = (site.world.folder / 'easyconfigs' / rig.EASYCONFIG).read_text()
+    (site.folder / rig.EASYCONFIG).write_text(stock + "testopts = '-i test_planted_pass test_planted_hang'\n")
+    (estimator := site.folder / 'order.py').write_text("estimate = lambda suite, default: {'seconds': len(suite) + "
+                                                       "('pass' in suite)}\n")
+    submit()
+    assert 'If the job runs on aarch64, it needs ArmComputeLibrary 25.02' in site.output
+    rig.wait_for(site.hung_processes)
+    (status,) = site.command('status')
+    assert (status['host'], status['done'], status['running']) == ('node', 1, ['test_planted_hang'])
+    facts = site.command('report')['facts']
+    assert (facts['job_id'], facts['cpus'], facts['memory_bytes'], facts['max_jobs']) == ('1', 1, 3000 * 2**20, 1)
+    assert facts['options']['USE_MKLDNN_CBLAS'] == 'ON' and facts['deadline'] == pytest.approx(3600 - 180, abs=60)
+
+    # eb --job cannot ask for less than an hour, and we would stop before the end of a limit that we know of.
+    rig.check(*cluster, 'scontrol', 'update', 'JobId=1', 'TimeLimit=1', env=site.env)
+    rig.wait_for(lambda: state(1) == 'TIMEOUT')
+    assert site.command('report')['status'] == 'interrupted'
+    assert site.suites()['test_planted_pass']['status'] == 'passed'
+
+    submit(EB_PYTORCH_RESUME='1')
+    rig.wait_for(lambda: state(2) in ('COMPLETED', 'FAILED'))
+    assert [run['status'] for run in site.command('list')] == ['interrupted', 'success']
+    assert site.suites()['test_planted_pass']['reused_from'] and len(site.notes()['pass']) == 1

@@ -1,0 +1,98 @@
+"""Our runner against stock's: the same test cases, the same outcomes, the same verdict."""
+import re
+
+import pytest
+import rig
+from rig import PLUGIN, TWO_CPUS
+
+from eb_pytorch.store import Store
+
+SUITES = {'test_planted_fail': 'failed', 'test_planted_killed': 'killed', 'test_planted_import': 'failed',
+          'test_planted_serial': 'passed', 'test_planted_many': 'passed', 'distributed/test_fake_pg': 'passed'}
+SPLIT = "def estimate(suite, default):\n    return {'seconds': 9000} if suite == 'test_planted_many' else None\n"
+
+
+def verdict(site):
+    return re.findall(r'(?m)^== (?:COMPLETED|FAILED).*|^Missing \(.*|^\t\S+ \(\d+ failed.*|^\d+ test fail.*',
+                      re.sub(r' \(took .*', '', site.output))
+
+
+@pytest.mark.parametrize('version', rig.RUNNER_PATCHES)
+def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
+    world = world if version == '2.8.0' else rig.make_world(tmp_path / 'world', version)
+    stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', PLUGIN)
+    (tmp_path / 'split.py').write_text(SPLIT)
+    env = {**TWO_CPUS, 'EB_PYTORCH_ESTIMATOR': str(tmp_path / 'split.py'),
+           'PLANTED_ON_TORCH': '1' * (version == '2.8.0')}
+    processes = [site.start('--stop=test', suites=' '.join(SUITES), **env) for site in (stock, ours)]
+    statuses = [process.wait(600) for process in processes]
+
+    assert statuses[0] == statuses[1] != 0 and verdict(ours) == verdict(stock) != [], ours.output
+    assert ours.test_cases() == stock.test_cases() and len(ours.test_cases()) > 25
+    assert {name: suite['status'] for name, suite in ours.suites().items()} == SUITES
+    assert {name: suite['status'] for name, suite in stock.suites(stock.log_file).items()} == SUITES
+    assert ours.suites()['test_planted_many']['shards'] == 2
+    assert all(len(notes) == 1 for notes in ours.notes().values())
+    assert ours.output.index('test_planted_killed 1/1 crashed') < ours.output.index('test_planted_killed: killed')
+
+    # Only a file that has such tests, or that never got to show, gets a process for its serial tests.
+    assert sorted(re.findall(r"'(\S+)\.py', '-m', 'serial'", ours.log_file.read_text())) == [
+        'test_planted_import', 'test_planted_serial']
+    parts = Store(ours.store, pytest.fail).latest().parts_run()
+    (marked,) = (part for part in parts if (part.suite, part.tests) == ('test_planted_serial', 'serial'))
+    assert [part for part in parts if part.start < marked.start + marked.wall_seconds - 0.01
+            and marked.start < part.start + part.wall_seconds - 0.01] == [marked]
+
+
+def test_only_a_suite_that_stock_runs_alone_gets_a_second_attempt(site):
+    suites = 'test_planted_distributed_port test_planted_fail'
+    assert site.eb('--stop=test', suites=suites, **TWO_CPUS) == 0, site.output
+    assert 'passed only on a second attempt, alone: test_planted_distributed_port' in site.output
+    assert {name: (suite['status'], bool(suite['second_attempt'])) for name, suite in site.suites().items()} == {
+        'test_planted_distributed_port': ('passed', True), 'test_planted_fail': ('failed', False)}
+    assert [outcomes for case, outcomes in site.test_cases().items() if 'port' in case[0]] == [{'passed'}]
+    assert 'test_planted_distributed_port 1/1 failed!' not in site.log_file.read_text()
+
+
+def test_a_suite_that_outgrows_the_memory_is_stopped_and_run_alone(site):
+    assert site.eb('--stop=test', suites='test_planted_greedy test_planted_pass', PLANTED_GREED='3200',
+                   PLANTED_PASS_SLEEP='8', EB_PYTORCH_MEMORY='4G', **TWO_CPUS) == 0, site.output
+    suites = site.suites()
+    assert 'memory budget' in suites['test_planted_greedy']['second_attempt']
+    assert [suite['status'] for suite in suites.values()] == ['passed'] * 2
+    assert len(site.notes()['pass']) == 1
+
+
+def test_a_runner_that_dies_after_a_tolerated_failure_fails_the_install(site):
+    process = site.start('--stop=test', suites='test_planted_fail test_planted_runner_killer', **TWO_CPUS)
+    try:
+        rig.wait_for(lambda: 'test_planted_fail: failed' in site.output)
+        (site.folder / 'notes/go').touch()
+        assert process.wait(60) != 0
+    finally:
+        process.kill()
+    assert 'runner died, and 1 selected suite did not run to the end (test_planted_runner_killer)' in site.output
+    rig.wait_for(lambda: not rig.processes_in(site.folder), 30)
+
+
+def test_a_runner_without_our_interface_runs_the_stock_way(site):
+    rename = "sed -i 's/must_serial(/runs_alone(/; s/=must_serial/=runs_alone/' test/run_test.py && "
+    assert site.eb('--stop=test', f'--try-amend=pretestopts={rename}', suites='test_planted_serial') == 0, site.output
+    assert re.search(r'the tests run the stock way, .*: run_test.py has no must_serial', site.output)
+    assert site.command('report')['facts']['runner'] == 'stock'
+    assert [(suite['status'], suite['tests']) for suite in site.suites().values()] == [('passed', 2)]
+
+
+def test_a_gpu_build_keeps_the_stock_order_and_survives_a_hang(site):
+    """The CUDA module is a placeholder: there is no GPU."""
+    site.world.add_module('CUDA/12.6.0', '12.6.0')
+    stock = (site.world.folder / 'easyconfigs' / rig.EASYCONFIG).read_text()
+    (site.folder / rig.EASYCONFIG).write_text(
+        stock.replace('\ndependencies = [', "\ndependencies = [('CUDA', '12.6.0', '', SYSTEM),"))
+    assert site.eb('--stop=test', '--cuda-compute-capabilities=8.0', EB_PYTORCH_IDLE_TIMEOUT='3s',
+                   suites='test_planted_hang test_planted_pass test_planted_serial') == 0, site.output
+    notes = site.notes()
+    assert site.command('report')['facts']['runner'] == 'stock-order'
+    assert notes['marked'][0]['end'] < notes['shared'][0]['start']
+    assert (notes['marked'][0]['NUM_PARALLEL_PROCS'], notes['shared'][0]['NUM_PARALLEL_PROCS']) == (None, '3')
+    assert site.suites()['test_planted_hang']['hangs'] == 1
