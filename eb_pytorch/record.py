@@ -13,7 +13,9 @@ from eb_pytorch.model import End, Facts, Header, Part, Run, Sample, Step
 FORMAT = 1
 MAGIC = b'{"eb_pytorch_format":'
 ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
+_STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
 _EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end'}
+_BULK = (b'{"event":"sample"', b'{"event":"part"')
 _NUMBERS = (int, float)
 _JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict[str, str]': (dict,),
                'None': (type(None),)}
@@ -83,6 +85,12 @@ def parse_header(first_line: bytes) -> Header:
     return header
 
 
+def peek_start(head: bytes) -> float | None:
+    """When a run began, from the first bytes of its record, without parsing them."""
+    found = _STARTED.match(head)
+    return float(found[1]) if found else None
+
+
 def parse_end(last_line: bytes, offset: int) -> End | None:
     """The end event, if this is one and it stands where it was written."""
     try:
@@ -95,8 +103,11 @@ def parse_end(last_line: bytes, offset: int) -> End | None:
 class Contents:
     """The events of a record, applied in order."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, outcomes_only: bool = False) -> None:
+        """`outcomes_only` halves the work: it leaves out the samples, and the parts that have not ended."""
         lines = data.split(b'\n')
+        if outcomes_only:
+            lines = [text for text in lines if not text.startswith(_BULK) or b'"status":' in text]
         self.header = parse_header(lines[0])
         self.end: End | None = None
         self.facts = Facts()
@@ -170,29 +181,39 @@ def _events(lines: list[bytes]) -> Iterator[tuple[int, Any]]:
 
 
 def _only(kind: type, mapping: dict[str, Any]) -> dict[str, Any]:
-    if any(type(value) is not kind for value in mapping.values()):
+    if not {kind}.issuperset(map(type, mapping.values())):
         raise ValueError(mapping)
     return mapping
 
 
-@cache
 def _field_types(cls: type) -> dict[str, tuple[type, ...]]:
     written = {name: str(getattr(hint, '__forward_arg__', hint)) for name, hint in cls.__annotations__.items()}
     return {name: tuple(kind for choice in hint.split(' | ') for kind in _JSON_TYPES[choice])
             for name, hint in written.items()}
 
 
-def _build(cls: type[Tuple], fields: Mapping[str, Any]) -> Tuple:
-    """Unknown fields are left out, so that a later release may add some."""
-    types, known = _field_types(cls), {}
-    for name, value in fields.items():
-        allowed = types.get(name)
-        if allowed:
-            kind = type(value)
-            if kind not in allowed or (kind in _NUMBERS and not 0 <= value < _LARGEST_NUMBER):
-                raise ValueError(name)
-            known[name] = _only(str, value) if kind is dict else value
-    if cls in _CHOICES and (known.get('status', model.RUNNING) not in _CHOICES[cls]
-                            or known.get('precision', model.MEASURED) not in model.PRECISIONS):
+@cache
+def _check_shape(cls: type, names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[list[str], ...]:
+    """The fields that are unknown, numbers and dicts. Thousands of events have the same shape."""
+    allowed = _field_types(cls)
+    known = {name: kind for name, kind in zip(names, kinds) if name in allowed}
+    if any(kind not in allowed[name] for name, kind in known.items()):
         raise ValueError(known)
-    return cls(**known)  # type: ignore[call-overload, no-any-return]
+    return ([name for name in names if name not in allowed], [name for name in known if known[name] in _NUMBERS],
+            [name for name in known if known[name] is dict])
+
+
+def _build(cls: type[Tuple], fields: dict[str, Any]) -> Tuple:
+    """Unknown fields are dropped from `fields`, so that a later release may add some."""
+    unknown, numbers, dicts = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
+    for name in unknown:
+        del fields[name]
+    for name in numbers:
+        if not 0 <= fields[name] < _LARGEST_NUMBER:
+            raise ValueError(name)
+    for name in dicts:
+        _only(str, fields[name])
+    if cls in _CHOICES and (fields.get('status', model.RUNNING) not in _CHOICES[cls]
+                            or fields.get('precision', model.MEASURED) not in model.PRECISIONS):
+        raise ValueError(fields)
+    return cls(**fields)  # type: ignore[call-overload, no-any-return]

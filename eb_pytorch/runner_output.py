@@ -12,8 +12,8 @@ from eb_pytorch.model import Part
 
 MOST_PASSES = 100_000  # a full run has about 1,100
 # Output is searched for these, and only the lines around them are parsed. That is what makes a 1 GB log quick.
-NEEDLES = (b' ... [', b' minutes', b' was successful, full logs', b' failed!', b'PRINTING LOG FILE of ',
-           b'Got exit code ', b'Running test batch ', b' seconds under eb-pytorch', b'Name: tests to run')
+NEEDLES = (b' ... [', b'Finished ', b' was successful, full logs', b' failed!', b'PRINTING LOG FILE of ',
+           b'Got exit code ', b'Running test batch ', b'Name: tests to run')
 _LISTING = NEEDLES[-1]
 # Lines reach 450,000 characters, and processes that share the output glue theirs together.
 _BEFORE, _AFTER = 1500, 4000
@@ -26,7 +26,7 @@ _EVENTS = {
     'running': rf'Running {_TEST} \.\.\. \[({_TIME})\]',
     'executing': rf"Executing \[(.*?)\] \.\.\. \[({_TIME})\]",
     'finished': rf'Finished {_TEST} (?:in (\d{{1,6}}) minutes|\.\.\. \[({_TIME})\])',
-    'took': rf'Ran {_TEST} for (\d{{1,9}}\.\d+) seconds under eb-pytorch',
+    'took': rf'Ran {_TEST} for (\d{{1,9}}\.\d+) seconds \.\.\. \[eb-pytorch\]',
     'log': rf'(FINISHED )?PRINTING LOG FILE of {_TEST}',
     'exit': r'Got exit code (-?\d{1,3})',
     'batch': r"Running test batch '.{0,40}' cost",
@@ -49,12 +49,13 @@ def parse_time(text: str, utc: bool = False) -> float | None:
 
 def timing_line(test: str, seconds: float) -> str:
     """Our runner prints suites out of order, so it says how long each took."""
-    return f'Ran {test} for {seconds:.2f} seconds under eb-pytorch'
+    return f'Ran {test} for {seconds:.2f} seconds ... [eb-pytorch]'
 
 
 def _find_needles(chunk: bytes) -> Iterator[int]:
     for needle in NEEDLES:
-        position = chunk.find(needle)
+        # A search for one byte is ten times as fast, and often ends the matter.
+        position = chunk.find(needle) if needle[0] in chunk and needle[-1] in chunk else -1
         while position >= 0:
             yield position
             position = chunk.find(needle, position + len(needle))

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     module, function = arguments.handler.split('.')
+    gc.set_threshold(100_000)  # reading records makes many objects and no cycles
     try:
         status: int | None = getattr(importlib.import_module(f'eb_pytorch.cli.{module}'), function)(arguments)
         sys.stdout.flush()

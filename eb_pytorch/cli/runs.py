@@ -5,6 +5,7 @@ import json
 import sys
 from argparse import Namespace
 from importlib import import_module
+from itertools import islice
 from typing import Any
 
 from eb_pytorch import model, noise, units
@@ -50,9 +51,10 @@ def compare_runs(arguments: Namespace) -> int:
         raise UserError('compare takes two runs, OLD and NEW, or none.')
     old, new = ((common.find_run(store, given) for given in (arguments.old, arguments.new)) if arguments.old
                 else _last_two(store))
-    before = [summary for summary in store.summaries() if summary.header.name == old.header.name
-              and summary.header.id != new.header.id and (summary.header.started or 0) < (old.header.started or 0)]
-    earlier = [run for run in store.runs(before[-noise.MOST_EARLIER_RUNS:]) if compare.is_like(run, old)]
+    before = (summary for summary in store.newest_first(before=old.header.started or 0)
+              if summary.header.name == old.header.name and summary.header.id not in (old.header.id, new.header.id))
+    earlier = [run for run in store.runs(islice(before, noise.MOST_EARLIER_RUNS), outcomes_only=True)
+               if compare.is_like(run, old)]
     result = compare.compare(old, new, earlier)
     found = causes.find(result)
     common.show(arguments, lambda: of_comparison.data(result, found), lambda: of_comparison.document(result, found),
@@ -67,11 +69,14 @@ def compare_runs(arguments: Namespace) -> int:
 
 
 def _last_two(store: Store) -> tuple[Run, Run]:
-    ended = [summary for summary in reversed(store.summaries()) if summary.end.status != model.RUNNING]
-    for name in dict.fromkeys(summary.header.name for summary in ended):
-        runs = store.runs(summary for summary in ended if summary.header.name == name)
-        if (new := next(runs, None)) and (old := next(runs, None)):
-            return old, new
+    tried = set()
+    for name in (summary.header.name for summary in store.newest_first()):
+        if name not in tried:
+            tried.add(name)
+            runs = store.runs(summary for summary in store.newest_first()
+                              if summary.header.name == name and summary.end.status != model.RUNNING)
+            if (new := next(runs, None)) and (old := next(runs, None)):
+                return old, new
     raise UserError(f'{store.folder} has no two ended runs of the same easyconfig. Name two runs or logs: '
                     'eb-pytorch compare OLD NEW')
 

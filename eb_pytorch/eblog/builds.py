@@ -24,7 +24,8 @@ _LOGGED = (r'This is EasyBuild |Build dir set to |building and installing |Setti
 _SHOWN = (r'processing EasyBuild easyconfig |Temporary log file in case|Results of the build|COMPLETED: |FAILED: |'
           r'building and installing |\.\.\. \(took |eb-pytorch records |' + '|'.join(_STEP_OF))
 _LOG_PREFIX = r'(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+) \S+ INFO '
-_EB_POSITIONS = re.compile(rf'== (?:2[^\n]{{22}} [^ \n]+ INFO (?:{_LOGGED})|{_SHOWN})'.encode())
+# Two patterns that each start with plain text are searched much faster than one for both.
+_EB_NEEDLES = [re.compile(f'INFO (?:{_LOGGED})'.encode()), re.compile(f'== (?!2)(?:{_SHOWN})'.encode())]
 _EB_LINE = re.compile(rf'(?:^|(?<=[\d\]Z:] ))== (?:{_LOG_PREFIX})?((?:{_LOGGED}|{_SHOWN}).*)')
 _ANY_STAMP = re.compile(rb'== (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+) ')
 _MOST_STEPS = 1000
@@ -44,7 +45,8 @@ def read(chunks: Iterable[bytes], source: str) -> Iterator[Found]:
         return build.output.in_listing()
 
     for chunk in chunks:
-        positions = (match.start() for match in _EB_POSITIONS.finditer(chunk))
+        needles = _EB_NEEDLES if b'=' in chunk and b'== ' in chunk else []
+        positions = (match.start() for needle in needles for match in needle.finditer(chunk))
         for line in lines_of(chunk, in_listing, positions):
             own = _EB_LINE.search(line) if '== ' in line else None
             if not own:

@@ -189,3 +189,11 @@ def test_an_operation_that_goes_elsewhere_is_only_a_warning(site):
             'print(acl_build.judge_proof(sys.stdin.read(), "it", messages.Voice()))')
     judged = rig.check(sys.executable, '-c', code, input=proof.stdout.replace('_in": false', '_in": true'))
     assert judged.strip() == 'compiled in, not seen in use'
+
+
+@pytest.mark.parametrize('setting, added', [('auto', 0), ('on', 1)])
+def test_submitting_from_x86_adds_acl_only_when_told_to(site, setting, added):
+    output = rig.check(sys.executable, '-c', PARSE_ALL, json.dumps([str(STOCK[0].with_name(rig.EASYCONFIG))]), '--job',
+                       f'--hooks={paths.HOOKS}', env={**site.env, 'EB_PYTORCH_ACL': setting})
+    assert len(json.loads(output.splitlines()[-1])[rig.EASYCONFIG]['acl']) == added
+    assert 'EB_PYTORCH_ACL=off' in output
