@@ -14,6 +14,8 @@ from eb_pytorch.recorder.tail import Tail
 
 IDLE_SHARE = 0.02
 SHOWN_AS_IDLE_SECONDS = 10.0
+# A gap this long between samples means that the batch system had suspended the whole job.
+SUSPENDED_SECONDS = 120.0
 _EXIT_CODE = re.compile(rb'Got exit code (-?[1-9]\d{0,2})')
 
 
@@ -22,10 +24,13 @@ class Quiet:
 
     def __init__(self, window: float, now: float) -> None:
         self.window, self._since, self._cpu, self._log_bytes = window, now, 0.0, 0
+        self._last_update = now
 
     def update(self, now: float, cpu_seconds: float, log_bytes: int) -> bool:
         """Whether the window is full."""
-        if log_bytes != self._log_bytes or cpu_seconds - self._cpu > IDLE_SHARE * max(self.window, now - self._since):
+        was_suspended, self._last_update = now - self._last_update > SUSPENDED_SECONDS, now
+        busy = cpu_seconds - self._cpu > IDLE_SHARE * max(self.window, now - self._since)
+        if was_suspended or busy or log_bytes != self._log_bytes:
             self._since, self._cpu, self._log_bytes = now, cpu_seconds, log_bytes
         return now - self._since >= self.window
 

@@ -120,7 +120,7 @@ def waterfall(comparison: Comparison) -> str:
         start, colour = (0.0, '#5c646c') if row == len(shown) else (level, RED if seconds > 0 else GREEN)
         amount = units.duration(seconds, signed=True)
         picture.bar(axes, row, start / unit, seconds / unit, colour, f'{name}: {amount}')
-        axes.text(max(start, start + seconds) / unit, row, f' {amount}', va='center')
+        axes.text(max(start, start + seconds) / unit, row, f'\N{EN SPACE}{amount}', va='center')
         level = start + seconds
         reached.append(level / unit)
     span = max(reached) - min(reached) or 1.0

@@ -86,7 +86,8 @@ class Attempt:
                   else model.KILLED if self.was_killed else model.FAILED)
         self.part = self.part._replace(
             status=status, wall_seconds=wall_seconds, cpu_seconds=cpu_seconds, idle=False, retries=retries,
-            peak_memory_bytes=max(self.watch.peak_memory_bytes, largest_process_bytes), hangs=self.hang_watch.hangs)
+            peak_memory_bytes=max(self.watch.peak_memory_bytes, largest_process_bytes) or None,
+            hangs=self.hang_watch.hangs)
         # The handler of the distributed backends chooses its own report folders.
         for stray in xml_reports.of_suite(self._folders.reports, self.job.suite):
             _move(stray, self.folder / 'reports' / stray.relative_to(self._folders.reports))

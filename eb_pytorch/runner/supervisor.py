@@ -178,7 +178,9 @@ class Supervisor:
         if reason := self._reason_to_run_again(attempt):
             attempt.part = attempt.part._replace(run_again_because=reason)
             self._context.say(f'{job} will run again, alone: {reason}')
-            self._enqueue(job._replace(alone=True, second_attempt=True))
+            as_in_stock = self._choices[job.suite].stock_alone and job.shards == 1 and job.tests == model.OTHER_TESTS
+            self._enqueue(job._replace(alone=True, second_attempt=True,
+                                       tests=model.ALL_TESTS if as_in_stock else job.tests))
         elif attempt.failure and not self._keep_going:
             self._queue.clear()
         elif self._needs_serial_pass(attempt):

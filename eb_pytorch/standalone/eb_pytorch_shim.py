@@ -11,6 +11,7 @@ import importlib.util
 import inspect
 import json
 import os
+import resource
 import select
 import shutil
 import signal
@@ -128,8 +129,10 @@ class Loop:
         os.close(pipe)
         job = self.started.pop(pipe)
         usage = os.wait4(job.pid, 0)[2]
+        # A fork starts at our own size, so only a larger peak is the suite's. It shows spikes between the samples.
+        peak = usage.ru_maxrss if usage.ru_maxrss > 1.05 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss else 0
         self.link.send(event='ended', number=job.number, wall_seconds=time.monotonic() - job.time,
-                       cpu_seconds=usage.ru_utime + usage.ru_stime, largest_process_bytes=usage.ru_maxrss * 1024,
+                       cpu_seconds=usage.ru_utime + usage.ru_stime, largest_process_bytes=peak * 1024,
                        result=json.loads(job.result) if job.result else None)
 
     def _publish(self, test: list[Any], log: str, failure: str | None, note: str) -> None:

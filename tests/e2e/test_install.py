@@ -72,19 +72,20 @@ def test_from_a_plain_clone_with_a_glob_and_an_unwritable_store(world, tmp_path)
 
 @pytest.mark.parametrize('runner', ['parallel', 'stock'])
 def test_a_known_cost_is_measured_beside_another_suite(site, runner):
-    """Each suite notes what its own process has cost so far. After that, it only has to exit."""
+    """The plain suite gives the cost of starting. Each notes its own times, for a machine that is slow or busy."""
     assert site.eb('--stop=test', suites='test_planted_pass test_planted_pass_too', EB_PYTORCH_RUNNER=runner,
-                   PLANTED_ON_TORCH='1', PLANTED_BURN='5', PLANTED_SLEEP='2', PLANTED_MEBIBYTES='1000',
+                   PLANTED_BURN='5', PLANTED_SLEEP='2', PLANTED_MEBIBYTES='1000',
                    PLANTED_PASS_SLEEP='7', **rig.TWO_CPUS) == 0, site.output
     (plain_note,), (costly_note,) = site.notes()['pass'], site.notes()['pass_too']
     assert plain_note['start'] < costly_note['end'] and costly_note['start'] < plain_note['end']
     assert f'MAX_JOBS={plain_note["MAX_JOBS"]} for a suite' in site.output
     parts = {event['suite']: event for event in map(json.loads, next(site.store.glob('*.jsonl')).open())
              if event.get('tests') == 'not serial' and event.get('status') == 'passed'}
-    for name, note in (('test_planted_pass', plain_note), ('test_planted_pass_too', costly_note)):
-        assert parts[name]['wall_seconds'] == pytest.approx(note['process_wall'], rel=0.15)
-        assert parts[name]['cpu_seconds'] == pytest.approx(note['process_cpu'], rel=0.1, abs=0.8)
-    held = parts['test_planted_pass_too']['peak_memory_bytes'] - parts['test_planted_pass']['peak_memory_bytes']
+    plain, costly = parts['test_planted_pass'], parts['test_planted_pass_too']
+    assert costly['cpu_seconds'] - plain['cpu_seconds'] == pytest.approx(costly_note['cpu'], rel=0.1)
+    for part, note in ((plain, plain_note), (costly, costly_note)):
+        assert part['wall_seconds'] == pytest.approx(note['process_wall'], rel=0.1)
+    held = costly['peak_memory_bytes'] - plain['peak_memory_bytes']
     assert held / 2**20 == pytest.approx(1000, rel=0.1)
 
 

@@ -9,7 +9,11 @@ SUITES = ['test_planted_distributed_port', 'test_planted_pass', 'test_planted_pa
 
 @pytest.fixture(scope='module')
 def sandbox(tmp_path_factory):
-    return demo.make_sandbox(tmp_path_factory.mktemp('demo'), rig.torch(demo.VERSION), rig.PLANTED)
+    torch = rig.torch(demo.VERSION)
+    # EasyBuild 5.0 insists on editing lines that only older runners have.
+    runner = (torch.tree / 'test/run_test.py').read_text()
+    runner += 'if IS_CI:\n # Add the option to generate XML test report\n 0'
+    return demo.make_sandbox(tmp_path_factory.mktemp('demo'), torch, {**rig.PLANTED, 'test/run_test.py': runner})
 
 
 @pytest.mark.parametrize('version, options', [('4.9.4', ['--zip-logs=bzip2']), ('5.0.0', ['--debug']),
