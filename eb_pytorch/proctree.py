@@ -6,11 +6,15 @@ import signal
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import psutil
 
+from eb_pytorch import paths
+
 COMPILERS = frozenset({'cc1', 'cc1plus', 'cicc', 'ptxas', 'clang', 'clang++', 'lto1'})
+_KERNEL_LISTS_CHILDREN = os.path.exists(f'/proc/{os.getpid()}/task/{os.getpid()}/children')
 
 
 class Process(NamedTuple):
@@ -35,7 +39,7 @@ def snapshot(root_pid: int) -> Process | None:
     """The tree under a process as it is now, or None if that process is gone."""
     try:
         root = psutil.Process(root_pid)
-        descendants = root.children(recursive=True)
+        descendants = list(_descendants(root_pid)) if _KERNEL_LISTS_CHILDREN else root.children(recursive=True)
     except psutil.Error:
         return None
     seen: dict[int, Process] = {}
@@ -49,13 +53,34 @@ def snapshot(root_pid: int) -> Process | None:
     return seen.get(root_pid)
 
 
+def _descendants(pid: int) -> Iterator[psutil.Process]:
+    """psutil reads every process of the node for this, and a large node has thousands."""
+    waiting = [pid]
+    for parent in waiting:
+        with suppress(OSError):
+            for thread in os.listdir(f'/proc/{parent}/task'):
+                with suppress(OSError), open(f'/proc/{parent}/task/{thread}/children', 'rb', buffering=0) as file:
+                    waiting.extend(map(int, file.read().split()))
+        if parent != pid:
+            with suppress(psutil.Error):
+                yield psutil.Process(parent)
+
+
+@lru_cache(maxsize=4096)
+def _inherited_bytes(fork: psutil.Process, period: int) -> int:
+    """The pages that a fork still shares with its parent. Counting them is slow, so it is done once a period."""
+    with suppress(psutil.AccessDenied):
+        memory = fork.memory_full_info()
+        return max(0, memory.rss - memory.shared - memory.uss)
+    return 0
+
+
 def _read(handle: psutil.Process, parent: Process | None) -> Process:
     command, memory = handle.cmdline(), handle.memory_info()
     private = memory.rss - memory.shared
-    # A fork shares its parent's pages. Counting its own exactly is slow, so it is done for forks only.
     if parent and command and command == parent.command:
-        with suppress(psutil.AccessDenied):
-            private = min(private, handle.memory_full_info().uss)
+        only_waits = any(word.endswith(paths.SHIM) for word in command)
+        private = 0 if only_waits else max(0, private - _inherited_bytes(handle, int(time.monotonic() / 30)))
     return Process(handle, handle.name(), command, sum(handle.cpu_times()[:4]), private, memory.shared, [])
 
 

@@ -1,5 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 
+from eb_pytorch import proctree
 from eb_pytorch.recorder.tail import Tail
 from eb_pytorch.recorder.watch import Quiet
 
@@ -18,3 +22,11 @@ def test_a_line_without_end_is_not_kept_whole(tmp_path):
     (chunk,) = tail.chunks()
     tail.close()
     assert chunk.endswith(b' the end\n') and len(chunk) < 300_000
+
+
+def test_forks_count_shared_memory_once():
+    code = ('import os, sys\nheld = b"x" * 300 * 2**20\nown = b"y" * 100 * 2**20 if os.fork() == 0 else None\n'
+            'os.write(1, b".")\nsys.stdin.read()')
+    with subprocess.Popen([sys.executable, '-c', code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.read(2)
+        assert proctree.memory_bytes([proctree.snapshot(process.pid)]) / 2**20 == pytest.approx(400, rel=0.1)

@@ -12,7 +12,8 @@ from typing import Any, Callable
 
 from easybuild.tools import environment
 
-from eb_pytorch.runner.session import OUTPUT, SHIM
+from eb_pytorch.paths import SHIM
+from eb_pytorch.runner.session import OUTPUT
 
 # Paths reach the command through variables, so they are safe from the shell and from eb's templates.
 FOLDER_VARIABLE, PROOF_VARIABLE = 'EBPYTORCH_RUN_FOLDER', 'EBPYTORCH_ACL_PROOF'

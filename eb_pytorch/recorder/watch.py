@@ -68,6 +68,8 @@ class SuiteWatch:
                 self._logs[inode] = Tail(path)
 
     def close(self) -> None:
+        with suppress(OSError):
+            self._read_logs()  # a crash since the last sample
         for log in self._logs.values():
             log.close()
 

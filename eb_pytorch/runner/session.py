@@ -16,7 +16,7 @@ from eb_pytorch.runner.context import STOCK, Context
 from eb_pytorch.runner.link import Link
 from eb_pytorch.runner.supervisor import Supervisor
 
-SHIM, OUTPUT = 'eb_pytorch_shim.py', 'output.log'
+OUTPUT = 'output.log'
 POLL_SECONDS = 0.1
 
 
