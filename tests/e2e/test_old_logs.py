@@ -30,4 +30,5 @@ def test_every_suite_is_there_with_a_time_inside_its_precision(sandbox, tmp_path
     assert {name: (suite['status'], suite['precision']) for name, suite in suites.items()} == dict(
         zip(SUITES, [('passed', 'measured'), ('passed', 'minutes'), ('passed', 'minutes')]))
     assert suites[SUITES[0]]['wall_seconds'] == pytest.approx(site.notes()['port'][0]['process_wall'], abs=0.5)
-    assert suites[SUITES[2]]['wall_seconds'] == pytest.approx(site.notes()['pass_too'][0]['process_wall'], abs=30)
+    # 30 s for each of its two passes
+    assert suites[SUITES[2]]['wall_seconds'] == pytest.approx(site.notes()['pass_too'][0]['process_wall'], abs=60)

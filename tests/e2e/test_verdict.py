@@ -17,6 +17,16 @@ def verdict(site):
                       re.sub(r' \(took .*', '', site.output))
 
 
+def go_on_after(site, process, text):
+    """Lets a waiting suite go on once eb has printed `text`. Returns eb's exit status."""
+    try:
+        rig.wait_for(lambda: text in site.output)
+        (site.folder / 'notes/go').touch()
+        return process.wait(120)
+    finally:
+        process.kill()
+
+
 @pytest.mark.parametrize('version', rig.RUNNER_PATCHES)
 def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     world = world if version == '2.8.0' else rig.make_world(tmp_path / 'world', version)
@@ -55,22 +65,18 @@ def test_only_a_suite_that_stock_runs_alone_gets_a_second_attempt(site):
 
 
 def test_a_suite_that_outgrows_the_memory_is_stopped_and_run_alone(site):
-    assert site.eb('--stop=test', suites='test_planted_greedy test_planted_pass', PLANTED_GREED='3200',
-                   PLANTED_PASS_SLEEP='8', EB_PYTORCH_MEMORY='4G', **TWO_CPUS) == 0, site.output
+    process = site.start('--stop=test', suites='test_planted_greedy test_planted_patient', PLANTED_GREED='3200',
+                         EB_PYTORCH_MEMORY='4G', **TWO_CPUS)
+    assert go_on_after(site, process, 'test_planted_greedy 1/1 will run again') == 0, site.output
     suites = site.suites()
     assert 'memory budget' in suites['test_planted_greedy']['second_attempt']
     assert [suite['status'] for suite in suites.values()] == ['passed'] * 2
-    assert len(site.notes()['pass']) == 1
+    assert len(site.notes()['patient']) == 1
 
 
 def test_a_runner_that_dies_after_a_tolerated_failure_fails_the_install(site):
     process = site.start('--stop=test', suites='test_planted_fail test_planted_runner_killer', **TWO_CPUS)
-    try:
-        rig.wait_for(lambda: 'test_planted_fail: failed' in site.output)
-        (site.folder / 'notes/go').touch()
-        assert process.wait(60) != 0
-    finally:
-        process.kill()
+    assert go_on_after(site, process, 'test_planted_fail: failed') != 0
     assert 'runner died, and 1 selected suite did not run to the end (test_planted_runner_killer)' in site.output
     rig.wait_for(lambda: not rig.processes_in(site.folder), 30)
 
