@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 import sys
+from contextlib import ExitStack
+from fcntl import LOCK_EX, LOCK_SH
 from pathlib import Path
 
 import pytest
@@ -13,13 +15,31 @@ from eb_pytorch import cli
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None, max_examples=100,
                           suppress_health_check=list(HealthCheck))
 settings.load_profile('seeded')
+_holding = []
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == 'e2e':
             item.add_marker(pytest.mark.e2e)
-    items.sort(key=lambda item: item.path.parent.name == 'e2e')
+        if item.get_closest_marker('quiet'):
+            item.add_marker(pytest.mark.xdist_group('quiet'))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item, nextitem):
+    """The first quiet test waits at the gate for the others to leave the machine, and the last gives it back."""
+    quiet = item.get_closest_marker('quiet')
+    if not _holding:
+        with rig.lock('gate'):
+            _holding.append(ExitStack())
+            _holding[0].enter_context(rig.lock('machine', LOCK_EX if quiet else LOCK_SH))
+    try:
+        return (yield)
+    finally:
+        if not (quiet and nextitem and nextitem.get_closest_marker('quiet')):
+            _holding.pop().close()
 
 
 @pytest.fixture(autouse=True)

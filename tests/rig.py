@@ -3,6 +3,7 @@
 torch, its runner and its suites are real. The dependencies are placeholder modules and the patches change nothing.
 Downloads are kept in $RIG_CACHE, by default ~/.cache/eb-pytorch-tests.
 """
+import fcntl
 import json
 import os
 import re
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import time
 import xml.etree.ElementTree as ET
-from functools import cache
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -54,7 +55,16 @@ def check(*command, **options):
     return result.stdout
 
 
-@cache
+@contextmanager
+def lock(name, kind=fcntl.LOCK_EX):
+    """Between the processes that run the tests."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f'{name}.lock').open('w') as file:
+        fcntl.flock(file, kind)
+        yield
+
+
+@lock('torch')
 def torch(version):
     """A prebuilt PyTorch whose runner has EasyBuild's patches."""
     found = prebuilt.fetch(version, CACHE / f'torch-{version}')
@@ -68,6 +78,7 @@ def torch(version):
     return found
 
 
+@lock('easybuild')
 def easybuild(version):
     """The bin folder of an environment that has this EasyBuild release."""
     folder = CACHE / f'easybuild-{version}'

@@ -6,6 +6,7 @@ import sys
 import pytest
 import rig
 
+pytestmark = pytest.mark.quiet
 SUITES = 'test_planted_pass test_planted_pass_too'
 USUAL = {'PLANTED_BURN': '4', 'PLANTED_PASS_SLEEP': '4', **rig.TWO_CPUS}
 

@@ -70,6 +70,7 @@ def test_from_a_plain_clone_with_a_glob_and_an_unwritable_store(world, tmp_path)
     assert [(note['MAX_JOBS'], note['OMP_NUM_THREADS']) for note in site.notes()['pass']] == [('7', '3')]
 
 
+@pytest.mark.quiet
 @pytest.mark.parametrize('runner', ['parallel', 'stock'])
 def test_a_known_cost_is_measured_beside_another_suite(site, runner):
     """The plain suite gives the cost of starting. Each notes its own times, for a machine that is slow or busy."""
