@@ -62,7 +62,7 @@ def _events(run: Run) -> Iterator[dict[str, Any]]:
         free_from = max(start, (step.start or 0) + (step.wall_seconds or 0))
         yield span(step.name, 1, start, free_from, status=step.status, cpu_seconds=step.cpu_seconds)
     for lane, part, start, end in lanes(run):
-        rows[lane + 2] = f'suites {lane + 1}'
+        rows[lane + 2] = 'suites'
         yield span(label_of(part), lane + 2, start, end, status=part.status, precision=part.precision,
                    cpu_seconds=part.cpu_seconds, peak_memory_bytes=part.peak_memory_bytes)
     for row, name in rows.items():
