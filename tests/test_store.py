@@ -91,7 +91,8 @@ def test_finding_a_run(command, tmp_path):
 
 @pytest.mark.parametrize('own_host, pid_start, age, status', [
     (True, host.process_start(os.getpid()), 9999, 'running'), (True, 1, 0, 'interrupted'),
-    (False, 1, 0, 'running'), (False, 1, 9999, 'interrupted')])
+    (False, 1, 0, 'running'), (False, 1, 9999, 'interrupted')],
+    ids=['alive', 'pid reused', 'heartbeat', 'silent'])
 def test_a_run_lives_by_its_process_here_and_by_its_heartbeat_elsewhere(tmp_path, own_host, pid_start, age, status):
     path = tmp_path / 'a.jsonl'
     path.write_bytes(record.header_line(Header('a', 'PyTorch', 1.0, host.name() if own_host else 'other', os.getpid(),
