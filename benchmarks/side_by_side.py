@@ -1,8 +1,8 @@
 """Run the stock easyblock and ours on the same suites through real `eb`: their speed, and whether they agree.
 
-usage: python benchmarks/side_by_side.py SUITES_FILE [--torch VERSION] [--again] [--split SUITE ...] [--folder DIR]
+usage: python benchmarks/side_by_side.py [SUITES_FILE] [--torch VERSION] [--again] [--split SUITE ...] [--folder DIR]
 
-SUITES_FILE has one suite on a line. Exit status 1 means that a test case or the verdict differs.
+SUITES_FILE has one suite on a line; the default is 20 short ones. Exit status 1: a test case or the verdict differs.
 """
 import argparse
 import json
@@ -16,6 +16,13 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests'))
 import rig
 
+SHORT_SUITES = """
+    distributed/test_fake_pg dynamo/test_nops dynamo/test_view export/test_verifier functorch/test_rearrange
+    inductor/test_config nn/test_dropout nn/test_lazy_modules test_autocast test_comparison_utils test_complex
+    test_cpp_extensions_stream_and_event test_futures test_pytree test_shape_ops test_show_pickle test_subclass
+    test_type_info test_type_promotion torch_np/test_basic
+"""
+
 
 def install(site, suites, **env):
     """The seconds of the test step, the exit status of eb, and its count of failed tests."""
@@ -28,7 +35,7 @@ def install(site, suites, **env):
 
 
 def main(arguments, folder):
-    suites = arguments.suites.read_text().split()
+    suites = (arguments.suites.read_text() if arguments.suites else SHORT_SUITES).split()
     shutil.rmtree(folder / 'world', ignore_errors=True)
     shutil.rmtree(folder / 'ours', ignore_errors=True)
     world = rig.make_world(folder / 'world', arguments.torch)
@@ -63,7 +70,7 @@ def main(arguments, folder):
 
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument('suites', type=Path)
+    parser.add_argument('suites', type=Path, nargs='?')
     parser.add_argument('--torch', default='2.8.0', choices=rig.RUNNER_PATCHES)
     parser.add_argument('--again', action='store_true', help='also check the prediction of plan against a next run')
     parser.add_argument('--split', nargs='+', default=[], metavar='SUITE', help='make our run shard these suites')

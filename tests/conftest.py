@@ -25,6 +25,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.e2e)
         if item.get_closest_marker('quiet'):
             item.add_marker(pytest.mark.xdist_group('quiet'))
+    # The quiet group starts first, so what it has to wait for should be short. Then the longest files go first.
+    order = ('test_verdict.py', 'test_slurm.py', 'test_hangs_and_resuming.py', 'test_easyconfigs.py', 'test_acl.py')
+    items.sort(key=lambda item: (item.path.parent.name == 'e2e', (*order, item.path.name).index(item.path.name)))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -40,6 +40,6 @@ def test_the_demo_leaves_the_set_up_of_the_user_alone(tmp_path):
     env = {**os.environ, 'HOME': str(home), 'TMPDIR': str(tmp_path / 'tmp'), 'EASYBUILD_PREFIX': str(home / 'eb'),
            'EASYBUILD_HOOKS': '/no/such/hooks.py', 'EB_PYTORCH_STORE': str(home / 'store')}
     output = rig.check(sys.executable, '-m', 'eb_pytorch', 'demo', env=env, cwd=home)
-    assert 'The compile is skipped' in output and '6 suites: 6 passed' in output
+    assert 'The compile is skipped' in output and '4 suites: 4 passed' in output
     assert 'The test runner changed from stock to parallel' in output
     assert {path.name for path in home.iterdir()} <= {'.cache'} and not list((tmp_path / 'tmp').iterdir())

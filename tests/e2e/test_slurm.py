@@ -78,7 +78,7 @@ def test_a_job_killed_at_its_time_limit_is_resumed_by_the_next(site, cluster):
     # eb --job cannot ask for less than an hour, and we would stop before the end of a limit that we know of.
     rig.check(*cluster, 'scontrol', 'update', 'JobId=1', 'TimeLimit=1', env=site.env)
     rig.wait_for(lambda: state(1) == 'TIMEOUT')
-    assert site.command('report')['status'] == 'interrupted'
+    rig.wait_for(lambda: site.command('report')['status'] == 'interrupted', 30)  # Slurm says so before eb has ended
     assert site.suites()['test_planted_pass']['status'] == 'passed'
 
     submit(EB_PYTORCH_RESUME='1')

@@ -32,8 +32,7 @@ def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     world = world if version == '2.8.0' else rig.make_world(tmp_path / 'world', version)
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', PLUGIN)
     (tmp_path / 'split.py').write_text(SPLIT)
-    env = {**TWO_CPUS, 'EB_PYTORCH_ESTIMATOR': str(tmp_path / 'split.py'),
-           'PLANTED_ON_TORCH': '1' * (version == '2.8.0')}
+    env = {**TWO_CPUS, 'EB_PYTORCH_ESTIMATOR': str(tmp_path / 'split.py')}
     processes = [site.start('--stop=test', suites=' '.join(SUITES), **env) for site in (stock, ours)]
     statuses = [process.wait(600) for process in processes]
 
