@@ -18,9 +18,15 @@ settings.load_profile('seeded')
 _holding = []
 
 
+def pytest_addoption(parser):
+    parser.addoption('--slow', action='store_true', help='also run the tests that are marked slow')
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker('slow') and not config.getoption('slow'):
+            item.add_marker(pytest.mark.skip(reason='needs --slow'))
         if item.path.parent.name == 'e2e':
             item.add_marker(pytest.mark.e2e)
         if item.get_closest_marker('quiet'):

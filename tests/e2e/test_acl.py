@@ -83,6 +83,7 @@ def test_what_the_hooks_add_to_every_stock_easyconfig(site, on_arm):
     assert ('no easyconfig of that for foss/2022a' in output) == on_arm
 
 
+@pytest.mark.slow
 def test_the_robot_resolves_what_was_added(site):
     status = pretend_aarch64(site).eb('--dry-run', '--robot', *STOCK, easyconfig=None, MODULEPATH='',
                                       EASYBUILD_ROBOT_PATHS=str(rig.STOCK_EASYCONFIGS))

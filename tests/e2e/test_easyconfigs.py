@@ -2,6 +2,7 @@
 import os
 import sys
 
+import pytest
 import rig
 
 import eb_pytorch
@@ -34,6 +35,7 @@ def test_the_easystack_with_the_hooks_file_of_a_site(site):
     assert (report['status'], report['facts']['options']['USE_MKLDNN_CBLAS']) == ('success', 'ON')
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_the_set_up_of_the_user_alone(tmp_path):
     (home := tmp_path / 'home').mkdir()
     (tmp_path / 'tmp').mkdir()

@@ -16,8 +16,9 @@ def sandbox(tmp_path_factory):
     return demo.make_sandbox(tmp_path_factory.mktemp('demo'), torch, {**rig.PLANTED, 'test/run_test.py': runner})
 
 
-@pytest.mark.parametrize('version, options', [('4.9.4', ['--zip-logs=bzip2']), ('5.0.0', ['--debug']),
-                                              ('5.4.1', ['--zip-logs'])])
+@pytest.mark.parametrize('version, options', [
+    ('4.9.4', ['--zip-logs=bzip2']), pytest.param('5.0.0', ['--debug'], marks=pytest.mark.slow),
+    pytest.param('5.4.1', ['--zip-logs'], marks=pytest.mark.slow)])
 def test_every_suite_is_there_with_a_time_inside_its_precision(sandbox, tmp_path, version, options):
     site = rig.Site(sandbox, tmp_path, None, rig.easybuild(version))
     (tmp_path / 'notes/port.count').write_text('...')

@@ -27,7 +27,7 @@ def go_on_after(site, process, text):
         process.kill()
 
 
-@pytest.mark.parametrize('version', rig.RUNNER_PATCHES)
+@pytest.mark.parametrize('version', ['2.8.0', pytest.param('2.7.1', marks=pytest.mark.slow), '2.6.0'])
 def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     world = world if version == '2.8.0' else rig.make_world(tmp_path / 'world', version)
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', PLUGIN)
