@@ -51,7 +51,10 @@ class Monitor:
                             self._sample()
 
     def _look(self) -> None:
-        if tree := proctree.snapshot(os.getpid()):
+        tree = proctree.snapshot(os.getpid())
+        if tree and proctree.cpu_seconds([tree]) < self._cpu:  # a process ended while the tree was read
+            tree = proctree.snapshot(os.getpid())
+        if tree:
             memory = proctree.memory_bytes([tree])
             with self._lock:
                 self._cpu = max(self._cpu, proctree.cpu_seconds([tree]))
