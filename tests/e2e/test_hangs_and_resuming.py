@@ -1,4 +1,5 @@
 import psutil
+import pytest
 import rig
 from rig import TWO_CPUS
 
@@ -23,11 +24,12 @@ def test_a_suite_whose_retries_hang_too_times_out_and_the_others_go_on(site):
         'test_planted_hang': ('timeout', 3), 'test_planted_pass': ('passed', 0)}
 
 
+@pytest.mark.quiet
 def test_time_limit_then_refusal_to_resume_then_resume(site):
     suites = 'test_planted_pass test_planted_pass_too test_planted_serial test_planted_fail test_planted_hang'
     (site.folder / 'slow.py').write_text(
         "def estimate(suite, default):\n    return {'seconds': 100} if 'hang' in suite else None\n")
-    status = site.eb('--ignore-test-failure', suites=suites, EB_PYTORCH_TIME_LIMIT='70s', PLANTED_HANGS='1',
+    status = site.eb('--ignore-test-failure', suites=suites, EB_PYTORCH_TIME_LIMIT='30s', PLANTED_HANGS='1',
                      EB_PYTORCH_ESTIMATOR=str(site.folder / 'slow.py'), **TWO_CPUS)
     assert status != 0 and '== installing' not in site.output
     assert 'The tests need about' in site.output and 'interrupted just before the end' in site.output
