@@ -92,8 +92,7 @@ def _direction(comparison: Comparison) -> int:
 
 def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
     by_suite = bool(comparison.old.suites and comparison.new.suites)
-    changes = [(change, change.delta_seconds / comparison.overlap) for change in comparison.suites
-               if change.name not in comparison.retried]
+    changes = [(change, change.delta_seconds / comparison.overlap) for change in comparison.plain_changes()]
     changes += [(change._replace(name=f'the {change.name} step'), change.delta_seconds) for change in comparison.steps
                 if change.name != 'test' or not by_suite]
     groups: dict[tuple[str, bool], list[tuple[Change, float]]] = {}
@@ -121,7 +120,7 @@ def _kind_of(change: Change) -> str:
 
 
 def _changed_selection(comparison: Comparison) -> Iterator[Cause]:
-    retried = [*comparison.newly_failing, *(c for c in comparison.suites if c.name in comparison.retried)]
+    retried = comparison.troubled_changes()
     reused = [c for c in comparison.not_compared
               if comparison.old.suites[c.name].reused_from or comparison.new.suites[c.name].reused_from]
     for kind, changes, what in (

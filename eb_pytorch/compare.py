@@ -44,6 +44,13 @@ class Comparison(NamedTuple):
     """How many suites ran at once, on average. A suite's seconds, divided by it, are wall time."""
     noise_rule: str
 
+    def plain_changes(self) -> list[Change]:
+        return [change for change in self.suites if change.name not in self.retried]
+
+    def troubled_changes(self) -> list[Change]:
+        """Those that went with a new failure, or with other retries or hangs."""
+        return [*self.newly_failing, *(change for change in self.suites if change.name in self.retried)]
+
 
 def is_like(run: Run, other: Run) -> bool:
     """Whether the spread between these two is noise."""
@@ -139,12 +146,12 @@ def _parts(comparison: Comparison) -> dict[str, float]:
 
 def _test_step_parts(comparison: Comparison, step_delta: float) -> dict[str, float]:
     """Suites overlap, so their seconds are scaled to wall time. What that leaves over is a change in the overlap."""
-    plain = [change for change in comparison.suites if change.name not in comparison.retried]
+    plain = comparison.plain_changes()
     groups = {
         SLOWER: [change for change in plain if change.delta_seconds > 0],
         FASTER: [change for change in plain if change.delta_seconds < 0],
         ADDED: comparison.added, REMOVED: comparison.missing, CUT_SHORT: comparison.not_compared,
-        RETRIED: [*comparison.newly_failing, *(c for c in comparison.suites if c.name in comparison.retried)],
+        RETRIED: comparison.troubled_changes(),
     }
     parts = {name: sum(change.delta_seconds for change in group) / comparison.overlap for name, group in groups.items()}
     span_delta = (comparison.new.suites_span() or 0) - (comparison.old.suites_span() or 0)
