@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests'))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests/support'))
 import rig
 import samples
 
-from eb_pytorch import record
-from eb_pytorch.model import RUNNING, Sample
+from eb_pytorch.records import record
+from eb_pytorch.records.model import RUNNING, Sample
 
 COMMAND = str(Path(sys.prefix, 'bin/eb-pytorch'))
 BARE_LOOP = 'import sys\nfor line in open(sys.argv[1], errors="replace"): pass'

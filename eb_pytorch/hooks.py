@@ -18,7 +18,7 @@ finally:
 
 stock.check_requirements()
 
-from eb_pytorch.glue.parsing import adjust_pytorch  # noqa: E402 (only now is EasyBuild known to be new enough)
+from eb_pytorch.glue.parse_hook import adjust_pytorch  # noqa: E402 (only now is EasyBuild known to be new enough)
 
 __all__ = ['adjust_pytorch', 'parse_hook']
 

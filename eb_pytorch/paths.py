@@ -9,5 +9,5 @@ _TOP = PACKAGE if (PACKAGE / 'easyblocks').is_dir() else PACKAGE.parent
 EASYBLOCK = _TOP / 'easyblocks' / 'pytorch.py'
 EASYCONFIGS = _TOP / 'easyconfigs'
 HOOKS = PACKAGE / 'hooks.py'
-STANDALONE = PACKAGE / 'standalone'
+TORCH_SIDE = PACKAGE / 'torch_side'
 SHIM = 'eb_pytorch_shim.py'

@@ -10,10 +10,10 @@ from typing import Callable
 
 from eb_pytorch import settings, units
 from eb_pytorch.errors import UserError
-from eb_pytorch.model import Run
+from eb_pytorch.records.model import Run
+from eb_pytorch.records.store import Store
 from eb_pytorch.report import text
 from eb_pytorch.report.document import Document
-from eb_pytorch.store import Store
 
 
 def warn(message: str) -> None:

@@ -8,12 +8,16 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from eb_pytorch import advise, budget, estimate, forecast, given_times, host, limits, model, schedule, settings
+from eb_pytorch import settings
 from eb_pytorch.cli import common
 from eb_pytorch.errors import UserError
-from eb_pytorch.model import Run
+from eb_pytorch.machine import budget, host, limits
+from eb_pytorch.planning import advise, estimate, forecast, schedule
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Run
+from eb_pytorch.records.store import Store
 from eb_pytorch.report import of_plans
-from eb_pytorch.store import Store
+from eb_pytorch.torchtests import ci_times
 
 WATCH_SECONDS = 5
 
@@ -34,7 +38,7 @@ def plan(arguments: Namespace) -> None:
         raise UserError('plan takes a RUN or --times, not both.')
     had, overhead = model.Facts(), 0.0
     if arguments.times:
-        times = given_times.read(Path(arguments.times))
+        times = ci_times.read(Path(arguments.times))
         choices, estimator = list(map(schedule.assumed_choice, times)), _estimator([], None)
         estimator.known = {suite: estimate.rough(suite)._replace(seconds=seconds, source=estimate.GIVEN)
                            for suite, seconds in times.items()}

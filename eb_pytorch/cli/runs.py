@@ -8,12 +8,14 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
-from eb_pytorch import model, noise, units
+from eb_pytorch import units
+from eb_pytorch.analysis import noise
 from eb_pytorch.cli import common
 from eb_pytorch.errors import UserError
-from eb_pytorch.model import Run, Summary
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Run, Summary
+from eb_pytorch.records.store import Store
 from eb_pytorch.report.document import Cell, Document, Table, count, date, iso_date, seconds, size
-from eb_pytorch.store import Store
 
 _COLUMNS = ('id', 'easyconfig', 'status', 'started', 'wall')
 
@@ -44,7 +46,7 @@ def report(arguments: Namespace) -> None:
 
 
 def compare_runs(arguments: Namespace) -> int:
-    from eb_pytorch import causes, compare
+    from eb_pytorch.analysis import causes, compare
     from eb_pytorch.report import exports, of_comparison
     store = common.open_store()
     if arguments.old and not arguments.new:

@@ -7,9 +7,11 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
-from eb_pytorch import budget, limits, options, paths, settings, units
+from eb_pytorch import paths, settings, units
 from eb_pytorch.cli import common, main
+from eb_pytorch.compiling import options
 from eb_pytorch.errors import UserError
+from eb_pytorch.machine import budget, limits
 from eb_pytorch.report.document import Document
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from eb_pytorch import record, store
 from eb_pytorch.eblog import builds, stream
 from eb_pytorch.eblog.builds import Found
 from eb_pytorch.errors import Say, UserError
+from eb_pytorch.records import record, store
 
 __all__ = ['Found', 'read']
 

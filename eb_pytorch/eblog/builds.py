@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from eb_pytorch import model, store
 from eb_pytorch.errors import UserError
-from eb_pytorch.model import End, Facts, Header, Run, Step
-from eb_pytorch.runner_output import RunnerOutput, lines_of, parse_time
+from eb_pytorch.records import model, store
+from eb_pytorch.records.model import End, Facts, Header, Run, Step
+from eb_pytorch.torchtests.output import RunnerOutput, lines_of, parse_time
 
 # What eb calls each step on the terminal.
 _STEP_OF = {

@@ -14,9 +14,10 @@ from typing import Any
 
 from easybuild.tools import environment, systemtools
 
-from eb_pytorch import acl, options, paths
+from eb_pytorch import paths
+from eb_pytorch.compiling import acl, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.glue.messages import Voice
+from eb_pytorch.glue.console import Voice
 
 ROOT_VARIABLE, MODULE_VARIABLE = 'ACL_ROOT_DIR', 'EBROOTARMCOMPUTELIBRARY'
 
@@ -103,7 +104,7 @@ class AclBuild:
         environment.setvar(ROOT_VARIABLE, str(root))
 
     def proof_command(self, with_operation: bool) -> str:
-        return shlex.join([self._block.python_cmd or 'python', '-s', str(paths.STANDALONE / 'eb_pytorch_acl_proof.py'),
+        return shlex.join([self._block.python_cmd or 'python', '-s', str(paths.TORCH_SIDE / 'eb_pytorch_acl_proof.py'),
                            *(['--operation'] if with_operation else [])])
 
 

@@ -11,10 +11,11 @@ from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.version import VERSION as EASYBUILD_VERSION
 
 import eb_pytorch
-from eb_pytorch import cgroups, host, options
-from eb_pytorch.budget import Budget
-from eb_pytorch.model import Facts
-from eb_pytorch.runner import resume
+from eb_pytorch.compiling import options
+from eb_pytorch.machine import cgroups, host
+from eb_pytorch.machine.budget import Budget
+from eb_pytorch.records.model import Facts
+from eb_pytorch.runner import kept
 
 # The whole environment would hold tokens and passwords.
 RECORDED_VARIABLES = ('MAX_JOBS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY', 'TORCHINDUCTOR_COMPILE_THREADS',
@@ -48,7 +49,7 @@ def facts(block: Any, budget: Budget, acl: str) -> Facts:
         max_jobs=budget.max_jobs.amount)
 
 
-def fingerprint(block: Any, acl: str) -> resume.Fingerprint:
+def fingerprint(block: Any, acl: str) -> kept.Fingerprint:
     """Call before the configure step adds to the options. Templates stay unresolved: the build folder may move."""
     cfg = block.cfg
     switches = {key: value for key, value in os.environ.items() if key.startswith(('USE_', 'BUILD_'))
@@ -57,8 +58,8 @@ def fingerprint(block: Any, acl: str) -> resume.Fingerprint:
     test_settings = {key: value for key, value in os.environ.items()
                      if key.startswith(('PYTORCH_TEST', 'PYTEST_ADDOPTS'))}
     described = {
-        'sources': {source['name']: resume.sha256(source['path']) for source in block.src},
-        'patches': {patch['name']: resume.sha256(patch['path']) for patch in block.patches},
+        'sources': {source['name']: kept.sha256(source['path']) for source in block.src},
+        'patches': {patch['name']: kept.sha256(patch['path']) for patch in block.patches},
         'toolchain': {'toolchain': _toolchain(block)},
         'dependencies': _dependencies(block),
         'options': chosen,
@@ -66,7 +67,7 @@ def fingerprint(block: Any, acl: str) -> resume.Fingerprint:
         'hardware': {'CPU type': host.cpu_model(), 'GPU': host.gpus() or 'none'},
     }
     # Only equality matters, and a command may hold a secret.
-    return {topic: {key: resume.digest(value) for key, value in values.items()} for topic, values in described.items()}
+    return {topic: {key: kept.digest(value) for key, value in values.items()} for topic, values in described.items()}
 
 
 def _toolchain(block: Any) -> str:

@@ -14,17 +14,22 @@ from easybuild.tools import environment, systemtools
 from easybuild.tools.config import build_option, log_path
 from easybuild.tools.run import run_shell_cmd
 
-from eb_pytorch import budget, estimate, exclusions, host, limits, model, options, units
-from eb_pytorch.deadline import Deadline
+from eb_pytorch import units
+from eb_pytorch.compiling import options
 from eb_pytorch.errors import Guard
 from eb_pytorch.glue import acl_build, describe, stock, test_command
-from eb_pytorch.glue.messages import Voice, as_easybuild_errors
-from eb_pytorch.glue.testing import TestStep
-from eb_pytorch.model import Facts
-from eb_pytorch.recorder import Recorder
+from eb_pytorch.glue.console import Voice, as_easybuild_errors
+from eb_pytorch.glue.test_step import TestStep
+from eb_pytorch.machine import budget, host, limits
+from eb_pytorch.machine.deadline import Deadline
+from eb_pytorch.planning import estimate
+from eb_pytorch.recording.recorder import Recorder
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Facts
+from eb_pytorch.records.store import Store
 from eb_pytorch.runner.context import PARALLEL, STOCK, STOCK_ORDER, Context, compile_variables
-from eb_pytorch.runner.resume import KeptPasses
-from eb_pytorch.store import Store
+from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.torchtests import exclusions
 
 
 class Bystander:

@@ -13,8 +13,9 @@ from easybuild.framework.easyconfig import CUSTOM
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.version import VERSION as FRAMEWORK_VERSION
 
-from eb_pytorch import estimate, paths, settings
-from eb_pytorch.glue.messages import Voice, as_easybuild_errors
+from eb_pytorch import paths, settings
+from eb_pytorch.glue.console import Voice, as_easybuild_errors
+from eb_pytorch.planning import estimate
 
 OLDEST_EASYBUILD = (5, 2)
 

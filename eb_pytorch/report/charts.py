@@ -12,9 +12,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from eb_pytorch import model, units
-from eb_pytorch.compare import Comparison
-from eb_pytorch.model import Run
+from eb_pytorch import units
+from eb_pytorch.analysis.compare import Comparison
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Run
 from eb_pytorch.report import exports
 
 BLUE, RED, GREEN, GREY, ORANGE, PURPLE = '#4878a8', '#c8443c', '#3c9064', '#a0a4a8', '#e09c3c', '#8860a8'

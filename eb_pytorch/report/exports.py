@@ -6,8 +6,9 @@ import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from eb_pytorch import model, units
-from eb_pytorch.model import Part, Run
+from eb_pytorch import units
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Part, Run
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from eb_pytorch.compare import Comparison
-from eb_pytorch.model import Run
+from eb_pytorch.analysis.compare import Comparison
+from eb_pytorch.records.model import Run
 from eb_pytorch.report import charts
 from eb_pytorch.report.document import Amount, Document, text_of
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from eb_pytorch import causes, model
-from eb_pytorch.causes import Cause
-from eb_pytorch.compare import Change, Comparison
+from eb_pytorch.analysis import causes
+from eb_pytorch.analysis.causes import Cause
+from eb_pytorch.analysis.compare import Change, Comparison
+from eb_pytorch.records import model
 from eb_pytorch.report.document import Cell, Document, Table, seconds
 from eb_pytorch.report.of_run import PRECISION_NOTE, marked
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from eb_pytorch import units
-from eb_pytorch.advise import Advice
-from eb_pytorch.forecast import Status
+from eb_pytorch.planning.advise import Advice
+from eb_pytorch.planning.forecast import Status
+from eb_pytorch.planning.schedule import Plan
 from eb_pytorch.report.document import Amount, Document, Table, count, seconds, size
 from eb_pytorch.report.exports import label_of
-from eb_pytorch.schedule import Plan
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from eb_pytorch import causes, model, units
-from eb_pytorch.model import Run, Suite
+from eb_pytorch import units
+from eb_pytorch.analysis import causes
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Run, Suite
 from eb_pytorch.report.document import Amount, Document, Table, count, date, iso_date, seconds, size
 
 CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',

@@ -1,1 +1,1 @@
-"""Run the suites: our scheduler inside eb, driving PyTorch's own runner through standalone/eb_pytorch_shim.py."""
+"""Run the suites: our scheduler inside eb, driving PyTorch's own runner through torch_side/eb_pytorch_shim.py."""

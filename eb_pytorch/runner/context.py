@@ -4,12 +4,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from eb_pytorch.budget import Budget
-from eb_pytorch.deadline import Deadline
 from eb_pytorch.errors import Say
-from eb_pytorch.estimate import Estimates
-from eb_pytorch.recorder import Recorder
-from eb_pytorch.runner.resume import KeptPasses
+from eb_pytorch.machine.budget import Budget
+from eb_pytorch.machine.deadline import Deadline
+from eb_pytorch.planning.estimate import Estimates
+from eb_pytorch.recording.recorder import Recorder
+from eb_pytorch.runner.kept import KeptPasses
 from eb_pytorch.settings import Settings
 
 # Our scheduler; stock's order under our supervision; PyTorch's own loop.

@@ -5,14 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import count
 
-from eb_pytorch import model, runner_output, units
-from eb_pytorch.model import Part
-from eb_pytorch.recorder import xml_reports
-from eb_pytorch.recorder.progress import Progress
-from eb_pytorch.runner.attempt import Attempt, Folders
+from eb_pytorch import units
+from eb_pytorch.planning.schedule import Job
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Part
 from eb_pytorch.runner.context import Context
-from eb_pytorch.runner.link import Link
-from eb_pytorch.schedule import Job
+from eb_pytorch.runner.node.attempt import Attempt, Folders
+from eb_pytorch.runner.node.link import Link
+from eb_pytorch.runner.progress import Progress
+from eb_pytorch.torchtests import junit, output
 
 
 class Ledger:
@@ -43,7 +44,7 @@ class Ledger:
                     self._not_run_through.discard(suite)
                     for part in found.parts:
                         self._context.recorder.add(part._replace(number=next(self.part_numbers)))
-                    self._context.recorder.suite_done(suite, xml_reports.count(found.reports))
+                    self._context.recorder.suite_done(suite, junit.count(found.reports))
                     self._note_second_chance(found.parts)
             if reused:
                 self._context.say(f'resuming: {len(reused)} of {self.progress.total} suites passed before, '
@@ -76,7 +77,7 @@ class Ledger:
         reports = [file for attempt in counted for file in attempt.publish_reports()]
         for attempt in counted:
             self._link.send('publish', test=attempt.test, log=str(attempt.log), failure=attempt.failure,
-                            note=runner_output.timing_line(str(attempt.job), attempt.part.wall_seconds or 0))
+                            note=output.timing_line(str(attempt.job), attempt.part.wall_seconds or 0))
         if not complete:
             return
         if all(attempt.ran_to_its_end for attempt in counted):
@@ -90,7 +91,7 @@ class Ledger:
                 kept.drop(suite)
         counts = None
         with self._guard('count the tests of a suite'):
-            counts = xml_reports.count(reports)
+            counts = junit.count(reports)
         recorder.suite_done(suite, counts)
         with self._guard('show progress'):
             self.progress.suite_done(recorder.now(), parts)

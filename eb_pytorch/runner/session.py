@@ -9,11 +9,12 @@ import time
 import traceback
 from pathlib import Path
 
-from eb_pytorch import paths, proctree, units
-from eb_pytorch.model import Facts
-from eb_pytorch.recorder.stock_watcher import StockWatcher
+from eb_pytorch import paths, units
+from eb_pytorch.machine import proctree
+from eb_pytorch.records.model import Facts
 from eb_pytorch.runner.context import STOCK, Context
-from eb_pytorch.runner.link import Link
+from eb_pytorch.runner.node.link import Link
+from eb_pytorch.runner.stock_watcher import StockWatcher
 from eb_pytorch.runner.supervisor import Supervisor
 
 OUTPUT = 'output.log'
@@ -27,7 +28,7 @@ class Session:
         self._link: Link | None = None
         if context.mode != STOCK:
             # A copy, because the plugin may be upgraded during the hours that the tests take.
-            for program in paths.STANDALONE.glob('eb_pytorch_*.py'):
+            for program in paths.TORCH_SIDE.glob('eb_pytorch_*.py'):
                 shutil.copyfile(program, private_folder / program.name)
             self._link = Link(private_folder)
         self._supervisor: Supervisor | None = None

@@ -6,13 +6,17 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from eb_pytorch import host, model, proctree, schedule, suites, units
-from eb_pytorch.model import Facts, Part
-from eb_pytorch.runner.attempt import REPORTS_VARIABLE, Attempt, Folders
+from eb_pytorch import units
+from eb_pytorch.machine import host, proctree
+from eb_pytorch.planning import schedule
+from eb_pytorch.planning.schedule import Capacity, Choice, Job
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Facts, Part
 from eb_pytorch.runner.context import PARALLEL, STOCK_ORDER, Context, compile_variables
 from eb_pytorch.runner.ledger import Ledger
-from eb_pytorch.runner.link import Link
-from eb_pytorch.schedule import Capacity, Choice, Job
+from eb_pytorch.runner.node.attempt import REPORTS_VARIABLE, Attempt, Folders
+from eb_pytorch.runner.node.link import Link
+from eb_pytorch.torchtests import rules
 
 # Stock's floor. It is there for numerics, not for speed.
 THREADS = '4'
@@ -114,7 +118,7 @@ class Supervisor:
 
     def _start(self, job: Job) -> None:
         context = self._context
-        max_jobs = context.budget.suite_max_jobs(self._parallel, suites.rule_for(job.suite).builds_extensions)
+        max_jobs = context.budget.suite_max_jobs(self._parallel, rules.rule_for(job.suite).builds_extensions)
         part = Part(next(self.ledger.part_numbers), job.suite, job.shard, job.shards, job.tests,
                     start=self._recorder.now(), max_jobs=max_jobs)
         attempt = Attempt(job, part, self._folders, context.settings.idle_timeout, context.say)

@@ -183,11 +183,11 @@ def test_the_proof_of_the_sanity_check_on_real_torches(site, needs):
 
 def test_an_operation_that_goes_elsewhere_is_only_a_warning(site):
     """The x86 torch's real answer, but for the verdict on what is compiled in."""
-    proof = subprocess.run([site.world.prebuilt.env / 'bin/python', paths.STANDALONE / 'eb_pytorch_acl_proof.py',
+    proof = subprocess.run([site.world.prebuilt.env / 'bin/python', paths.TORCH_SIDE / 'eb_pytorch_acl_proof.py',
                             '--operation'], capture_output=True, text=True)
     assert proof.returncode == 1 and '"compiled_in": false' in proof.stdout
-    code = ('import sys; from eb_pytorch.glue import acl_build, messages\n'
-            'print(acl_build.judge_proof(sys.stdin.read(), "it", messages.Voice()))')
+    code = ('import sys; from eb_pytorch.glue import acl_build, console\n'
+            'print(acl_build.judge_proof(sys.stdin.read(), "it", console.Voice()))')
     judged = rig.check(sys.executable, '-c', code, input=proof.stdout.replace('_in": false', '_in": true'))
     assert judged.strip() == 'compiled in, not seen in use'
 

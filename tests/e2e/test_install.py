@@ -9,8 +9,9 @@ import sys
 import pytest
 import rig
 
-from eb_pytorch import exclusions, paths
+from eb_pytorch import paths
 from eb_pytorch.errors import UserError
+from eb_pytorch.torchtests import exclusions
 
 
 def build_environment(site):

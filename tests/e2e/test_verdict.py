@@ -5,7 +5,7 @@ import pytest
 import rig
 from rig import PLUGIN, TWO_CPUS
 
-from eb_pytorch.store import Store
+from eb_pytorch.records.store import Store
 
 SUITES = {'test_planted_fail': 'failed', 'test_planted_killed': 'killed', 'test_planted_import': 'failed',
           'test_planted_serial': 'passed', 'test_planted_many': 'passed', 'distributed/test_fake_pg': 'passed'}

@@ -1,0 +1,1 @@
+"""Compare runs, and explain their differences."""

@@ -1,0 +1,203 @@
+"""Why two runs differ: the likely causes, each with its evidence, and the answer in a few sentences."""
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from eb_pytorch import units
+from eb_pytorch.analysis import noise
+from eb_pytorch.analysis.compare import Change, Comparison
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Run
+
+# Less than this comes and goes on a quiet machine.
+OTHER_LOAD_CORES, OTHER_LOAD_SHARE, CROWDED_SHARE, STALLED_SHARE = 0.3, 0.1, 0.6, 0.1
+_STALLS = {
+    'throttling': ('throttled', 'The CPU quota throttled the job'),
+    'io_pressure': ('io_pressure', 'Processes were stalled on I/O'),
+    'memory_pressure': ('memory_pressure', 'Processes were stalled on memory'),
+}
+_PLAIN_FACTS = (
+    ('cpu_model', 'cpu_model', 'The CPU'), ('gpu', 'gpu', 'The GPU'),
+    ('filesystem', 'build_filesystem', "The build folder's file system"), ('acl', 'acl', 'The Arm Compute Library'),
+    ('dependency', 'pytorch', 'PyTorch'), ('dependency', 'toolchain', 'The toolchain'),
+    ('dependency', 'easybuild', 'EasyBuild'),
+)
+
+
+class Cause(NamedTuple):
+    kind: str
+    text: str
+    seconds: float | None = None
+    """The wall time that it may account for. None for a change whose effect cannot be measured."""
+
+
+def find(comparison: Comparison) -> list[Cause]:
+    """The one that explains most comes first."""
+    direction = _direction(comparison)
+    measured = [*_work_and_waiting(comparison), *_changed_selection(comparison)]
+    conditions = list(_conditions(comparison.old, comparison.new, direction))
+    if any(explains for _, explains in conditions):
+        # Waiting is how a crowded or smaller machine shows, so it is no cause of its own then.
+        symptoms = [c for c in measured if c.kind in ('waiting', 'unknown') and (c.seconds or 0) * direction > 0]
+        measured = [cause for cause in measured if cause not in symptoms]
+        total = comparison.total.delta_seconds if comparison.total else 0.0
+        rest = direction * max(direction * (total - sum(cause.seconds or 0 for cause in measured)),
+                               direction * sum(cause.seconds or 0 for cause in symptoms))
+        measured[:0] = [cause._replace(seconds=round(rest, 3)) for cause, explains in conditions if explains]
+    measured.sort(key=lambda cause: -(direction or 1) * (cause.seconds or 0))
+    unmeasured = [*(cause for cause, explains in conditions if not explains), *_changed_facts(comparison)]
+    known = [cause for cause in measured if cause.kind != 'unknown']
+    return known + unmeasured + [cause for cause in measured if cause.kind == 'unknown']
+
+
+def answer(comparison: Comparison, causes: Sequence[Cause]) -> list[str]:
+    old, new, total = comparison.old, comparison.new, comparison.total
+    sentences = [_headline(total)]
+    sentences += [f'The {which} run {"is still running" if run.end.status == model.RUNNING else "did not succeed"} '
+                  f'({run.end.status}), so its time may be that of less work.'
+                  for which, run in (('old', old), ('new', new)) if run.end.status != model.SUCCESS]
+    if total and total.significant and comparison.parts:
+        name, seconds = max(comparison.parts.items(), key=lambda part: part[1] * total.delta_seconds)
+        sentences.append(f'The largest part of that is "{name}" ({units.duration(seconds, signed=True)}).')
+    direction = _direction(comparison)
+    if causes and causes[0].kind != 'unknown' and (causes[0].seconds or 0) * direction > 0:
+        sentences.append(f'Most likely cause: {causes[0].text}')
+    elif direction:
+        changed = ' What changed is listed below.' if causes else ''
+        sentences.append(f'The evidence does not tell why.{changed}')
+    if comparison.newly_failing:
+        sentences.append(f'Newly failing: {units.some_of(change.name for change in comparison.newly_failing)}.')
+    if comparison.missing:
+        sentences.append(f'{units.plural(len(comparison.missing), "suite")} of the old run did not run in the new one. '
+                         'That is no speed-up.')
+    return sentences
+
+
+def _headline(total: Change | None) -> str:
+    if total is None:
+        return 'The total time of one of the runs is not known.'
+    delta, old = total.delta_seconds, total.old_seconds
+    share = f' ({delta / old:+.0%})' if old else ''
+    return (f'The new run took {units.duration(total.new_seconds)} and the old one {units.duration(old)}: '
+            f'{units.duration(abs(delta))} {"less" if delta < 0 else "more"}{share}'
+            + ('.' if total.significant else ', which is within the noise.'))
+
+
+def _direction(comparison: Comparison) -> int:
+    """1 if the new run is slower, -1 if it is faster, 0 if nothing stands out."""
+    total = comparison.total
+    delta = total.delta_seconds if total and total.significant else sum(
+        change.delta_seconds for change in (*comparison.suites, *comparison.steps) if change.significant)
+    return (delta > 0) - (delta < 0)
+
+
+def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
+    by_suite = bool(comparison.old.suites and comparison.new.suites)
+    changes = [(change, change.delta_seconds / comparison.overlap) for change in comparison.plain_changes()]
+    changes += [(change._replace(name=f'the {change.name} step'), change.delta_seconds) for change in comparison.steps
+                if change.name != 'test' or not by_suite]
+    groups: dict[tuple[str, bool], list[tuple[Change, float]]] = {}
+    for change, seconds in sorted(changes, key=lambda pair: -abs(pair[1])):
+        if change.significant:
+            groups.setdefault((_kind_of(change), seconds > 0), []).append((change, seconds))
+    for (kind, slower), group in groups.items():
+        names = units.some_of((change.name for change, _ in group), 3)
+        wall = units.duration(sum(change.delta_seconds for change, _ in group), signed=True)
+        cpu = units.duration(sum((c.new_cpu_seconds or 0) - (c.old_cpu_seconds or 0) for c, _ in group), signed=True)
+        text = (f'Wall time changed by {wall} in {names}. Without CPU times, work cannot be told from waiting.'
+                if kind == 'unknown' else
+                f'{"More" if slower else "Less"} {kind} in {names}: wall time {wall}, CPU time {cpu}.')
+        yield Cause(kind, text, round(sum(seconds for _, seconds in group), 3))
+
+
+def _kind_of(change: Change) -> str:
+    if change.old_cpu_seconds is None or change.new_cpu_seconds is None:
+        return 'unknown'
+    # On several cores, that many seconds of CPU time make one of wall time.
+    cores = max(1.0, min(change.old_cpu_seconds / (change.old_seconds or 1),
+                         change.new_cpu_seconds / (change.new_seconds or 1)))
+    explained = (change.new_cpu_seconds - change.old_cpu_seconds) / cores / change.delta_seconds
+    return 'work' if explained >= 0.5 else 'waiting'
+
+
+def _changed_selection(comparison: Comparison) -> Iterator[Cause]:
+    retried = comparison.troubled_changes()
+    reused = [c for c in comparison.not_compared
+              if comparison.old.suites[c.name].reused_from or comparison.new.suites[c.name].reused_from]
+    for kind, changes, what in (
+            ('suites_added', comparison.added, 'ran only in the new run'),
+            ('suites_removed', comparison.missing, 'ran only in the old run'),
+            ('resumed', reused, 'came from an earlier run, and took no time in one of these'),
+            ('retries', [c for c in retried if abs(c.delta_seconds) > noise.SECONDS],
+             'failed, hung or had tests retried more often in one run')):
+        if changes and (comparison.old.suites and comparison.new.suites):
+            seconds = sum(change.delta_seconds for change in changes)
+            text = (f'{units.plural(len(changes), "suite")} {what} ({units.duration(seconds, signed=True)} of '
+                    f'suite time): {units.some_of((change.name for change in changes), 3)}.')
+            yield Cause(kind, text, round(seconds / comparison.overlap, 3))
+
+
+def mean(run: Run, field: str) -> float | None:
+    known = [(getattr(sample, field), sample.seconds) for sample in run.samples if getattr(sample, field) is not None]
+    seconds = sum(length for _, length in known)
+    return sum(value * length for value, length in known) / seconds if seconds else None
+
+
+def _conditions(old: Run, new: Run, direction: int) -> Iterator[tuple[Cause, bool]]:
+    """What the job had, and whether the change in it points the way that the time went."""
+    before, after = old.facts.usable_cpus, new.facts.usable_cpus
+    if before and after and before != after:
+        yield (Cause('budget', f'{"Fewer" if after < before else "More"} CPUs: the new run could use {after}, '
+                               f'the old one {before}.'), (before - after) * direction > 0)
+    elif _differ(old.facts.max_jobs, new.facts.max_jobs):
+        yield Cause('budget', f'MAX_JOBS changed from {old.facts.max_jobs} to {new.facts.max_jobs}.'), False
+    memory = old.facts.memory_bytes or 0, new.facts.memory_bytes or 0
+    if min(memory) and max(memory) > 1.05 * min(memory):
+        yield Cause('budget', 'The memory budget changed from {} to {}.'.format(*map(units.size, memory))), False
+    if _differ(old.facts.runner, new.facts.runner):
+        gain = (old.facts.runner == 'parallel') - (new.facts.runner == 'parallel')
+        yield (Cause('runner', f'The test runner changed from {old.facts.runner} to {new.facts.runner}.'),
+               gain * direction > 0)
+    if direction:
+        slow, fast = (new, old) if direction > 0 else (old, new)
+        yield from ((cause, True) for cause in _interference(slow, fast, 'new' if direction > 0 else 'old'))
+
+
+def _differ(before: object, after: object) -> bool:
+    return before is not None and after is not None and before != after
+
+
+def _interference(slow: Run, fast: Run, which: str) -> Iterator[Cause]:
+    others, usual, visible = mean(slow, 'other_cpus'), mean(fast, 'other_cpus'), slow.facts.visible_cpus or 1
+    if (others is not None and usual is not None and others - usual > max(OTHER_LOAD_CORES, OTHER_LOAD_SHARE * visible)
+            and others + (mean(slow, 'cpus') or 0) > CROWDED_SHARE * visible):
+        yield Cause('load', f'Other load on the node: other processes used {others:.1f} of the {visible} CPUs during '
+                            f'the {which} run, against {usual:.1f}.')
+    for kind, (field, what) in _STALLS.items():
+        share, usual = mean(slow, field), mean(fast, field)
+        if share is not None and usual is not None and share - usual > STALLED_SHARE:
+            yield Cause(kind, f'{what} for {share:.0%} of the {which} run, against {usual:.0%}.')
+    if (kills := oom_kills(slow)) > oom_kills(fast):
+        yield Cause('memory_pressure', f'The OOM killer struck {units.plural(kills, "time")} during the {which} run.')
+
+
+def oom_kills(run: Run) -> int:
+    return sum(sample.oom_kills or 0 for sample in run.samples)
+
+
+def _changed_facts(comparison: Comparison) -> Iterator[Cause]:
+    old, new = comparison.old.facts, comparison.new.facts
+    for kind, field, label in _PLAIN_FACTS:
+        if _differ(before := getattr(old, field), after := getattr(new, field)):
+            yield Cause(kind, f'{label} changed from {before} to {after}.')
+    for kind, label, before, after in (('option', 'Options', old.options, new.options),
+                                       ('option', 'Variables', old.environment, new.environment),
+                                       ('dependency', 'Dependencies', old.dependencies, new.dependencies)):
+        if before is not None and after is not None and before != after:
+            yield Cause(kind, f'{label} changed: {units.some_of(_entries_changed(before, after), 8)}.')
+
+
+def _entries_changed(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    return [f'{name} from {before.get(name, "none")} to {after.get(name, "none")}'
+            for name in sorted({*before, *after}) if before.get(name) != after.get(name)]

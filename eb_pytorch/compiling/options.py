@@ -1,0 +1,54 @@
+"""Build options: NAME=VALUE words that the stock easyblock puts in front of a shell command."""
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+
+from eb_pytorch import settings, units
+from eb_pytorch.machine.limits import Limit
+
+_WORD = re.compile(r'''(?:\$\((?:\([^()]*\)|[^()])*\)|`[^`]*`|'[^']*'|"(?:\\.|[^"\\])*"|\\.|\S)+''')
+_ASSIGNMENT = re.compile(r'([A-Za-z_][A-Za-z0-9_]*)=(.*)', re.DOTALL)
+
+
+def as_list(value: str | Iterable[str]) -> list[str]:
+    """eb repeats a build for each value of an option that is a list."""
+    return [value] if isinstance(value, str) else list(value)
+
+
+def words(entries: Iterable[str]) -> list[str]:
+    """An entry may hold several options. Each stays the shell text that it was."""
+    return [word for entry in entries for word in _WORD.findall(entry)]
+
+
+def by_name(entries: Iterable[str]) -> dict[str, str]:
+    """The shell text of each value. As in the shell, the last one of a name wins."""
+    return {match[1]: match[2] for match in map(_ASSIGNMENT.fullmatch, words(entries)) if match}
+
+
+def quoted(option: str) -> str:
+    """Shell text that gives exactly this value."""
+    name, _, value = option.partition('=')
+    return f'{name}={shlex.quote(value)}'
+
+
+def merge(entries: Iterable[str], additions: Iterable[str]) -> list[str]:
+    """Each name once, in its first place and with its last value."""
+    merged: dict[object, str] = {}
+    for place, word in enumerate(words([*entries, *additions])):
+        assignment = _ASSIGNMENT.fullmatch(word)
+        merged[assignment[1] if assignment else place] = word
+    return list(merged.values())
+
+
+def is_off(value: str) -> bool:
+    """As CMake and PyTorch's setup.py read a switch."""
+    return value.strip('\'";').upper() in ('0', 'OFF', 'NO', 'FALSE', 'N')
+
+
+def max_jobs_from(values: Mapping[str, str], place: str) -> Limit | None:
+    text = values.get('MAX_JOBS', '')
+    if not text.strip():
+        return None
+    return Limit(settings.parse_named(f'In {place}, MAX_JOBS', text, units.parse_count), f'from {place}')

@@ -1,0 +1,1 @@
+"""What the job has and uses: its limits, its budget, its processes and its deadline."""

@@ -1,0 +1,45 @@
+"""When the job ends, and when to stop so that it ends cleanly."""
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from eb_pytorch import units
+from eb_pytorch.machine import host
+
+
+class Deadline:
+    def __init__(self, time_limit: float | None, environ: Mapping[str, str]) -> None:
+        """`time_limit` counts from the start of this process. Without it, Slurm is asked."""
+        self._job = None if time_limit else environ.get('SLURM_JOB_ID')
+        self.origin = 'EB_PYTORCH_TIME_LIMIT' if time_limit else "the Slurm job's time limit"
+        left = time_limit - host.process_age() if time_limit else self._ask_slurm()
+        if left is None and self._job and environ.get('SLURM_JOB_END_TIME', '').isdecimal():
+            left = int(environ['SLURM_JOB_END_TIME']) - time.time()
+        self._end = math.inf if left is None else time.monotonic() + left
+        # Time to stop the suites and for eb to write its log.
+        self._margin = min(180.0, max(3.0, 0.05 * (time_limit or left or 0)))
+
+    def seconds_left(self) -> float:
+        """Until we stop. Infinite without a limit."""
+        return self._end - self._margin - time.monotonic()
+
+    def reached(self) -> bool:
+        if self.seconds_left() > 0:
+            return False
+        left = self._ask_slurm()  # an admin may have given the job more time
+        if left is not None and left > self._margin + 10:
+            self._end = time.monotonic() + left
+            return False
+        return True
+
+    def _ask_slurm(self) -> float | None:
+        if self._job:
+            answer = host.output_of('squeue', '--noheader', f'--jobs={self._job}', '--format=%L') or ''
+            if answer == 'UNLIMITED':
+                return math.inf
+            with suppress(ValueError):
+                return units.parse_duration(answer)
+        return None

@@ -1,0 +1,1 @@
+"""Estimate, order and forecast work. Real runs and `plan` share all of it."""

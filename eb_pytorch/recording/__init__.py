@@ -1,0 +1,1 @@
+"""Write the record of an install as it happens."""

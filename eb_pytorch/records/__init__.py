@@ -1,0 +1,1 @@
+"""What is known about a run, how that is written down, and the folder that holds the runs."""

@@ -1,0 +1,219 @@
+"""The record format: JSON Lines, a header and then events. docs/record.rst describes it."""
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from eb_pytorch.records import model
+from eb_pytorch.records.model import End, Facts, Header, Part, Run, Sample, Step
+
+FORMAT = 1
+MAGIC = b'{"eb_pytorch_format":'
+ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
+_STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
+_EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end'}
+_BULK = (b'{"event":"sample"', b'{"event":"part"')
+_NUMBERS = (int, float)
+_JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict[str, str]': (dict,),
+               'None': (type(None),)}
+_CHOICES = {
+    End: (model.SUCCESS, model.FAILED, model.INTERRUPTED),
+    Part: (model.RUNNING, model.PASSED, model.UNFINISHED, *model.BAD_ENDS),
+}
+_LARGEST_NUMBER = 1e15
+_LATEST_START = 1e11
+Tuple = TypeVar('Tuple', bound=NamedTuple)
+
+
+class BadRecord(Exception):
+    """The message completes "The record FILE ..."."""
+
+
+def line(event: str, fields: Mapping[str, object]) -> bytes:
+    return _dump({'event': event, **fields})
+
+
+def line_of(item: Facts | Step | Part | Sample | End, **extra: object) -> bytes:
+    return line(_EVENT_NAMES[type(item)], {**_without_defaults(item), **extra})
+
+
+def header_line(header: Header) -> bytes:
+    return _dump({'eb_pytorch_format': FORMAT, **_without_defaults(header)})
+
+
+def _without_defaults(item: NamedTuple) -> dict[str, object]:
+    defaults = item._field_defaults
+    return {name: round(value, 3) if isinstance(value, float) else value
+            for name, value in item._asdict().items() if name not in defaults or defaults[name] != value}
+
+
+def _dump(fields: Mapping[str, object]) -> bytes:
+    return json.dumps(fields, separators=(',', ':'), allow_nan=False).encode() + b'\n'
+
+
+def dump(run: Run) -> bytes:
+    """The record of a run that has ended."""
+    def lines() -> Iterator[bytes]:
+        yield header_line(run.header)
+        yield line_of(run.facts)
+        if run.selected is not None:
+            yield line('selected', {'suites': run.selected})
+        yield from map(line_of, run.steps)
+        yield from map(line_of, run.samples)
+        for suite in run.suites.values():
+            yield from map(line_of, suite.parts)
+            if suite.status not in (model.RUNNING, model.UNFINISHED):
+                yield line('done', {'suite': suite.name, 'counts': suite.counts})
+    body = b''.join(lines())
+    return body + line_of(run.end, offset=len(body))
+
+
+def parse_header(first_line: bytes) -> Header:
+    try:
+        fields = json.loads(first_line)
+        version = fields['eb_pytorch_format']
+        if version > FORMAT:
+            raise BadRecord(f'has format {version}, and this eb-pytorch reads up to {FORMAT}: upgrade eb-pytorch')
+        header = _build(Header, fields)
+        if not ID_PATTERN.fullmatch(header.id) or not 0 <= (header.started or 0) < _LATEST_START:
+            raise ValueError(header)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise BadRecord('is damaged in line 1') from None
+    return header
+
+
+def peek_start(head: bytes) -> float | None:
+    """When a run began, from the first bytes of its record, without parsing them."""
+    found = _STARTED.match(head)
+    return float(found[1]) if found else None
+
+
+def parse_end(last_line: bytes, offset: int) -> End | None:
+    """The end event, if this is one and it stands where it was written."""
+    try:
+        fields = json.loads(last_line)
+        return _build(End, fields) if fields['event'] == 'end' and fields['offset'] == offset else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+class Contents:
+    """The events of a record, applied in order."""
+
+    def __init__(self, data: bytes, outcomes_only: bool = False) -> None:
+        """`outcomes_only` halves the work: it leaves out the samples, and the parts that have not ended."""
+        lines = data.split(b'\n')
+        if outcomes_only:
+            lines = [text for text in lines if not text.startswith(_BULK) or b'"status":' in text]
+        self.header = parse_header(lines[0])
+        self.end: End | None = None
+        self.facts = Facts()
+        self.steps: dict[int, Step] = {}
+        self.samples: list[Sample] = []
+        self.selected: dict[str, bool] | None = None
+        self.done: dict[str, dict[str, int] | None] = {}
+        latest_parts = {}
+        number = 1
+        try:
+            for number, event in _events(lines):
+                if event['event'] == 'part':  # most are replaced by a later line, so they are built last
+                    latest_parts[event['number']] = number, event
+                else:
+                    self._apply(event)
+            self.parts = []
+            for number, event in latest_parts.values():  # noqa: B007 (the error names the line)
+                self.parts.append(_build(Part, event))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise BadRecord(f'is damaged in line {number}') from None
+
+    def _apply(self, event: dict[str, Any]) -> None:
+        kind = event['event']
+        if kind == 'sample':
+            self.samples.append(_build(Sample, event))
+        elif kind == 'done':
+            counts = event.get('counts')
+            self.done[event['suite']] = None if counts is None else _only(int, counts)
+        elif kind == 'step':
+            self.steps[event['number']] = _build(Step, event)
+        elif kind == 'facts':
+            self.facts = _build(Facts, {**self.facts._asdict(), **event})
+        elif kind == 'selected':
+            self.selected = _only(bool, event['suites'])
+        elif kind == 'end':
+            self.end = _build(End, event)
+
+    def run(self, live: bool) -> Run:
+        """Without an end event, a run whose process is gone was interrupted."""
+        items: list[Step | Part] = [*self.steps.values(), *self.parts]
+        end = self.end
+        if end is None:
+            last = max([*((item.start or 0) + (item.wall_seconds or 0) for item in items),
+                        *(sample.time for sample in self.samples[-1:])], default=0.0)
+            end = End(model.RUNNING, last) if live else End(model.INTERRUPTED, last, 'its process was killed')
+        live = end.status == model.RUNNING
+        steps = [step if step.status != model.RUNNING else
+                 step._replace(status=end.status, wall_seconds=max(0.0, (end.wall_seconds or 0) - (step.start or 0)))
+                 for step in self.steps.values()]
+        return Run(self.header, end, self.facts, steps, model.gather_suites(self.parts, self.done, live),
+                   self.samples, self.selected)
+
+
+def _events(lines: list[bytes]) -> Iterator[tuple[int, Any]]:
+    whole = lines[1:-1]
+    try:  # one call for all lines is several times faster
+        events = json.loads(b'[' + b','.join(whole) + b']')
+        yield from enumerate(events, 2)
+    except (ValueError, RecursionError):
+        for number, text in enumerate(whole, 2):
+            try:
+                if text.strip():
+                    yield number, json.loads(text)
+            except (ValueError, RecursionError):
+                raise BadRecord(f'is damaged in line {number}') from None
+    if len(lines) > 1:
+        try:
+            yield len(lines), json.loads(lines[-1])
+        except (ValueError, RecursionError):
+            return  # cut by a kill or a full disk
+
+
+def _only(kind: type, mapping: dict[str, Any]) -> dict[str, Any]:
+    if not {kind}.issuperset(map(type, mapping.values())):
+        raise ValueError(mapping)
+    return mapping
+
+
+def _field_types(cls: type) -> dict[str, tuple[type, ...]]:
+    written = {name: str(getattr(hint, '__forward_arg__', hint)) for name, hint in cls.__annotations__.items()}
+    return {name: tuple(kind for choice in hint.split(' | ') for kind in _JSON_TYPES[choice])
+            for name, hint in written.items()}
+
+
+@cache
+def _check_shape(cls: type, names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[list[str], ...]:
+    """The fields that are unknown, numbers and dicts. Thousands of events have the same shape."""
+    allowed = _field_types(cls)
+    known = {name: kind for name, kind in zip(names, kinds) if name in allowed}
+    if any(kind not in allowed[name] for name, kind in known.items()):
+        raise ValueError(known)
+    return ([name for name in names if name not in allowed], [name for name in known if known[name] in _NUMBERS],
+            [name for name in known if known[name] is dict])
+
+
+def _build(cls: type[Tuple], fields: dict[str, Any]) -> Tuple:
+    """Unknown fields are dropped from `fields`, so that a later release may add some."""
+    unknown, numbers, dicts = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
+    for name in unknown:
+        del fields[name]
+    for name in numbers:
+        if not 0 <= fields[name] < _LARGEST_NUMBER:
+            raise ValueError(name)
+    for name in dicts:
+        _only(str, fields[name])
+    if cls in _CHOICES and (fields.get('status', model.RUNNING) not in _CHOICES[cls]
+                            or fields.get('precision', model.MEASURED) not in model.PRECISIONS):
+        raise ValueError(fields)
+    return cls(**fields)  # type: ignore[call-overload, no-any-return]

@@ -1,0 +1,184 @@
+"""A folder of records, one file for each run. It takes no locks: many jobs write to it at once, often over NFS."""
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from eb_pytorch import units
+from eb_pytorch.errors import Say, UserError
+from eb_pytorch.machine import host
+from eb_pytorch.records import model, record
+from eb_pytorch.records.model import Header, Run, Summary
+from eb_pytorch.records.record import BadRecord
+
+SUFFIX = '.jsonl'
+# A live run writes at least every 30 s. The rest allows for NFS caches and for clocks that differ.
+HEARTBEAT_TIMEOUT = 300
+LARGEST_RECORD = 256 * units.MIB
+
+
+def new_id(started: float | None, unique: str) -> str:
+    return f'{time.strftime("%Y%m%d-%H%M%S", time.localtime(started)) if started else "undated"}-{unique}'
+
+
+def read(path: Path) -> Run:
+    try:
+        return _read(str(path))
+    except (BadRecord, OSError) as error:
+        raise UserError(_complaint(str(path), error)) from None
+
+
+def _read(path: str, outcomes_only: bool = False) -> Run:
+    with open(path, 'rb') as file:
+        status = os.fstat(file.fileno())
+        if status.st_size > LARGEST_RECORD:
+            raise BadRecord(f'is over {units.size(LARGEST_RECORD)}, far more than any run writes')
+        contents = record.Contents(file.read(), outcomes_only)
+    return contents.run(live=contents.end is None and _is_live(contents.header, status.st_mtime))
+
+
+def _is_live(header: Header, last_write: float) -> bool:
+    if header.pid and header.host == host.name() and header.pid_space == host.pid_space():
+        return host.process_start(header.pid) == header.pid_start
+    return time.time() - last_write < HEARTBEAT_TIMEOUT
+
+
+def _summary(path: str) -> Summary:
+    """The first and last lines are enough for a run that has ended."""
+    with open(path, 'rb', buffering=4096) as file:
+        header = record.parse_header(file.readline(units.MIB))
+        tail_start = file.seek(max(0, os.fstat(file.fileno()).st_size - 2048))
+        tail = file.read()
+    last_line = tail.rfind(b'\n', 0, -1) + 1
+    return Summary(header, record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).end)
+
+
+def _complaint(path: str, error: Exception) -> str:
+    problem = f'cannot be read: {error.strerror}' if isinstance(error, OSError) else error
+    return f'The record {path} {problem}.'
+
+
+def _head(path: str) -> bytes:
+    file = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(file, 512)
+    finally:
+        os.close(file)
+
+
+class Store:
+    """It shows the folder as it was when first asked. A bad record is skipped with a warning."""
+
+    def __init__(self, folder: Path, warn: Say) -> None:
+        self.folder = folder
+        self._warn = warn
+        self._summaries: dict[str, Summary | None] = {}
+        self._files: dict[str, str] = {}
+
+    def path(self, run_id: str) -> Path:
+        return Path(self._files.get(run_id) or self.folder / f'{run_id}{SUFFIX}')
+
+    def summaries(self) -> list[Summary]:
+        """Oldest first."""
+        found = {summary.header.id: summary for summary in map(self._summary, self._paths) if summary}
+        return sorted(found.values(), key=lambda summary: (summary.header.started or 0, summary.header.id))
+
+    def newest_first(self, before: float = math.inf) -> Iterator[Summary]:
+        """Reads no more of a large store than the caller takes."""
+        seen = set()
+        for started, path in self._by_start:
+            if started < before and (summary := self._summary(path)) and summary.header.id not in seen:
+                seen.add(summary.header.id)
+                yield summary
+
+    def runs(self, summaries: Iterable[Summary], outcomes_only: bool = False) -> Iterator[Run]:
+        for summary in summaries:
+            path = str(self.path(summary.header.id))
+            try:
+                yield _read(path, outcomes_only)
+            except (BadRecord, OSError) as error:
+                self._skip(path, error)
+
+    def find(self, prefix: str) -> Run:
+        named = [path for path in self._paths if os.path.basename(path).startswith(prefix)]
+        if len(named) == 1 or str(self.path(prefix)) in named:
+            return read(Path(named[0]) if len(named) == 1 else self.path(prefix))
+        # A copy from an install folder has another file name than its id.
+        ids = [summary.header.id for summary in self.summaries() if summary.header.id.startswith(prefix)]
+        if len(ids) > 1 and prefix not in ids:
+            raise UserError(f'{prefix!r} matches {len(ids)} runs: {units.some_of(ids)}. Give more of the id.')
+        if not ids:
+            raise UserError(f"{prefix!r} is neither a file nor a run in {self.folder}. See 'eb-pytorch list'.")
+        return read(self.path(prefix if prefix in ids else ids[0]))
+
+    def latest(self) -> Run:
+        for run in self.runs(self.newest_first()):
+            return run
+        raise UserError(f"{self.folder} has no runs. Install with the plugin, read old logs with 'eb-pytorch import', "
+                        'or set EB_PYTORCH_STORE to the folder that the install used.')
+
+    def recent(self, name: str | None, count: int) -> list[Run]:
+        """Ended runs that ran suites: those of easyconfig `name` first, and the newest first."""
+        ended = [summary for summary in self.newest_first() if summary.end.status != model.RUNNING]
+        ended.sort(key=lambda summary: summary.header.name != name)
+        return list(islice((run for run in self.runs(ended[:10 * count]) if run.suites), count))
+
+    def add(self, run: Run) -> bool:
+        """Store a run that has ended, unless it is there. Readers never see half of it."""
+        target = self.folder / f'{run.header.id}{SUFFIX}'
+        draft = self.folder / f'.{run.header.id}.{os.urandom(4).hex()}.tmp'
+        try:
+            if target.exists():
+                return False
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(record.dump(run))
+                draft.rename(target)
+            finally:
+                draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise UserError(f'Cannot write to {self.folder}: {error.strerror}. '
+                            'Set EB_PYTORCH_STORE to a folder that you can write to.') from None
+        return True
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        try:
+            with os.scandir(self.folder) as entries:
+                return [entry.path for entry in entries if entry.name.endswith(SUFFIX) and entry.is_file()]
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise UserError(f'Cannot read the store {self.folder}: {error.strerror}. Check EB_PYTORCH_STORE.') from None
+
+    @cached_property
+    def _by_start(self) -> list[tuple[float, str]]:
+        starts = []
+        for path in self._paths:
+            try:
+                started = record.peek_start(_head(path))
+            except OSError:
+                started = None
+            if started is None and (summary := self._summary(path)):
+                started = summary.header.started
+            starts.append((started or 0.0, path))
+        return sorted(starts, reverse=True)
+
+    def _summary(self, path: str) -> Summary | None:
+        if path not in self._summaries:
+            try:
+                self._summaries[path] = summary = _summary(path)
+                self._files[summary.header.id] = path
+            except (BadRecord, OSError) as error:
+                self._skip(path, error)
+        return self._summaries[path]
+
+    def _skip(self, path: str, error: Exception) -> None:
+        if self._summaries.get(path, True):
+            self._warn(f'{_complaint(path, error)} It is skipped.')
+        self._summaries[path] = None

@@ -1,0 +1,1 @@
+"""All of the runner that needs a local process or path."""

@@ -1,0 +1,66 @@
+"""Stop a test process that does nothing, so that PyTorch's own retry can go on."""
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+
+from eb_pytorch import units
+from eb_pytorch.errors import Say
+from eb_pytorch.machine import proctree
+from eb_pytorch.machine.proctree import Process
+from eb_pytorch.runner.node.watch import Quiet, SuiteWatch
+
+# PyTorch tries a test three times. After two tests' worth of hangs, the file is given up.
+MOST_HANGS = 6
+STACK_SECONDS, GRACE_SECONDS = 0.5, 5.0
+
+
+class HangWatch:
+    def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say) -> None:
+        self._watch, self._say = watch, say
+        self._idle = Quiet(timeout, now)
+        self._silent = Quiet(timeout, now)
+        self._silence_reported = False
+        self._hung: list[Process] = []
+        self._hung_since = 0.0
+        self._interrupted = False
+        self.hangs = 0
+        self.hopeless = False
+
+    def check(self, now: float, test_processes: Sequence[Process]) -> None:
+        """Call after each sample."""
+        watch, waited = self._watch, units.duration(min(self._idle.window, 1e9))
+        if self._hung or self.hopeless:
+            return
+        if self._idle.update(now, watch.cpu_seconds or 0.0, watch.log_bytes):
+            self.hangs += 1
+            watch.stopped_by_us = True
+            self.hopeless = self.hangs > MOST_HANGS or not test_processes
+            self._say(f'{watch.label} has been idle for {waited}: '
+                      + ('giving it up' if self.hopeless else 'stopping its test process'))
+            if not self.hopeless:
+                self._hung, self._hung_since, self._interrupted = _running_the_test(test_processes), now, False
+                proctree.send(self._hung, signal.SIGURG)  # our pytest plugin dumps the stack
+        elif self._silent.update(now, 0.0, watch.log_bytes) and not watch.idle and not self._silence_reported:
+            self._silence_reported = True
+            self._say(f'{watch.label} has printed nothing for {waited}, but it is using the CPU, so it goes on')
+
+    def go_on_stopping(self, now: float) -> None:
+        """Call often. SIGINT lets pytest write its report."""
+        if not self._hung or now - self._hung_since < STACK_SECONDS:
+            return
+        if not self._interrupted:
+            self._interrupted = True
+            proctree.send(self._hung, signal.SIGINT)
+        elif now - self._hung_since > STACK_SECONDS + GRACE_SECONDS or not any(map(proctree.alive, self._hung)):
+            # Its children too: they may hold ports that the retry needs.
+            proctree.send((process for hung in self._hung for process in hung.walk()), signal.SIGKILL)
+            self._hung = []
+            self._idle.restart(now, self._watch.cpu_seconds or 0.0)
+
+
+def _running_the_test(test_processes: Sequence[Process]) -> list[Process]:
+    """With --subprocess, the file's process starts one for each test, and does the retrying itself."""
+    single = [child for process in test_processes for child in process.children
+              if '--pytest-single-test' in child.command]
+    return single or list(test_processes)

@@ -1,0 +1,216 @@
+"""Real `eb` on the unchanged stock PyTorch easyconfig, without the compile. The tests and benchmarks share it.
+
+torch, its runner and its suites are real. The dependencies are placeholder modules and the patches change nothing.
+Downloads are kept in $RIG_CACHE, by default ~/.cache/eb-pytorch-tests.
+"""
+import fcntl
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+import xml.etree.ElementTree as ET
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from eb_pytorch import paths
+from eb_pytorch.demo import prebuilt
+from eb_pytorch.demo.sandbox import Sandbox
+
+PROJECT = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get('RIG_CACHE') or Path.home() / '.cache/eb-pytorch-tests')
+STOCK_EASYCONFIGS = Path(sys.prefix, 'easybuild/easyconfigs')
+EASYCONFIG = 'PyTorch-2.9.1-foss-2024a.eb'
+PLUGIN = (paths.EASYBLOCK, paths.HOOKS)
+TWO_CPUS = {'EASYBUILD_PARALLEL': '2', 'EB_PYTORCH_CPUS': '2'}
+PLANTED = {f'test/{path.name[:-len(".in")]}': path.read_text() for path in Path(__file__).parent.glob('planted/*')}
+FOSS = {'GCCcore': '13.3.0', 'GCC': '13.3.0', 'OpenMPI': '5.0.3', 'FlexiBLAS': '3.4.4', 'FFTW': '3.3.10',
+        'FFTW.MPI': '3.3.10', 'ScaLAPACK': '2.2.0'}
+# EasyBuild's own patches to the runner. The three releases then print three different kinds of output.
+RUNNER_PATCHES = {
+    '2.8.0': ['2.6.0_show-test-duration', '2.9.1_set-test-timeout', '2.9.1_dont-print-test-items',
+              '2.9.1_disable-slow-tests'],
+    '2.7.1': ['2.6.0_show-test-duration'],
+    '2.6.0': [],
+}
+TEST_CASE = '#!/bin/sh\necho "CASE-ENV MAX_JOBS=$MAX_JOBS"\n'
+DESCRIBE = """
+import json, sys
+from easybuild.framework.easyconfig.easyconfig import process_easyconfig
+from easybuild.tools.options import set_up_configuration
+set_up_configuration(args=[], silent=True)
+ec = process_easyconfig(sys.argv[1])[0]['ec']
+print(json.dumps({'modules': {dep['full_mod_name']: dep['version'] for dep in ec.dependencies()},
+                  'patches': ec['patches'], 'tests': ec['tests'], 'excluded': ec['excluded_tests']['']}))
+"""
+
+
+def check(*command, **options):
+    result = subprocess.run(list(map(str, command)), text=True, capture_output=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@contextmanager
+def lock(name, kind=fcntl.LOCK_EX):
+    """Between the processes that run the tests."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f'{name}.lock').open('w') as file:
+        fcntl.flock(file, kind)
+        yield
+
+
+@lock('torch')
+def torch(version):
+    """A prebuilt PyTorch whose runner has EasyBuild's patches."""
+    found = prebuilt.fetch(version, CACHE / f'torch-{version}')
+    if not (found.folder / 'patched').exists():
+        for name in RUNNER_PATCHES[version]:
+            text = (STOCK_EASYCONFIGS / f'p/PyTorch/PyTorch-{name}.patch').read_text()
+            for diff in re.split(r'(?m)^(?=diff --git)', text)[1:]:
+                target = found.site_packages if diff.startswith('diff --git a/torch/') else found.tree
+                check(found.env / 'bin/patch', '-p1', '--no-backup-if-mismatch', '-d', target, input=diff)
+        (found.folder / 'patched').touch()
+    return found
+
+
+@lock('easybuild')
+def easybuild(version):
+    """The bin folder of an environment that has this EasyBuild release."""
+    folder = CACHE / f'easybuild-{version}'
+    if not (folder / 'finished').exists():
+        check(sys.executable, '-m', 'venv', '--clear', folder)
+        check(folder / 'bin/pip', 'install', 'psutil', 'setuptools<81', 'wheel',
+              f'easybuild-framework=={version}', f'easybuild-easyblocks=={version}')
+        (folder / 'finished').touch()
+    return folder / 'bin'
+
+
+def make_world(folder, version='2.8.0', extra_files=None):
+    """What the stock easyconfig needs, around the runner of PyTorch `version`."""
+    world = Sandbox(folder, torch(version))
+    stock = STOCK_EASYCONFIGS / 'p/PyTorch' / EASYCONFIG
+    env = {**world.environment(folder), 'EASYBUILD_ROBOT_PATHS': str(STOCK_EASYCONFIGS)}
+    needs = json.loads(check(sys.executable, '-c', DESCRIBE, stock, env=env).splitlines()[-1])
+    parts = {f'{name}/{part_version}': part_version for name, part_version in FOSS.items()}
+    for module, module_version in {**needs['modules'], **parts}.items():
+        root = world.add_module(module, module_version)
+        for program in {'CMake': ['cmake3'], 'FlexiBLAS': ['flexiblas']}.get(module.split('/')[0], []):
+            write_program(root / 'bin' / program, '#!/bin/sh\n')
+    world.add_module('foss/2024a', '2024a', loads=parts)
+
+    # The runner refuses to exclude a suite that it cannot find.
+    excluded = [f'test/{name.strip()}.py' for name in needs['excluded'] if '/' in name]
+    world.add_source('2.9.1', '3.12', {
+        **{path: '' for path in excluded if not (world.prebuilt.tree / path).exists()},
+        'cmake/Dependencies.cmake': '\n', 'third_party/cutlass/README': '\n', **PLANTED, **(extra_files or {})})
+    sources = folder / 'sources'
+    (sources / 'PyTorch-2.9.1-disabled-tests.json').write_text('{}')
+    (sources / 'six-1.11.0').mkdir()
+    (sources / 'six-1.11.0/six.py').touch()
+    shutil.make_archive(sources / 'six-1.11.0', 'gztar', sources, 'six-1.11.0')
+
+    easyconfigs = folder / 'easyconfigs'
+    easyconfigs.mkdir()
+    for number, patch in enumerate(needs['patches']):
+        (easyconfigs / patch).write_text(f'--- a/setup.py\n+++ b/setup.py\n@@ -0,0 +1 @@\n+# patch {number}\n')
+    for name in needs['tests']:
+        write_program(easyconfigs / name, TEST_CASE)
+    shutil.copy(stock, easyconfigs)
+    return world
+
+
+def write_program(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+class Site:
+    """One user's EasyBuild prefix and store. `plugin` is (easyblock, hooks), or None for the stock easyblock."""
+
+    def __init__(self, world, folder, plugin, eb_bin=None):
+        self.world, self.folder, self.plugin = world, folder, plugin
+        self.eb_bin = eb_bin or Path(sys.prefix, 'bin')
+        self.env = world.environment(folder)
+        self.env.update(PATH=f'{self.eb_bin}:{self.env["PATH"]}', EASYBUILD_IGNORE_CHECKSUMS='1',
+                        EASYBUILD_ROBOT_PATHS=f'{world.folder}/easyconfigs:{STOCK_EASYCONFIGS}',
+                        PLANTED_NOTES=str(folder / 'notes'))
+        self.store = Path(self.env['EB_PYTORCH_STORE'])
+        self.output_file = folder / 'eb.out'
+        (folder / 'notes').mkdir(exist_ok=True)
+
+    def start(self, *options, suites=None, easyconfig=EASYCONFIG, launcher=(), **env):
+        command = [*launcher, self.eb_bin / 'eb', *([easyconfig] if easyconfig else []), '--rebuild', *options]
+        if self.plugin:
+            easyblock, hooks = self.plugin
+            command[len(launcher) + 1:len(launcher) + 1] = [f'--include-easyblocks={easyblock}',
+                                                           *([f'--hooks={hooks}'] if hooks else [])]
+        if suites:
+            command.append(f'--try-amend=testopts=-i {suites}')
+        with self.output_file.open('w') as output:
+            return subprocess.Popen(list(map(str, command)), env={**self.env, **env}, cwd=self.folder,
+                                    stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT)
+
+    def eb(self, *options, timeout=600, **keywords):
+        """Run eb to its end and return its exit status."""
+        process = self.start(*options, **keywords)
+        try:
+            return process.wait(timeout)
+        finally:
+            process.kill()
+
+    @property
+    def output(self):
+        """What the last eb printed, without its warnings about the placeholder files' checksums."""
+        return re.sub(r'\nWARNING: Ignoring failing checksum.*\n\n', '', self.output_file.read_text(errors='replace'))
+
+    @property
+    def log_file(self):
+        return Path(re.findall(r'in the log file\(s\) (\S+\.log)', self.output)[-1])
+
+    def command(self, *arguments):
+        """What `eb-pytorch ... --format json` gives for this site's store."""
+        return json.loads(check(sys.executable, '-m', 'eb_pytorch', *arguments, '--format=json', env=self.env))
+
+    def suites(self, *run):
+        return {suite['name']: suite for suite in self.command('report', *run)['suites']}
+
+    def notes(self):
+        """What the planted suites wrote down, by name."""
+        file = self.folder / 'notes/notes.jsonl'
+        found = {}
+        for note in map(json.loads, file.read_text().splitlines() if file.exists() else []):
+            found.setdefault(note['name'], []).append(note)
+        return found
+
+    def hung_processes(self):
+        return [int(file.stem) for file in (self.folder / 'notes').glob('*.pid')]
+
+    def test_cases(self):
+        """{(suite, class, test): outcomes} from the XML in the build folder, which --stop=test leaves behind."""
+        cases = {}
+        for report in self.folder.glob('prefix/build/PyTorch/*/*/*/test/test-reports/**/*.xml'):
+            for case in ET.parse(report).iter('testcase'):
+                if case.get('name'):
+                    marks = sorted({child.tag for child in case} & {'failure', 'error', 'skipped'})
+                    key = ('/'.join(report.parts[-3:-1]), case.get('classname'), case.get('name'))
+                    cases.setdefault(key, set()).add('+'.join(marks) or 'passed')
+        return cases
+
+
+def wait_for(condition, seconds=180):
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, 'waited in vain'
+        time.sleep(0.1)
+    return result
+
+
+def processes_in(folder):
+    """Those that still have their working folder under `folder`: what an eb has left behind."""
+    return [process.info['cmdline'] for process in psutil.process_iter(['cwd', 'cmdline'])
+            if (process.info['cwd'] or '').startswith(str(folder))]

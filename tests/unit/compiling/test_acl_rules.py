@@ -1,0 +1,41 @@
+import pytest
+
+from eb_pytorch.compiling import acl
+from eb_pytorch.errors import UserError
+
+
+@pytest.mark.parametrize('pytorch, version', [('2.1.2', '22.08'), ('2.3.0', '23.02.1'), ('2.3.0', '23.08'),
+                                              ('2.6.0', '24.04'), ('2.9.1', '24.11.1'), ('2.7.1', '25.02.1')])
+def test_versions_that_fit(pytorch, version):
+    assert acl.check_version(pytorch, version) is None
+
+
+@pytest.mark.parametrize('pytorch, version, usable', [
+    ('2.3.0', '24.08', '23.02.1 to 23.08'), ('2.3.0', '23.02', '23.02.1 to 23.08'),
+    ('2.9.1', '24.11', '24.11.1 or later'), ('2.6.0', '23.08', '24.04 or later')])
+def test_a_version_that_cannot_work_is_refused_with_those_that_can(pytorch, version, usable):
+    with pytest.raises(UserError, match=usable):
+        acl.check_version(pytorch, version)
+
+
+@pytest.mark.parametrize('pytorch, version', [('2.9.1', '53.2.0'), ('2.10.0', '25.02'), ('2.9.1', 'main')])
+def test_an_unknown_version_gets_a_warning(pytorch, version):
+    assert 'not known' in acl.check_version(pytorch, version)
+
+
+def test_an_unknown_version_is_never_chosen():
+    assert acl.choose('2.9.1', ['53.2.0', '24.04']) is None
+    assert acl.choose('2.6.0', ['53.2.0', '25.02']) == '25.02'
+
+
+def test_the_source_layout_only_links_into_the_installation(tmp_path):
+    root = tmp_path / 'acl'
+    for name in ('include/arm_compute/graph.h', 'include/support/x.h', 'lib64/libarm_compute.so',
+                 'lib64/libarm_compute_graph.so'):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    before = sorted(root.rglob('*'))
+    acl.link_source_layout(root, tmp_path / 'layout')
+    for name in ('arm_compute/graph.h', 'support/x.h', 'include/arm_compute/graph.h', 'build/libarm_compute.so'):
+        assert (tmp_path / 'layout' / name).is_file()
+    assert sorted(root.rglob('*')) == before
