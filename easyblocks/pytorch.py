@@ -6,6 +6,8 @@ The PyTorch easyblock of easybuild-pytorch. It extends the stock one, which stil
 from __future__ import annotations
 
 import sys
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,38 +26,48 @@ from easybuild.easyblocks.generic.pythonpackage import PythonPackage  # noqa: E4
 from eb_pytorch.glue import install  # noqa: E402 (only now is EasyBuild known to be new enough)
 
 
-class UnderTheVerdict(PythonPackage):
+class TestCommandMixin(PythonPackage):
     """Comes after the stock easyblock in the order of methods: its test_step calls this one for the tests' output."""
 
-    plugin: install.Install | install.Bystander
+    plugin: install.Install | install.NoPlugin
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.plugin.test_command():
-            return super().test_step(*args, **kwargs)
+        return self.plugin.run_test_command(partial(super().test_step, *args, **kwargs))
 
 
-class EB_PyTorch(StockPyTorch, UnderTheVerdict):
+class EB_PyTorch(StockPyTorch, TestCommandMixin):
     """PyTorch with MAX_JOBS from the job's real limits, ACL on aarch64, faster tests and a record of the run."""
 
     # As an extension of other software it runs no steps of its own, and behaves as stock.
-    plugin: install.Install | install.Bystander = install.Bystander()
+    plugin: install.Install | install.NoPlugin = install.NoPlugin()
+    _whole_run: ExitStack | None = None
 
     @staticmethod
     def extra_options() -> dict[str, Any]:
         return {**StockPyTorch.extra_options(), **stock.easyconfig_parameters()}
 
     def run_all_steps(self, *args: Any, **kwargs: Any) -> Any:
-        self.plugin = install.Install(self)
-        with self.plugin.whole_run():
+        self.plugin = install.NoPlugin()
+        with ExitStack() as self._whole_run:
             return super().run_all_steps(*args, **kwargs)
 
     def run_step(self, step: str, step_methods: Any) -> None:
+        if self._whole_run is None:
+            super().run_step(step, step_methods)
+            return
+        if not isinstance(self.plugin, install.Install):  # only now has eb set cfg.parallel
+            self.plugin = install.Install(self)
+            self._whole_run.enter_context(self.plugin.whole_run())
         with self.plugin.step(step):
             super().run_step(step, step_methods)
 
     def configure_step(self) -> None:
         with self.plugin.configuring():
             super().configure_step()
+
+    def build_step(self) -> None:
+        with self.plugin.building():
+            super().build_step()
 
     def test_step(self) -> None:
         with self.plugin.testing():

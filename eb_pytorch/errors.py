@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Callable
@@ -14,18 +15,23 @@ class UserError(Exception):
 
 
 class Guard:
-    """Keeps faults in bookkeeping from failing an install. The first one gives a warning, the rest are silent."""
+    """Keeps our faults from failing an install. Each activity warns of its first, and logs the traceback."""
 
-    def __init__(self, warn: Say) -> None:
-        self._warn = warn
-        self._unused = threading.Lock()
+    def __init__(self, warn: Say, log: Say = lambda text: None) -> None:
+        self._warn, self._log = warn, log
+        self._lock = threading.Lock()
+        self._warned: set[str] = set()
 
     @contextmanager
-    def __call__(self, activity: str) -> Iterator[None]:
+    def __call__(self, activity: str, loss: str = 'Its record may be incomplete') -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if self._unused.acquire(blocking=False):
+            with self._lock:
+                is_first = activity not in self._warned
+                self._warned.add(activity)
+            if is_first:
                 with suppress(Exception):
                     self._warn(f'eb-pytorch could not {activity} ({type(error).__name__}: {error}). '
-                               'The install goes on, but its record may be incomplete.')
+                               f'The install goes on. {loss}.')
+                    self._log(traceback.format_exc())

@@ -26,6 +26,11 @@ class Settings(NamedTuple):
     time_limit: float | None = None
     resume: bool = False
     estimator: Path | None = None
+    ccache: str | Path = 'auto'
+
+    @property
+    def insists_on_ccache(self) -> bool:
+        return self.ccache not in ('auto', 'off')
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -47,12 +52,21 @@ def _positive_duration(text: str) -> float:
     return seconds
 
 
-def _idle_timeout(text: str) -> float:
+def _duration_or_off(text: str) -> float:
     return float('inf') if text.strip().lower() == 'off' else _positive_duration(text)
 
 
 def _path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))  # eb changes its working folder
+
+
+def _ccache(text: str) -> str | Path:
+    if '/' in text:
+        return _path(text)
+    try:
+        return 'auto' if text.strip().lower() == 'auto' else 'on' if _switch(text) else 'off'
+    except ValueError:
+        raise ValueError('give auto, on, off, or a folder with a / in its name') from None
 
 
 def _python_file(text: str) -> Path:
@@ -95,9 +109,10 @@ TABLE = (
     Setting('max_jobs', units.parse_count, 'MAX_JOBS for the build and for every suite'),
     Setting('custom_opts', _options, 'Options that the hooks file merges into custom_opts', per_build=False),
     Setting('acl', _one_of('auto', 'on', 'off'), 'Build with the Arm Compute Library: auto, on or off'),
+    Setting('ccache', _ccache, 'Cache the compile: auto, on, off, or the folder of the cache'),
     Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What orders the suites: auto, parallel or stock'),
-    Setting('idle_timeout', _idle_timeout, 'Time after which an idle test process is stopped, or off'),
-    Setting('time_limit', _positive_duration, "Time that eb may run, in place of the job's limit"),
+    Setting('idle_timeout', _duration_or_off, 'Time after which an idle test process is stopped, or off'),
+    Setting('time_limit', _duration_or_off, "Time that eb may run, in place of the job's limit, or off"),
     Setting('resume', _switch, 'Reuse the suites that passed in an unfinished run of the same build'),
     Setting('estimator', _python_file, "Python file with the site's own estimates of suites", per_build=False),
 )

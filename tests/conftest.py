@@ -2,8 +2,6 @@ import json
 import os
 import shutil
 import sys
-from contextlib import ExitStack
-from fcntl import LOCK_EX, LOCK_SH
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,6 @@ from eb_pytorch import cli
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None, max_examples=100,
                           suppress_health_check=list(HealthCheck))
 settings.load_profile('seeded')
-_holding = []
 
 
 def pytest_addoption(parser):
@@ -29,26 +26,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason='needs --slow'))
         if item.path.parent.name == 'e2e':
             item.add_marker(pytest.mark.e2e)
-        if item.get_closest_marker('quiet'):
-            item.add_marker(pytest.mark.xdist_group('quiet'))
-    # The quiet group starts first, so what it has to wait for should be short. Then the longest files go first.
-    order = ('test_verdict.py', 'test_slurm.py', 'test_hangs_and_resuming.py', 'test_easyconfigs.py', 'test_acl.py')
-    items.sort(key=lambda item: (item.path.parent.name == 'e2e', (*order, item.path.name).index(item.path.name)))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item, nextitem):
-    """The first quiet test waits at the gate for the others to leave the machine, and the last gives it back."""
-    quiet = item.get_closest_marker('quiet')
-    if not _holding:
-        with rig.lock('gate'):
-            _holding.append(ExitStack())
-            _holding[0].enter_context(rig.lock('machine', LOCK_EX if quiet else LOCK_SH))
-    try:
-        return (yield)
-    finally:
-        if not (quiet and nextitem and nextitem.get_closest_marker('quiet')):
-            _holding.pop().close()
+        if item.get_closest_marker('quiet') and hasattr(config, 'workerinput'):
+            item.add_marker(pytest.mark.skip(reason='needs the machine to itself: run pytest -m quiet -n0'))
 
 
 @pytest.fixture(autouse=True)

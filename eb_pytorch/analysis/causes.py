@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from eb_pytorch import units
-from eb_pytorch.analysis import noise
-from eb_pytorch.analysis.compare import Change, Comparison
+from eb_pytorch.analysis import builds, noise
+from eb_pytorch.analysis.change import Change
+from eb_pytorch.analysis.compare import Comparison
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
 
@@ -17,6 +18,7 @@ _STALLS = {
     'io_pressure': ('io_pressure', 'Processes were stalled on I/O'),
     'memory_pressure': ('memory_pressure', 'Processes were stalled on memory'),
 }
+_SYMPTOMS = ('waiting', 'unknown', 'parallelism')
 _PLAIN_FACTS = (
     ('cpu_model', 'cpu_model', 'The CPU'), ('gpu', 'gpu', 'The GPU'),
     ('filesystem', 'build_filesystem', "The build folder's file system"), ('acl', 'acl', 'The Arm Compute Library'),
@@ -35,11 +37,12 @@ class Cause(NamedTuple):
 def find(comparison: Comparison) -> list[Cause]:
     """The one that explains most comes first."""
     direction = _direction(comparison)
-    measured = [*_work_and_waiting(comparison), *_changed_selection(comparison)]
+    measured = [*_work_and_waiting(comparison), *_changed_selection(comparison), *_changed_compile(comparison)]
     conditions = list(_conditions(comparison.old, comparison.new, direction))
     if any(explains for _, explains in conditions):
-        # Waiting is how a crowded or smaller machine shows, so it is no cause of its own then.
-        symptoms = [c for c in measured if c.kind in ('waiting', 'unknown') and (c.seconds or 0) * direction > 0]
+        # A crowded or smaller machine shows as these, so they are no cause of their own then. It is given their time,
+        # or all that nothing else accounts for if that is more.
+        symptoms = [c for c in measured if c.kind in _SYMPTOMS and (c.seconds or 0) * direction > 0]
         measured = [cause for cause in measured if cause not in symptoms]
         total = comparison.total.delta_seconds if comparison.total else 0.0
         rest = direction * max(direction * (total - sum(cause.seconds or 0 for cause in measured)),
@@ -57,8 +60,8 @@ def answer(comparison: Comparison, causes: Sequence[Cause]) -> list[str]:
     sentences += [f'The {which} run {"is still running" if run.end.status == model.RUNNING else "did not succeed"} '
                   f'({run.end.status}), so its time may be that of less work.'
                   for which, run in (('old', old), ('new', new)) if run.end.status != model.SUCCESS]
-    if total and total.significant and comparison.parts:
-        name, seconds = max(comparison.parts.items(), key=lambda part: part[1] * total.delta_seconds)
+    if total and total.significant and comparison.shares:
+        name, seconds = max(comparison.shares.items(), key=lambda part: part[1] * total.delta_seconds)
         sentences.append(f'The largest part of that is "{name}" ({units.duration(seconds, signed=True)}).')
     direction = _direction(comparison)
     if causes and causes[0].kind != 'unknown' and (causes[0].seconds or 0) * direction > 0:
@@ -93,10 +96,11 @@ def _direction(comparison: Comparison) -> int:
 
 
 def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
-    by_suite = bool(comparison.old.suites and comparison.new.suites)
+    in_detail = {'test': bool(comparison.old.suites and comparison.new.suites), 'build': bool(comparison.compile)}
     changes = [(change, change.delta_seconds / comparison.overlap) for change in comparison.plain_changes()]
     changes += [(change._replace(name=f'the {change.name} step'), change.delta_seconds) for change in comparison.steps
-                if change.name != 'test' or not by_suite]
+                if not in_detail.get(change.name)]
+    changes += _of_the_build_step(comparison)
     groups: dict[tuple[str, bool], list[tuple[Change, float]]] = {}
     for change, seconds in sorted(changes, key=lambda pair: -abs(pair[1])):
         if change.significant:
@@ -109,6 +113,56 @@ def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
                 if kind == 'unknown' else
                 f'{"More" if slower else "Less"} {kind} in {names}: wall time {wall}, CPU time {cpu}.')
         yield Cause(kind, text, round(sum(seconds for _, seconds in group), 3))
+
+
+def _of_the_build_step(comparison: Comparison) -> Iterator[tuple[Change, float]]:
+    """The changes within it, each with its wall time. Files that change too little each may still do so together."""
+    if not (compared := comparison.compile):
+        return
+    small = [change for change in compared.compared if not change.significant]
+    together = _summed(f'{units.plural(len(small), "file")} together', small)
+    for change in (*compared.compared, together):
+        yield change, change.delta_seconds / compared.overlap
+    step = next(step for step in comparison.steps if step.name == 'build')
+    files = _summed('', [*compared.compared, *compared.cached_in_one, *compared.added, *compared.removed])
+    outside = _judged(Change(
+        f'the {builds.AROUND}',
+        (step.old_seconds or 0) - compared.old.busy_seconds, (step.new_seconds or 0) - compared.new.busy_seconds,
+        step.old_cpu_seconds and step.old_cpu_seconds - (files.old_cpu_seconds or 0),
+        step.new_cpu_seconds and step.new_cpu_seconds - (files.new_cpu_seconds or 0)))
+    yield outside, outside.delta_seconds
+
+
+def _summed(name: str, changes: Sequence[Change]) -> Change:
+    return _judged(Change(
+        name, model.total(one.old_seconds for one in changes), model.total(one.new_seconds for one in changes),
+        model.total(one.old_cpu_seconds for one in changes), model.total(one.new_cpu_seconds for one in changes)))
+
+
+def _judged(change: Change) -> Change:
+    return change._replace(significant=abs(change.delta_seconds) > noise.threshold(change.old_seconds or 0, (), 0.0))
+
+
+def _changed_compile(comparison: Comparison) -> Iterator[Cause]:
+    if not (compared := comparison.compile):
+        return
+    old, new, shares = compared.old, compared.new, compared.parts(0.0)
+    if compared.cached_in_one:
+        yield Cause('cache', f'The compile cache had {new.hits} files of the new run, and {old.hits} of the old.',
+                    round(shares[builds.CACHE], 3))
+    for kind, changes, share, which in (('files_added', compared.added, builds.ADDED, 'new'),
+                                        ('files_removed', compared.removed, builds.REMOVED, 'old')):
+        if changes:
+            yield Cause(kind, f'Only the {which} run compiled {units.some_of((one.name for one in changes), 3)}.',
+                        round(shares[share], 3))
+    if abs(shares[builds.OVERLAP]) > noise.threshold(min(old.busy_seconds, new.busy_seconds), (), 0.0):
+        waits = ''
+        if abs(new.waited_seconds - old.waited_seconds) > abs(shares[builds.OVERLAP]):
+            waits = (f' Files waited {units.duration(new.waited_seconds)} for memory, '
+                     f'against {units.duration(old.waited_seconds)}.')
+        yield Cause('parallelism', f'{"Less" if new.at_once < old.at_once else "More"} parallelism in the compile: '
+                                   f'{new.at_once:.1f} files at once, against {old.at_once:.1f}.{waits}',
+                    round(shares[builds.OVERLAP], 3))
 
 
 def _kind_of(change: Change) -> str:
@@ -138,12 +192,6 @@ def _changed_selection(comparison: Comparison) -> Iterator[Cause]:
             yield Cause(kind, text, round(seconds / comparison.overlap, 3))
 
 
-def mean(run: Run, field: str) -> float | None:
-    known = [(getattr(sample, field), sample.seconds) for sample in run.samples if getattr(sample, field) is not None]
-    seconds = sum(length for _, length in known)
-    return sum(value * length for value, length in known) / seconds if seconds else None
-
-
 def _conditions(old: Run, new: Run, direction: int) -> Iterator[tuple[Cause, bool]]:
     """What the job had, and whether the change in it points the way that the time went."""
     before, after = old.facts.usable_cpus, new.facts.usable_cpus
@@ -156,7 +204,7 @@ def _conditions(old: Run, new: Run, direction: int) -> Iterator[tuple[Cause, boo
     if min(memory) and max(memory) > 1.05 * min(memory):
         yield Cause('budget', 'The memory budget changed from {} to {}.'.format(*map(units.size, memory))), False
     if _differ(old.facts.runner, new.facts.runner):
-        gain = (old.facts.runner == 'parallel') - (new.facts.runner == 'parallel')
+        gain = (old.facts.runner == model.PARALLEL) - (new.facts.runner == model.PARALLEL)
         yield (Cause('runner', f'The test runner changed from {old.facts.runner} to {new.facts.runner}.'),
                gain * direction > 0)
     if direction:
@@ -169,21 +217,17 @@ def _differ(before: object, after: object) -> bool:
 
 
 def _interference(slow: Run, fast: Run, which: str) -> Iterator[Cause]:
-    others, usual, visible = mean(slow, 'other_cpus'), mean(fast, 'other_cpus'), slow.facts.visible_cpus or 1
+    others, usual, visible = slow.mean('other_cpus'), fast.mean('other_cpus'), slow.facts.visible_cpus or 1
     if (others is not None and usual is not None and others - usual > max(OTHER_LOAD_CORES, OTHER_LOAD_SHARE * visible)
-            and others + (mean(slow, 'cpus') or 0) > CROWDED_SHARE * visible):
+            and others + (slow.mean('cpus') or 0) > CROWDED_SHARE * visible):
         yield Cause('load', f'Other load on the node: other processes used {others:.1f} of the {visible} CPUs during '
                             f'the {which} run, against {usual:.1f}.')
     for kind, (field, what) in _STALLS.items():
-        share, usual = mean(slow, field), mean(fast, field)
+        share, usual = slow.mean(field), fast.mean(field)
         if share is not None and usual is not None and share - usual > STALLED_SHARE:
             yield Cause(kind, f'{what} for {share:.0%} of the {which} run, against {usual:.0%}.')
-    if (kills := oom_kills(slow)) > oom_kills(fast):
+    if (kills := slow.oom_kills) > fast.oom_kills:
         yield Cause('memory_pressure', f'The OOM killer struck {units.plural(kills, "time")} during the {which} run.')
-
-
-def oom_kills(run: Run) -> int:
-    return sum(sample.oom_kills or 0 for sample in run.samples)
 
 
 def _changed_facts(comparison: Comparison) -> Iterator[Cause]:

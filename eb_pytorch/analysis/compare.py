@@ -4,27 +4,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from eb_pytorch.analysis import noise
+from eb_pytorch.analysis import builds, noise
+from eb_pytorch.analysis.change import Change, largest_first
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Run, Step, Suite
+from eb_pytorch.records.model import CompiledFile, Run, Step, Suite
 
 SLOWER, FASTER, ADDED, REMOVED = 'suites that got slower', 'suites that got faster', 'added suites', 'removed suites'
 RETRIED, CUT_SHORT = 'retries, hangs and new failures', 'reused or unfinished suites'
 OVERLAP, AROUND, BETWEEN = 'how much ran in parallel', 'test step outside its suites', 'between the steps'
-
-
-class Change(NamedTuple):
-    name: str
-    old_seconds: float | None
-    new_seconds: float | None
-    old_cpu_seconds: float | None = None
-    new_cpu_seconds: float | None = None
-    significant: bool = False
-    precision: str = model.MEASURED
-
-    @property
-    def delta_seconds(self) -> float:
-        return round((self.new_seconds or 0) - (self.old_seconds or 0), 3)
 
 
 class Comparison(NamedTuple):
@@ -39,11 +26,12 @@ class Comparison(NamedTuple):
     not_compared: list[Change]
     retried: frozenset[str]
     """Suites whose time changed along with their retries or hangs."""
-    parts: dict[str, float]
+    shares: dict[str, float]
     """Seconds of wall time. They add up to the total."""
     overlap: float
     """How many suites ran at once, on average. A suite's seconds, divided by it, are wall time."""
     noise_rule: str
+    compile: builds.CompileComparison | None = None
 
     def plain_changes(self) -> list[Change]:
         return [change for change in self.suites if change.name not in self.retried]
@@ -59,7 +47,9 @@ def is_like(run: Run, other: Run) -> bool:
     return run.header.name == other.header.name and all(getattr(run.facts, f) == getattr(other.facts, f) for f in same)
 
 
-def compare(old: Run, new: Run, earlier: Sequence[Run] = ()) -> Comparison:
+def compare(old: Run, new: Run, earlier: Sequence[Run] = (),
+            files: Sequence[Sequence[CompiledFile]] = ((), ())) -> Comparison:
+    """`earlier` are like runs, for the noise. `files` has the compiled files of the old run and of the new."""
     suites, newly_failing, not_compared, retried = [], [], [], set()
     for name, before in old.suites.items():
         if (after := new.suites.get(name)) is None:
@@ -78,10 +68,12 @@ def compare(old: Run, new: Run, earlier: Sequence[Run] = ()) -> Comparison:
     missing = [_suite_change(name, suite, None) for name, suite in old.suites.items() if name not in new.suites]
     steps = _step_changes(old, new, earlier)
     overlap = (_overlap(old) + _overlap(new)) / 2
-    comparison = Comparison(old, new, _total_change(old, new, earlier), _largest_first(steps), _largest_first(suites),
-                            _largest_first(added), _largest_first(missing), _largest_first(newly_failing),
-                            _largest_first(not_compared), frozenset(retried), {}, overlap, noise.describe(len(earlier)))
-    return comparison._replace(parts=_parts(comparison))
+    comparison = Comparison(
+        old, new, total=_total_change(old, new, earlier), steps=largest_first(steps), suites=largest_first(suites),
+        added=largest_first(added), missing=largest_first(missing), newly_failing=largest_first(newly_failing),
+        not_compared=largest_first(not_compared), retried=frozenset(retried), shares={}, overlap=overlap,
+        noise_rule=noise.describe(len(earlier)), compile=builds.compare(old, new, files))
+    return comparison._replace(shares=_parts(comparison))
 
 
 def _is_whole(suite: Suite) -> bool:
@@ -122,10 +114,6 @@ def _total_change(old: Run, new: Run, earlier: Sequence[Run]) -> Change | None:
     return Change('total', before, after, _cpu(old.steps), _cpu(new.steps), abs(after - before) > threshold)
 
 
-def _largest_first(changes: Iterable[Change]) -> list[Change]:
-    return sorted(changes, key=lambda change: (-abs(change.delta_seconds), change.name))
-
-
 def _overlap(run: Run) -> float:
     span = run.suites_span()
     return max(1.0, sum(part.wall_seconds or 0 for part in run.parts_run()) / span) if span else 1.0
@@ -138,6 +126,8 @@ def _parts(comparison: Comparison) -> dict[str, float]:
     for step in comparison.steps:
         if step.name == 'test' and comparison.old.suites and comparison.new.suites:
             parts.update(_test_step_parts(comparison, step.delta_seconds))
+        elif step.name == 'build' and comparison.compile:
+            parts.update(comparison.compile.parts(step.delta_seconds))
         else:
             parts[f'{step.name} step'] = step.delta_seconds
     parts[BETWEEN] = comparison.total.delta_seconds - sum(parts.values())

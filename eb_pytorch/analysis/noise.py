@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import median
 
 # In PyTorch's CI, suites over a minute move by 3% from day to day, and by 9% at the 90th percentile.
 SHARE, SECONDS = 0.15, 5.0
@@ -29,9 +30,3 @@ def describe(earlier_runs: int) -> str:
                 f'over {SECONDS:.0f} s, and over what the precision leaves open.')
     return (f'A change is significant if it is over {SHARE:.0%}, over {SECONDS:.0f} s, and over what the precision '
             f'leaves open ({RUN_SHARE:.0%} and {RUN_SECONDS:.0f} s for the whole run).')
-
-
-def median(values: Sequence[float]) -> float:
-    """Importing `statistics` would take a tenth of the time that `compare` has."""
-    ordered = sorted(values)
-    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2

@@ -5,15 +5,15 @@ import os
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from eb_pytorch import settings
 from eb_pytorch.cli import common
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import budget, host, limits
-from eb_pytorch.planning import advise, estimate, forecast, schedule
-from eb_pytorch.records import model
+from eb_pytorch.planning import advise, estimate, forecast, jobs, schedule
+from eb_pytorch.records import attachments, model
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
 from eb_pytorch.report import of_plans
@@ -24,8 +24,12 @@ WATCH_SECONDS = 5
 
 def _estimator(runs: Sequence[Run], cpu_model: str | None) -> estimate.Estimator:
     """The machine is the one that the run was on: this command may be on a login node."""
+    return _amended_by_the_site(estimate.from_runs(runs, cpu_model))
+
+
+def _amended_by_the_site(known: Mapping[str, estimate.Estimate]) -> estimate.Estimator:
     site = estimate.load_site_estimator(settings.load(os.environ).estimator)
-    return estimate.Estimator(runs, cpu_model, site, common.warn)
+    return estimate.Estimator(known, site, common.warn)
 
 
 def _with_history(store: Store, run: Run) -> list[Run]:
@@ -39,21 +43,20 @@ def plan(arguments: Namespace) -> None:
     had, overhead = model.Facts(), 0.0
     if arguments.times:
         times = ci_times.read(Path(arguments.times))
-        choices, estimator = list(map(schedule.assumed_choice, times)), _estimator([], None)
-        estimator.known = {suite: estimate.rough(suite)._replace(seconds=seconds, source=estimate.GIVEN)
-                           for suite, seconds in times.items()}
+        selected, estimator = list(map(jobs.assumed_selection, times)), _amended_by_the_site(estimate.from_times(times))
     else:
         store = common.open_store()
         run = common.find_run(store, arguments.run)
-        had, choices, overhead = run.facts, forecast.choices_of(run), forecast.overhead_of(run)
-        if not choices:
+        had, selected, overhead = run.facts, forecast.selection_of(run), forecast.overhead_of(run)
+        if not selected:
             raise UserError(f'Run {run.header.id} has no suites. Name another run, or give --times.')
         estimator = _estimator(_with_history(store, run), had.cpu_model)
     cpus, memory = arguments.cpus or had.usable_cpus, arguments.memory or (None if arguments.cpus else had.memory_bytes)
     if not cpus:
-        here = budget.decide(limits.probe(os.environ), settings.load(os.environ), budget.DEFAULT_MAX_PARALLEL)
+        here = budget.decide(limits.probe(os.environ), settings.load(os.environ),
+                             budget.Parallelism(budget.DEFAULT_MAX_PARALLEL))
         cpus, memory = here.cpus.amount, memory or here.memory.amount
-    result = schedule.plan(choices, estimator, forecast.capacity_for(cpus, memory), overhead)
+    result = schedule.plan(selected, estimator, forecast.capacity_for(cpus, memory), overhead)
     common.show(arguments, lambda: of_plans.plan_data(result), lambda: of_plans.plan_document(result))
 
 
@@ -80,6 +83,7 @@ def give_advice(arguments: Namespace) -> None:
     store = common.open_store()
     runs = _with_history(store, common.find_run(store, arguments.run)) if arguments.run or store.summaries() else []
     name, cpu_model = (runs[0].header.name, runs[0].facts.cpu_model) if runs else (None, host.cpu_model())
-    advice = advise.advise([run for run in runs if run.header.name == name], _estimator(runs, cpu_model), cpu_model,
-                           arguments.cpus, arguments.memory)
+    own = [run for run in runs if run.header.name == name]
+    files = [file for run in own if not run.was_cached for file in attachments.compiled_files(run)]
+    advice = advise.advise(own, files, _estimator(runs, cpu_model), cpu_model, arguments.cpus, arguments.memory)
     common.show(arguments, lambda: of_plans.advice_data(advice), lambda: of_plans.advice_document(advice, name))

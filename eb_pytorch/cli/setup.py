@@ -9,9 +9,11 @@ from pathlib import Path
 
 from eb_pytorch import paths, settings, units
 from eb_pytorch.cli import common, main
-from eb_pytorch.compiling import options
+from eb_pytorch.compiling import ninja, options
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import budget, limits
+from eb_pytorch.planning import decisions
+from eb_pytorch.records import model
 from eb_pytorch.report.document import Document
 
 
@@ -24,15 +26,18 @@ def show_budget(arguments: Namespace) -> None:
     found = limits.probe(os.environ, Path(arguments.root) if arguments.root else None)
     wanted, most = (settings.parse_named(name, os.environ[name], units.parse_count) if os.environ.get(name) else None
                     for name in ('EASYBUILD_PARALLEL', 'EASYBUILD_MAX_PARALLEL'))
-    parallel = min(wanted or found.visible_cpus, arguments.max_parallel or most or budget.DEFAULT_MAX_PARALLEL)
-    given = (options.max_jobs_from(options.by_name(map(options.quoted, chosen.custom_opts)), 'custom_opts')
-             or options.max_jobs_from(os.environ, 'the environment'))
-    result = budget.decide(found, chosen, parallel, arguments.cuda, given_max_jobs=given)
-    our_order = chosen.runner == 'parallel' or (chosen.runner == 'auto' and not arguments.cuda)
+    most = arguments.max_parallel or most or budget.DEFAULT_MAX_PARALLEL
+    written = options.by_name(map(options.quoted, chosen.custom_opts))
+    _, result, mode, _ = decisions.decide(decisions.Situation(
+        chosen, found, budget.Parallelism(min(wanted or found.visible_cpus, most), wanted, most), os.environ,
+        max_jobs_in_custom_opts=written.get('MAX_JOBS', ''), is_gpu_build=arguments.cuda,
+        compiles_one_by_one=ninja.is_the_generator({**os.environ, **written}, found=True)))
+    our_order = mode == model.PARALLEL
     for warning in (*result.ignored, *settings.misspellings(os.environ)):
         common.warn(warning)
     common.show(arguments, lambda: {
         'cpus': result.cpus.amount, 'memory_bytes': result.memory.amount, 'max_jobs': result.max_jobs.amount,
+        'bound_max_jobs': result.bound.amount,
         'suite_max_jobs': result.suite_max_jobs(our_order), 'reasons': [*result.reasons(our_order), *result.ignored],
     }, lambda: Document('', result.reasons(our_order)))
 

@@ -16,7 +16,7 @@ FLAGS = ('USE_MKLDNN', 'USE_MKLDNN_ACL')
 NEWEST_KNOWN = '25.04'
 
 
-class Fit(NamedTuple):
+class AclVersions(NamedTuple):
     oldest: str
     newest: str | None
     preferred: str
@@ -31,11 +31,11 @@ class Fit(NamedTuple):
 
 # oneDNN's own version check never fires, so a wrong version would fail deep in the compile.
 FITS = {
-    (2, 1): Fit('22.08', None, '23.05.1', needs_source_layout=True),
-    (2, 3): Fit('23.02.1', '23.08', '23.08', needs_source_layout=True),
-    (2, 6): Fit('24.04', None, '24.04'),
-    (2, 7): Fit('24.11.1', None, '25.02'),
-    (2, 9): Fit('24.11.1', None, '25.02'),
+    (2, 1): AclVersions('22.08', None, '23.05.1', needs_source_layout=True),
+    (2, 3): AclVersions('23.02.1', '23.08', '23.08', needs_source_layout=True),
+    (2, 6): AclVersions('24.04', None, '24.04'),
+    (2, 7): AclVersions('24.11.1', None, '25.02'),
+    (2, 9): AclVersions('24.11.1', None, '25.02'),
 }
 
 
@@ -44,7 +44,7 @@ def _key(version: str) -> tuple[int, ...]:
     return tuple(map(int, match[1].split('.'))) if match else ()
 
 
-def fit_for(pytorch: str) -> Fit | None:
+def fit_for(pytorch: str) -> AclVersions | None:
     return next((fit for release, fit in FITS.items() if release == _key(pytorch)[:2]), None)
 
 

@@ -20,6 +20,18 @@ setup(name="torch", version=os.environ["PYTORCH_BUILD_VERSION"], packages=[],
 """
 
 
+def pack(folder: Path, version: str, files: Mapping[str, str], tree: Path | None = None) -> None:
+    """Write a release archive of PyTorch: `tree`, and `files` on top of it."""
+    top = f'pytorch-v{version}'
+    with tarfile.open(folder / f'{top}.tar.gz', 'w:gz', compresslevel=1) as archive:
+        if tree:
+            archive.add(tree, top)
+        for name, text in files.items():
+            entry = tarfile.TarInfo(f'{top}/{name}')
+            entry.size, entry.mtime = len(text.encode()), int(time.time())
+            archive.addfile(entry, io.BytesIO(text.encode()))
+
+
 class Sandbox:
     def __init__(self, folder: Path, prebuilt: Prebuilt) -> None:
         self.folder = folder
@@ -43,18 +55,11 @@ class Sandbox:
 
     def add_source(self, version: str, python: str, extra_files: Mapping[str, str]) -> None:
         """Pack the test tree as the release archive, with the files that the stock easyblock edits and runs."""
-        top = f'pytorch-v{version}'
-        files = {
+        pack(self.folder / 'sources', version, tree=self.prebuilt.tree, files={
             'setup.py': SETUP_PY.format(python=python),
             'torch/testing/_internal/common_utils.py': '# default=_get_test_report_path() if IS_CI else None\n',
             **extra_files,
-        }
-        with tarfile.open(self.folder / 'sources' / f'{top}.tar.gz', 'w:gz', compresslevel=1) as archive:
-            archive.add(self.prebuilt.tree, top)
-            for name, text in files.items():
-                entry = tarfile.TarInfo(f'{top}/{name}')
-                entry.size, entry.mtime = len(text.encode()), int(time.time())
-                archive.addfile(entry, io.BytesIO(text.encode()))
+        })
 
     def environment(self, workdir: Path) -> dict[str, str]:
         """All that `eb` gets: nothing of the user's EasyBuild, modules or settings. It writes under `workdir`."""

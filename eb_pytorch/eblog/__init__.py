@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eb_pytorch.eblog import builds, stream
-from eb_pytorch.eblog.builds import Found
+from eb_pytorch.eblog.builds import ImportedRun
 from eb_pytorch.errors import Say, UserError
 from eb_pytorch.records import record, store
 
-__all__ = ['Found', 'read']
+__all__ = ['ImportedRun', 'read']
 
 
-def read(path: Path, warn: Say) -> Iterator[Found]:
+def read(path: Path, warn: Say) -> Iterator[ImportedRun]:
     """Every run in a log, a record file or an install folder, oldest first."""
     try:
         for file in _files_in(path) if path.is_dir() else [path]:
@@ -25,14 +25,14 @@ def _files_in(folder: Path) -> list[Path]:
     """A record knows more than the log beside it, which then stands for that record."""
     for place in (folder / 'easybuild', folder):
         logs = [log for log in sorted(place.glob('easybuild-PyTorch-*.log*')) if log.is_file()]
-        if files := logs or sorted(place.glob(f'eb-pytorch-*{store.SUFFIX}')):
+        if files := logs or sorted(place.glob(f'{store.COPY_PREFIX}*{store.SUFFIX}')):
             return files
     raise UserError(f'{folder} has no easybuild/easybuild-PyTorch-*.log. Give an install folder of PyTorch, or a log.')
 
 
-def _read_file(path: Path, warn: Say, follow: bool) -> Iterator[Found]:
+def _read_file(path: Path, warn: Say, follow: bool) -> Iterator[ImportedRun]:
     if _is_record(path):
-        yield Found(store.read(path))
+        yield ImportedRun(store.read(path))
         return
     try:
         for found in builds.read(stream.chunks(path, lambda text: warn(f'{path} {text}')), str(path.resolve())):
@@ -48,11 +48,11 @@ def _is_record(path: Path) -> bool:
         return path.suffix == store.SUFFIX or record.MAGIC in file.read(30)
 
 
-def _best_evidence(found: Found, path: Path, warn: Say, follow: bool) -> Found:
-    beside = path.parent / f'eb-pytorch-{found.recorded_as}{store.SUFFIX}'
+def _best_evidence(found: ImportedRun, path: Path, warn: Say, follow: bool) -> ImportedRun:
+    beside = path.parent / f'{store.COPY_PREFIX}{found.recorded_as}{store.SUFFIX}'
     try:
         if found.recorded_as and beside.is_file():
-            found = Found(store.read(beside))
+            found = ImportedRun(store.read(beside))
         elif follow and not found.run.suites and found.log_file and Path(found.log_file).is_file():
             # Slurm's output has the steps only, and names the log that has the suites.
             found = list(_read_file(Path(found.log_file), warn, follow=False))[-1]

@@ -31,14 +31,14 @@ _ANY_STAMP = re.compile(rb'== (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+) ')
 _MOST_STEPS = 1000
 
 
-class Found(NamedTuple):
+class ImportedRun(NamedTuple):
     run: Run
     recorded_as: str | None = None
     """The id of the record, if the plugin made this build."""
     log_file: str | None = None
 
 
-def read(chunks: Iterable[bytes], source: str) -> Iterator[Found]:
+def read(chunks: Iterable[bytes], source: str) -> Iterator[ImportedRun]:
     build, count, saw_easybuild = _Build(), 0, False
 
     def in_listing() -> bool:
@@ -94,7 +94,7 @@ class _Build:
         # An extension, and a sanity check of one, greets the log as a build does.
         in_mid_build = text.startswith('This is') and self.status is None and bool(self.steps) \
             and self.steps[-1].name in ('extensions', 'sanitycheck', 'module')
-        return begins_a_build and bool(self.steps or self.output.passes) and not in_mid_build
+        return begins_a_build and bool(self.steps or self.output.launches) and not in_mid_build
 
     def note_last_stamp(self, chunk: bytes) -> None:
         """Of a log that is cut off, this is how far the build got."""
@@ -165,21 +165,21 @@ class _Build:
             self.steps[-1] = step._replace(status=model.SUCCESS, error_seconds=error,
                                            wall_seconds=round(max(0.0, end - (step.start or 0)), 3))
 
-    def result(self, source: str) -> Iterator[Found]:
+    def result(self, source: str) -> Iterator[ImportedRun]:
         output = self.output
         reached_tests = (self.name or '').startswith('PyTorch-') and any(step.name == 'test' for step in self.steps)
-        if not (output.passes or output.ends_without_start or reached_tests):
+        if not (output.launches or output.ends_without_start or reached_tests):
             return
         if self.steps and self.steps[-1].name != 'test':
             output.close(None)
-        origin = self.started or (output.passes[0].start if output.passes else None)
-        suites = model.gather_suites((one.part(origin or 0) for one in output.passes),
-                                     {one.suite: None for one in output.passes if output.is_done(one.suite)}, False)
+        origin = self.started or (output.launches[0].start if output.launches else None)
+        suites = model.gather_suites((one.part(origin or 0) for one in output.launches),
+                                     {one.suite: None for one in output.launches if output.is_done(one.suite)}, False)
         end, steps = self._ending(origin, suites.values())
         header = Header(self._id(), self.name or 'run_test', origin, self.host, imported_from=source)
         facts = Facts(**self.facts, runner=None if self.recorded_as or not suites else 'stock',
                       gpu_build='CUDA' in self.name if self.name else None)
-        yield Found(Run(header, end, facts, steps, suites, selected=output.stock_alone or None),
+        yield ImportedRun(Run(header, end, facts, steps, suites, selected=output.stock_alone or None),
                     self.recorded_as, self.log_file)
 
     def _ending(self, origin: float | None, suites: Iterable[model.Suite]) -> tuple[End, list[Step]]:
@@ -202,6 +202,6 @@ class _Build:
         """From what the log says, so that no way of saving or packing it, and no time zone, makes a second run."""
         told = (self.name, self.first_stamp, self.status,
                 [(step.name, step.wall_seconds) for step in self.steps], self.output.ends_without_start,
-                [(one.suite, one.shard, one.stamp, one.ended, one.minutes) for one in self.output.passes])
-        stamp = self.first_stamp or (self.output.passes[0].stamp if self.output.passes else None)
+                [(one.suite, one.shard, one.stamp, one.ended, one.minutes) for one in self.output.launches])
+        stamp = self.first_stamp or (self.output.launches[0].stamp if self.output.launches else None)
         return store.new_id(parse_time(stamp) if stamp else None, hashlib.sha256(repr(told).encode()).hexdigest()[:8])

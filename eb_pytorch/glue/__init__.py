@@ -1,1 +1,1 @@
-"""Where the plugin meets EasyBuild. Nothing below this package imports EasyBuild."""
+"""Where the plugin meets EasyBuild. No package in a lower layer imports it."""

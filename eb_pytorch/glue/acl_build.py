@@ -17,34 +17,33 @@ from easybuild.tools import environment, systemtools
 from eb_pytorch import paths
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.glue.console import Voice
+from eb_pytorch.glue import given
+from eb_pytorch.glue.console import Console
 
 ROOT_VARIABLE, MODULE_VARIABLE = 'ACL_ROOT_DIR', 'EBROOTARMCOMPUTELIBRARY'
 
 
 def given_options(easyconfig: Any) -> dict[str, str]:
     """What the build would see of the user's own switches."""
-    before_the_command = options.as_list(easyconfig.get_ref('prebuildopts'))
-    written = options.by_name([*before_the_command, *easyconfig.get_ref('custom_opts')])
-    return {name: value for name, value in {**os.environ, **written}.items() if name in (*acl.FLAGS, ROOT_VARIABLE)}
+    return {name: value for name, value in given.texts(easyconfig).items() if name in (*acl.FLAGS, ROOT_VARIABLE)}
 
 
 class AclBuild:
-    """Making one checks all that can be known before the dependencies are loaded."""
+    """Whether one build gets ACL, and its flags. Making one refuses what is known to fail before modules are loaded."""
 
     def __init__(self, block: Any, setting: str) -> None:
         self._block = block
-        self._given = given = given_options(block.cfg)
+        self._given = switches = given_options(block.cfg)
         dependency = next((dep for dep in block.cfg.dependencies()
                            if acl.NAME in (dep['name'], str(dep['full_mod_name']).split('/')[0])), None)
         architecture = systemtools.get_cpu_architecture()
-        obstacle = acl.obstacle(setting, architecture, given)
-        insisted = setting == 'on' or ('USE_MKLDNN_ACL' in given and not options.is_off(given['USE_MKLDNN_ACL']))
+        obstacle = acl.obstacle(setting, architecture, switches)
+        insisted = setting == 'on' or ('USE_MKLDNN_ACL' in switches and not options.is_off(switches['USE_MKLDNN_ACL']))
         self.wanted = not obstacle and bool(dependency or insisted)
         self.version: str | None = dependency and dependency['version']
         self._switched_off = setting == 'off'
         self._warning = self._note = None
-        if self.wanted and not dependency and ROOT_VARIABLE not in given:
+        if self.wanted and not dependency and ROOT_VARIABLE not in switches:
             raise UserError(f'ACL is asked for, but {acl.NAME} is not a dependency, or is filtered out. Pass '
                             '--hooks=$(eb-pytorch path hooks) to have it added, or set ACL_ROOT_DIR to your own ACL.')
         if self.wanted and self.version:
@@ -53,24 +52,24 @@ class AclBuild:
             text = f'PyTorch is built without {acl.NAME}: {obstacle}'
             self._warning, self._note = (text, None) if architecture != acl.AARCH64 else (None, text)
 
-    def tell(self, voice: Voice) -> None:
+    def tell(self, console: Console) -> None:
         if self._warning:
-            voice.warn(self._warning)
+            console.warn(self._warning)
         if self._note:
-            voice.say(self._note)
+            console.say(self._note)
 
     @property
     def fact(self) -> str:
         return (self.version or 'on') if self.wanted else 'off'
 
     @contextmanager
-    def configuring(self, voice: Voice) -> Iterator[None]:
+    def configuring(self, console: Console) -> Iterator[None]:
         """The stock easyblock sets the flags on any architecture, or never (5.2). So it does not get to see ACL."""
         cfg, module_root = self._block.cfg, os.environ.pop(MODULE_VARIABLE, None)
         try:
             if self.wanted:
                 if not self._block.dry_run:
-                    self._set_root(module_root, voice)
+                    self._set_root(module_root, console)
                 others = [word for word in options.words(cfg.get_ref('custom_opts'))
                           if not word.startswith(f'{ROOT_VARIABLE}=')]
                 cfg['custom_opts'] = options.merge(others, [f'{flag}=ON' for flag in acl.FLAGS])
@@ -83,7 +82,7 @@ class AclBuild:
             if module_root:
                 os.environ[MODULE_VARIABLE] = module_root
 
-    def _set_root(self, module_root: str | None, voice: Voice) -> None:
+    def _set_root(self, module_root: str | None, console: Console) -> None:
         block = self._block
         written = options.by_name(block.cfg['custom_opts']).get(ROOT_VARIABLE)
         chosen = (os.path.expandvars(''.join(shlex.split(written))) if written
@@ -95,8 +94,8 @@ class AclBuild:
         if built_as and built_as != self.version:
             self.version = built_as
             if warning := acl.check_version(block.version, built_as):
-                voice.warn(warning)
-        voice.say(f'building with {acl.NAME} {self.version or "of an unknown version"} from {root}')
+                console.warn(warning)
+        console.say(f'building with {acl.NAME} {self.version or "of an unknown version"} from {root}')
         if acl.needs_source_layout(block.version):
             layout = Path(tempfile.mkdtemp(prefix='acl-', dir=block.builddir), 'source')
             acl.link_source_layout(root, layout)
@@ -116,7 +115,7 @@ def _version_in(library: Path) -> str | None:
     return None
 
 
-def judge_proof(output: str, which: str, voice: Voice) -> str:
+def judge_proof(output: str, which: str, console: Console) -> str:
     """What the proof showed, for the record. Raises if ACL is not in the torch."""
     lines = re.findall(r'(?m)^ACL-PROOF: (\{.*\})$', output)
     if not lines:
@@ -127,11 +126,11 @@ def judge_proof(output: str, which: str, voice: Voice) -> str:
         raise UserError(f'ACL was asked for, but it is not compiled into {which}{detail}. Search the log of the build '
                         'for "ACL" to see why CMake left it out, or set EB_PYTORCH_ACL=off.')
     if proof['implementation'] is None and not proof['error']:
-        voice.say(f'ACL is compiled into {which}')
+        console.say(f'ACL is compiled into {which}')
         return 'compiled in'
     if 'acl' in (proof['implementation'] or ''):
-        voice.say(f'ACL is compiled into {which}, and oneDNN hands it a linear layer')
+        console.say(f'ACL is compiled into {which}, and oneDNN hands it a linear layer')
         return 'compiled in and used'
     went = f'oneDNN gave a linear layer to {proof["implementation"]}' if proof['implementation'] else proof['error']
-    voice.warn(f'ACL is compiled into {which}, but was not seen at work, which can depend on the CPU: {went}')
+    console.warn(f'ACL is compiled into {which}, but was not seen at work, which can depend on the CPU: {went}')
     return 'compiled in, not seen in use'

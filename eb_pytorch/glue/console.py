@@ -25,8 +25,8 @@ def as_easybuild_errors() -> Iterator[None]:
         raise EasyBuildError('%s', str(error)) from None
 
 
-class Voice:
-    """A terminal that has gone away is no reason to fail."""
+class Console:
+    """Prints as eb does, and logs it too. A terminal that has gone away is no reason to fail."""
 
     def __init__(self, log: Any = None) -> None:
         self._log = log

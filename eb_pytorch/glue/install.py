@@ -3,42 +3,44 @@ from __future__ import annotations
 
 import math
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from easybuild.framework.easyblock import StopException
-from easybuild.tools import environment, systemtools
+from easybuild.tools import environment
 from easybuild.tools.config import build_option, log_path
 from easybuild.tools.run import run_shell_cmd
 
 from eb_pytorch import units
 from eb_pytorch.compiling import options
 from eb_pytorch.errors import Guard
-from eb_pytorch.glue import acl_build, describe, stock, test_command
-from eb_pytorch.glue.console import Voice, as_easybuild_errors
+from eb_pytorch.glue import acl_build, build_step, ccache, describe, test_step
+from eb_pytorch.glue.build_step import BuildStep
+from eb_pytorch.glue.console import Console, as_easybuild_errors
 from eb_pytorch.glue.test_step import TestStep
-from eb_pytorch.machine import budget, host, limits
+from eb_pytorch.glue.witness import Witness
+from eb_pytorch.machine import budget, host
 from eb_pytorch.machine.deadline import Deadline
-from eb_pytorch.planning import estimate
-from eb_pytorch.recording.recorder import Recorder
-from eb_pytorch.records import model
-from eb_pytorch.records.model import Facts
-from eb_pytorch.records.store import Store
-from eb_pytorch.runner.context import PARALLEL, STOCK, STOCK_ORDER, Context, compile_variables
+from eb_pytorch.planning import decisions, estimate
+from eb_pytorch.recording.recorder import Recorder, status_after
+from eb_pytorch.records import model, store
+from eb_pytorch.records.model import Facts, Run
+from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.kept import KeptPasses
-from eb_pytorch.torchtests import exclusions
 
 
-class Bystander:
-    """Adds nothing."""
+class NoPlugin:
+    """Adds nothing. It stands in before the first step, and where PyTorch is an extension of other software."""
 
     def _nothing(self, *_: object) -> AbstractContextManager[None]:
         return nullcontext()
 
-    whole_run = step = configuring = testing = test_command = sanity_checking = _nothing
+    configuring = building = testing = sanity_checking = _nothing
+
+    def run_test_command(self, run: test_step.RunCommand) -> Any:
+        return run()
 
     def raise_what_cannot_be_ignored(self) -> None:
         pass
@@ -48,41 +50,47 @@ class Bystander:
 
 
 class Install:
+    """Made in the first step, and not with the easyblock: with --job, that is also made on the submit host."""
+
     def __init__(self, block: Any) -> None:
         self._block = block
-        self._voice = Voice(block.log)
-        self._guard = Guard(self._voice.warn)
+        self._console = Console(block.log)
+        self._guard = Guard(self._console.warn, block.log.warning)
         self._recorder = Recorder(self._guard)
-        self._user_environment = dict(os.environ)
-        self._begun = self._configured = False
-        self._kept: KeptPasses | None = None
-        self._test_step: TestStep | None = None
+        self._environment_at_start = dict(os.environ)
+        self._decisions, self._acl = self._decide(compiles_one_by_one=True)
+        self._deadline = Deadline(self._decisions.settings.time_limit, os.environ, self._console.warn)
         self._estimates: estimate.Estimates = estimate.rough
+        self._is_configured = False
+        self._witness: Witness | None = None
+        self._kept: KeptPasses | None = None
+        self._build_step: BuildStep | None = None
+        self._test_step: TestStep | None = None
 
     @contextmanager
     def whole_run(self) -> Iterator[None]:
-        """No hook fires on SIGTERM, which arrives here as SystemExit."""
-        status, reason = model.INTERRUPTED, 'eb was stopped by a signal'
+        """Opens the record, and closes it however the run ends. No hook of eb fires on SIGTERM."""
+        self._begin()
+        status, reason = model.SUCCESS, f'stopped after {stop}' if (stop := self._block.cfg['stop']) else None
         try:
             yield
-            status, reason = model.SUCCESS, f'stopped after {stop}' if (stop := self._block.cfg['stop']) else ''
-        except Exception as error:
-            status, reason = getattr(error, 'run_status', model.FAILED), str(getattr(error, 'msg', error))
+        except BaseException as error:
+            status = status_after(error)
+            by_a_signal = isinstance(error, (SystemExit, KeyboardInterrupt))
+            reason = 'eb was stopped by a signal' if by_a_signal else str(getattr(error, 'msg', error))
             raise
         finally:
-            self._recorder.end(status, reason or None)
-        with self._guard('remove the reports that it kept for resuming'):
-            if self._kept and self._test_step:
+            if self._build_step:
+                self._build_step.close()
+            self._recorder.end(status, reason)
+        with self._guard('remove the reports that it kept for resuming', 'They stay in the store'):
+            if self._kept:
                 self._kept.clear()
         if not self._block.cfg['stop']:
             self._recorder.copy_to(Path(self._block.installdir, log_path(ec=self._block.cfg)))
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
-        # Not in __init__: with --job that also runs on the submit host, and cfg.parallel is not set yet.
-        if not self._begun:
-            self._begun = True
-            self._begin()
         stop = None
         with self._recorder.step(name), as_easybuild_errors():
             try:
@@ -95,38 +103,49 @@ class Install:
     @contextmanager
     def configuring(self) -> Iterator[None]:
         block = self._block
-        if not self._configured:
-            self._configured = True
-            self._decide()  # again: a site's hooks may have changed the options since the start
-            self._announce()
-            with self._guard('describe the build'):
-                self._recorder.add(describe.facts(block, self._budget, self._acl.fact))
-                if self._recorder.id:
-                    self._kept = KeptPasses(self._settings.store, describe.name(block),
-                                            describe.fingerprint(block, self._acl.fact))
-        self._check_excluded_tests()
+        test_step.check_excluded_tests(block)
+        if not self._is_configured:  # eb repeats the step for each value of an option that is a list
+            self._is_configured = True
+            self._settle_the_build()
         block.cfg['custom_opts'] = options.merge(block.cfg.get_ref('custom_opts'),
-                                                 [f'MAX_JOBS={self._budget.max_jobs.amount}'])
-        with self._acl.configuring(self._voice):
+                                                 [f'MAX_JOBS={self._decisions.budget.max_jobs.amount}'])
+        with self._acl.configuring(self._console):
             yield
         self._recorder.add(Facts(acl=self._acl.fact))
+        if self._build_step:
+            self._build_step.join_the_commands()
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._build_step:
+                stack.enter_context(self._build_step.building())
+            with self._witnessing():
+                if self._witness:
+                    self._witness.look_at_the_source()
+                    stack.enter_context(self._witness.noting_the_build())
+            yield
 
     @contextmanager
     def testing(self) -> Iterator[None]:
         if self._block.dry_run:
             yield
             return
-        # The modules are loaded by now, and what they set counts as the user's.
-        context = Context(self._runner_mode()[0], self._settings, self._budget, self._deadline, self._estimates,
-                          self._kept, self._recorder, dict(os.environ), self._voice.say, self._voice.warn)
-        self._test_step = TestStep(self._block, context, self._acl, self._voice)
+        with self._witnessing():
+            if self._witness:
+                self._witness.look_at_the_tests()
+        context = Context(self._decisions, self._deadline, self._estimates, self._open_kept_passes, self._recorder,
+                          environment=dict(os.environ), say=self._console.say, warn=self._console.warn,
+                          guard=self._guard)
+        self._test_step = TestStep(self._block, context, self._acl, self._console)
         with self._test_step.verdict():
             yield
 
-    @contextmanager
-    def test_command(self) -> Iterator[None]:
-        with self._test_step.command() if self._test_step else nullcontext():
-            yield
+    def run_test_command(self, run: test_step.RunCommand) -> Any:
+        def run_and_note() -> Any:
+            with self._witness.noting_the_tests() if self._witness else nullcontext():
+                return run()
+        return self._test_step.run_command(run_and_note) if self._test_step else run()
 
     def raise_what_cannot_be_ignored(self) -> None:
         """--ignore-test-failure swallows every error of the test step, also those that are no test failure."""
@@ -142,93 +161,98 @@ class Install:
                 if not build_option('sanity_check_only'):  # which leaves the real module loaded
                     stack.enter_context(self._block.fake_module_environment())
                 output = run_shell_cmd(self._acl.proof_command(with_operation=True), fail_on_error=False).output
-            self._recorder.add(Facts(acl_proof=acl_build.judge_proof(output, 'the installed torch', self._voice)))
+            self._recorder.add(Facts(acl_proof=acl_build.judge_proof(output, 'the installed torch', self._console)))
 
     def limit_compiles(self) -> None:
-        for name, value in compile_variables(self._budget.max_jobs.amount, self._user_environment).items():
+        """For the sanity check and the test cases, which build extensions."""
+        variables = budget.compile_variables(self._decisions.budget.bound.amount, self._environment_at_start)
+        for name, value in variables.items():
             environment.setvar(name, value)
             self._block.initial_environ[name] = value  # loading a module starts again from this
 
-    def _begin(self) -> None:
-        block = self._block
+    def _decide(self, compiles_one_by_one: bool) -> tuple[decisions.Decisions, acl_build.AclBuild]:
         with as_easybuild_errors():
-            self._decide()
-        self._deadline = Deadline(self._settings.time_limit, os.environ)
+            decided = decisions.decide(describe.situation(self._block, self._environment_at_start, compiles_one_by_one))
+            return decided, acl_build.AclBuild(self._block, decided.settings.acl)
+
+    def _begin(self) -> None:
+        block, settings = self._block, self._decisions.settings
         builds_nothing = (block.dry_run or block.cfg['stop'] == 'fetch' or block.cfg['module_only']
                           or build_option('module_only') or build_option('sanity_check_only'))
         if builds_nothing:
             return
-        self._recorder.begin(self._settings.store, describe.name(block))
+        if settings.insists_on_ccache:
+            with as_easybuild_errors():
+                ccache.require(block)
+        self._recorder.begin(settings.store, describe.name(block))
         if self._recorder.id:
-            self._voice.say(f'eb-pytorch records this run as {self._recorder.id} in {self._settings.store}')
+            self._console.say(f'eb-pytorch records this run as {self._recorder.id} in {settings.store}')
         with self._guard('describe the build'):
             left = self._deadline.seconds_left()
-            self._recorder.add(describe.facts(block, self._budget, self._acl.fact)._replace(
+            self._recorder.add(describe.facts(block, self._decisions.budget, self._acl.fact)._replace(
                 deadline=None if math.isinf(left) else max(0.0, self._recorder.now() + left)))
-        self._learn_from_earlier_runs()
+        with self._guard('estimate from the earlier runs', 'Rough estimates are used'):
+            self._learn_from(self._earlier_runs(store.has_suites))
 
-    def _decide(self) -> None:
+    def _earlier_runs(self, wanted: store.Filter) -> list[Run]:
+        with self._guard('read the earlier runs', 'Rough estimates are used'):
+            if self._recorder.id:
+                earlier = store.Store(self._decisions.settings.store, self._block.log.warning)
+                return earlier.recent(describe.name(self._block), estimate.RUNS_TO_READ, wanted)
+        return []
+
+    def _learn_from(self, runs: list[Run]) -> None:
+        site = estimate.load_site_estimator(self._decisions.settings.estimator)
+        self._estimates = estimate.Estimator(estimate.from_runs(runs, host.cpu_model()), site, self._console.warn)
+        name = describe.name(self._block)
+        last = next((run for run in runs if run.header.name == name and run.end.status == model.SUCCESS), None)
+        if last and (took := last.end.wall_seconds or 0) > (left := self._deadline.seconds_left()):
+            self._console.warn(f'The last install of this took {units.duration(took)}, and '
+                               f'{units.duration(max(0, left))} is left of {self._deadline.origin}. '
+                               "'eb-pytorch advise' tells what to ask for.")
+
+    def _settle_the_build(self) -> None:
+        """Decide again: the modules are loaded now, and a site's hooks may have changed the options."""
         block = self._block
-        self._settings = stock.settings_for(block.cfg)
-        given = (options.max_jobs_from({'MAX_JOBS': self._max_jobs_in_custom_opts()}, 'custom_opts')
-                 or options.max_jobs_from(self._user_environment, 'the environment'))
-        self._budget = budget.decide(limits.probe(os.environ), self._settings, block.cfg.parallel,
-                                     describe.is_gpu_build(block), describe.build_filesystem(block) == 'tmpfs', given)
-        self._acl = acl_build.AclBuild(block, self._settings.acl)
+        self._decisions, self._acl = self._decide(build_step.passes_the_launcher_in_full(block))
+        if not block.dry_run:
+            with self._guard('accompany the compile', 'It is not cached, and MAX_JOBS allows for the largest compiler'):
+                self._build_step = BuildStep(block, self._decisions, self._earlier_runs(store.has_compiled),
+                                             self._recorder, self._console, self._guard)
+            if not self._build_step:
+                self._decisions = self._decisions._replace(budget=self._decisions.budget._replace(one_by_one=False))
+        self._announce()
+        with self._guard('describe the build'):
+            self._recorder.add(describe.facts(block, self._decisions.budget, self._acl.fact))
+        with self._witnessing():
+            if self._recorder.id and self._decisions.mode != model.STOCK:
+                self._witness = Witness(block, self._acl.fact)
 
-    def _max_jobs_in_custom_opts(self) -> str:
-        """It is shell text, and may hold a template."""
-        cfg = self._block.cfg
-        text = options.by_name(cfg.get_ref('custom_opts')).get('MAX_JOBS', '')
-        if '%' in text:
-            cfg.generate_template_values()
-            text = cfg.resolve_template(text)
-        if text and shlex.quote(text) != text:
-            text = run_shell_cmd(f'echo {text}', hidden=True, in_dry_run=True, fail_on_error=False).output
-        return text
+    @contextmanager
+    def _witnessing(self) -> Iterator[None]:
+        """A build that was seen only in part has no identity."""
+        with self._guard('identify the build', 'Passed suites are neither kept nor reused'):
+            try:
+                yield
+            except Exception:
+                self._witness = None
+                raise
+
+    def _open_kept_passes(self) -> KeptPasses | None:
+        with self._witnessing():
+            if self._witness:
+                self._kept = KeptPasses(self._decisions.settings.store, describe.name(self._block),
+                                        self._witness.fingerprint(), self._witness.format_1_fingerprint)
+        return self._kept
 
     def _announce(self) -> None:
-        mode, reason = self._runner_mode()
-        self._voice.say(self._budget.announcement(parallel_runner=mode == PARALLEL))
-        if reason:
-            self._voice.say(reason)
-        for ignored in self._budget.ignored:
-            self._voice.warn(ignored)
-        self._acl.tell(self._voice)
+        settings, chosen, mode, why_this_mode = self._decisions
+        self._console.say(chosen.announcement(parallel_runner=mode == model.PARALLEL))
+        if why_this_mode:
+            self._console.say(why_this_mode)
+        for ignored in chosen.ignored:
+            self._console.warn(ignored)
+        self._acl.tell(self._console)
         merged = options.by_name(self._block.cfg.get_ref('custom_opts'))
-        if any(option.partition('=')[0] not in merged for option in self._settings.custom_opts):
-            self._voice.warn('EB_PYTORCH_CUSTOM_OPTS has no effect without --hooks=$(eb-pytorch path hooks).')
-
-    def _runner_mode(self) -> tuple[str, str | None]:
-        if self._settings.runner == 'stock':
-            return STOCK, 'the stock runner cannot resume, so every suite runs' if self._settings.resume else None
-        if problem := test_command.why_no_shim(self._block):
-            return STOCK, f'the tests run the stock way: {problem}'
-        if self._settings.runner == 'auto' and describe.is_gpu_build(self._block):
-            return STOCK_ORDER, "the suites keep stock's order and concurrency: this is a GPU build"
-        return PARALLEL, None
-
-    def _check_excluded_tests(self) -> None:
-        block, cfg = self._block, self._block.cfg
-        command = ' '.join(str(cfg.get_ref(name)) for name in ('runtest', 'testopts'))
-        tests_run = not (block.dry_run or build_option('skip_test_step') or 'test' in cfg['skipsteps']
-                         or cfg['stop'] in ('configure', 'build'))
-        if tests_run and '%(excluded_tests)s' in command and not test_command.why_no_shim(block):
-            architectures = ('', None, systemtools.get_cpu_architecture())
-            names = [name for arch, listed in cfg['excluded_tests'].items() if arch in architectures for name in listed]
-            commands = ' '.join(str(cfg.get_ref(name)) for name in ('prebuildopts', 'pretestopts', 'runtest'))
-            exclusions.check(Path(block.start_dir), block.version, names, commands)
-
-    def _learn_from_earlier_runs(self) -> None:
-        name, runs = describe.name(self._block), []
-        with self._guard('read the earlier runs'):
-            store = Store(self._settings.store, self._block.log.warning)
-            runs = store.recent(name, estimate.RUNS_TO_READ)
-        with self._guard('estimate from the earlier runs'):
-            site = estimate.load_site_estimator(self._settings.estimator)
-            self._estimates = estimate.Estimator(runs, host.cpu_model(), site, self._voice.warn)
-            last = next((run for run in runs if run.header.name == name and run.end.status == model.SUCCESS), None)
-            if last and (took := last.end.wall_seconds or 0) > (left := self._deadline.seconds_left()):
-                self._voice.warn(f'The last install of this took {units.duration(took)}, and '
-                                 f'{units.duration(max(0, left))} is left of {self._deadline.origin}. '
-                                 "'eb-pytorch advise' tells what to ask for.")
+        if any(option.partition('=')[0] not in merged for option in settings.custom_opts):
+            self._console.warn('EB_PYTORCH_CUSTOM_OPTS has no effect without --hooks=$(eb-pytorch path hooks).')

@@ -3,18 +3,15 @@ from __future__ import annotations
 
 import os
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from easybuild.framework.easyconfig.easyconfig import get_toolchain_hierarchy
 from easybuild.tools import systemtools
-from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
 
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.glue import acl_build, stock
-from eb_pytorch.glue.console import Voice, as_easybuild_errors
+from eb_pytorch.glue import acl_build, ccache, dependencies, stock
+from eb_pytorch.glue.console import Console, as_easybuild_errors
 
 
 def adjust_pytorch(ec: Any) -> None:
@@ -26,11 +23,13 @@ def adjust_pytorch(ec: Any) -> None:
         if settings.custom_opts:
             ec['custom_opts'] = options.merge(ec.get_ref('custom_opts'), map(options.quoted, settings.custom_opts))
         _add_acl(ec, settings.acl)
+        if settings.insists_on_ccache and (version := ccache.add_build_dependency(ec)):
+            _note(f'ccache {version} is added to the build dependencies of PyTorch {ec.get_ref("version")}')
 
 
 @cache  # eb parses an easyconfig several times
 def _note(text: str) -> None:
-    Voice().say(text)
+    Console().say(text)
 
 
 def _add_acl(ec: Any, setting: str) -> None:
@@ -42,18 +41,18 @@ def _add_acl(ec: Any, setting: str) -> None:
         if here == acl.AARCH64:
             _note(f'{acl.NAME} is not added to PyTorch {pytorch}: {obstacle}')
         return
-    if present := _acl_dependency(ec):
+    if present := dependencies.written(ec, acl.NAME):
         # Before --robot spends hours on the other dependencies.
         written = present.get('version') if isinstance(present, dict) else present[1]
-        if here == acl.AARCH64 and isinstance(written, str) and not _is_filtered(ec, written):
+        if here == acl.AARCH64 and isinstance(written, str) and not dependencies.is_filtered(ec, acl.NAME, written):
             acl.check_version(pytorch, written)
         return
-    version = acl.choose(pytorch, _versions_with_an_easyconfig(ec))
+    version = acl.choose(pytorch, (found.version for found in dependencies.easyconfigs_of(ec, acl.NAME)))
     if submitting and setting == 'auto' and here != acl.AARCH64:
         if version:
             _note(f'If the job runs on aarch64, it needs {acl.NAME} {version}. To have --robot submit that too, '
                   'set EB_PYTORCH_ACL=on. To build without it, set EB_PYTORCH_ACL=off.')
-    elif _is_filtered(ec, version or '0'):
+    elif dependencies.is_filtered(ec, acl.NAME, version or '0'):
         _note(f'{acl.NAME} is not added to PyTorch {pytorch}: it is in --filter-deps')
     elif version:
         ec['dependencies'] = [*ec.get_ref('dependencies'), (acl.NAME, version)]
@@ -67,28 +66,3 @@ def _add_acl(ec: Any, setting: str) -> None:
             raise UserError(f'EB_PYTORCH_ACL=on cannot be met. {problem}. Add '
                             f'{"one" if fit else "the dependency yourself"}, or set EB_PYTORCH_ACL=auto.')
         _note(f'{problem}, so it is built without ACL.')
-
-
-def _acl_dependency(ec: Any) -> Any:
-    """At this point dependencies are still as the easyconfig wrote them."""
-    written = [*ec.get_ref('dependencies'), *ec.get_ref('hiddendependencies'), *ec.get_ref('builddependencies')]
-    for dependency in written:
-        name = dependency.get('name') if isinstance(dependency, dict) else dependency[0]
-        if isinstance(name, str) and name.split('/')[0] == acl.NAME:
-            return dependency
-    return None
-
-
-def _is_filtered(ec: Any, version: str) -> bool:
-    return bool(ec.dep_is_filtered({'name': acl.NAME, 'version': version}, ec.parse_filter_deps()))
-
-
-def _versions_with_an_easyconfig(ec: Any) -> set[str]:
-    try:
-        toolchains = get_toolchain_hierarchy(ec.get_ref('toolchain'))
-    except EasyBuildError:  # the toolchain's own easyconfig is not in the robot path
-        toolchains = [ec.get_ref('toolchain')]
-    endings = ['-{name}-{version}.eb'.format(**toolchain) for toolchain in toolchains]
-    names = [file.name for top in build_option('robot_path') or [] for folder in ('.', acl.NAME, f'a/{acl.NAME}')
-             for file in Path(top, folder).glob(f'{acl.NAME}-*.eb')]
-    return {name[len(acl.NAME) + 1:-len(ending)] for name in names for ending in endings if name.endswith(ending)}

@@ -14,7 +14,7 @@ from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.version import VERSION as FRAMEWORK_VERSION
 
 from eb_pytorch import paths, settings
-from eb_pytorch.glue.console import Voice, as_easybuild_errors
+from eb_pytorch.glue.console import Console, as_easybuild_errors
 from eb_pytorch.planning import estimate
 
 OLDEST_EASYBUILD = (5, 2)
@@ -32,7 +32,7 @@ def check_requirements() -> None:
     with as_easybuild_errors():
         estimate.load_site_estimator(settings.load(os.environ).estimator)
     for warning in settings.misspellings(os.environ):
-        Voice().warn(warning)
+        Console().warn(warning)
 
 
 def _import_psutil() -> None:

@@ -8,17 +8,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from easybuild.tools import environment
 
 from eb_pytorch.paths import SHIM
-from eb_pytorch.runner.session import OUTPUT
 
 # Paths reach the command through variables, so they are safe from the shell and from eb's templates.
-FOLDER_VARIABLE, PROOF_VARIABLE = 'EBPYTORCH_RUN_FOLDER', 'EBPYTORCH_ACL_PROOF'
-PROOF_OUTPUT = 'acl-proof.txt'
+FOLDER_VARIABLE, OUTPUT_VARIABLE, PROOF_VARIABLE = 'EBPYTORCH_RUN_FOLDER', 'EBPYTORCH_OUTPUT', 'EBPYTORCH_ACL_PROOF'
 _RUNNER = re.compile(r'(?<!\S)(?:%\(python\)s|python3?)(?: +-[uBbs]+)*(?= +(?:\S*/)?run_test\.py(?:\s|$))')
+
+
+class Files(NamedTuple):
+    folder: Path
+    """Private and local: it has the shim and its socket."""
+    output: Path
+    """A copy of what the command prints. It is in the build folder, because tmp may have room for eb's log only."""
+
+    @property
+    def proof(self) -> Path:
+        return self.folder / 'acl-proof.txt'
 
 
 def why_no_shim(block: Any) -> str | None:
@@ -28,21 +37,26 @@ def why_no_shim(block: Any) -> str | None:
     return None
 
 
+def keeps_going(block: Any) -> bool:
+    command = ' '.join(str(block.cfg.get_ref(name)) for name in ('runtest', 'testopts'))
+    return bool({'--continue-through-error', '--keep-going'} & set(command.split()))
+
+
 @contextmanager
-def rewritten(block: Any, folder: Path | None, with_shim: bool, proof_command: str | None) -> Iterator[None]:
+def rewritten(block: Any, files: Files, with_shim: bool, proof_command: str | None) -> Iterator[None]:
     cfg = block.cfg
     before = {name: cfg.get_ref(name) for name in ('pretestopts', 'runtest')}
+    environment.setvar(FOLDER_VARIABLE, str(files.folder), verbose=False)
+    environment.setvar(OUTPUT_VARIABLE, str(files.output), verbose=False)
     prefix = ''
-    if folder:
-        environment.setvar(FOLDER_VARIABLE, str(folder), verbose=False)
-        if proof_command:
-            environment.setvar(PROOF_VARIABLE, proof_command, verbose=False)
-            prefix = f'{{ eval "${PROOF_VARIABLE}" > "${FOLDER_VARIABLE}/{PROOF_OUTPUT}" 2>&1 || exit 1; }} && '
-        # eb shows nothing until the command has ended. tee goes on if the copy cannot be written.
-        prefix += f'exec > >(exec tee -a "${FOLDER_VARIABLE}/{OUTPUT}" 2>/dev/null) 2>&1 && '
-        if with_shim:
-            cfg['runtest'] = _RUNNER.sub(rf'\g<0> "${FOLDER_VARIABLE}/{SHIM}"', before['runtest'])
+    if proof_command:
+        environment.setvar(PROOF_VARIABLE, proof_command, verbose=False)
+        prefix = f'{{ eval "${PROOF_VARIABLE}" > "${FOLDER_VARIABLE}/{files.proof.name}" 2>&1 || exit 1; }} && '
+    # eb shows nothing until the command has ended. tee goes on if the copy cannot be written.
+    prefix += f'exec > >(exec tee -a "${OUTPUT_VARIABLE}" 2>/dev/null) 2>&1 && '
     cfg['pretestopts'] = prefix + before['pretestopts']
+    if with_shim:
+        cfg['runtest'] = _RUNNER.sub(rf'\g<0> "${FOLDER_VARIABLE}/{SHIM}"', before['runtest'])
     try:
         yield
     finally:

@@ -5,82 +5,114 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
-from easybuild.tools import environment
+from easybuild.tools import environment, systemtools
 from easybuild.tools.build_log import EasyBuildError
+from easybuild.tools.config import build_option
 
 from eb_pytorch.errors import UserError
 from eb_pytorch.glue import acl_build, test_command
-from eb_pytorch.glue.console import OutOfTime, Voice
+from eb_pytorch.glue.console import Console, OutOfTime
+from eb_pytorch.machine import budget
+from eb_pytorch.records import model
 from eb_pytorch.records.model import Facts
-from eb_pytorch.runner.context import STOCK, Context, compile_variables
+from eb_pytorch.runner import result
+from eb_pytorch.runner.context import Context
+from eb_pytorch.runner.result import CommandEnd, Ending, StepResult
 from eb_pytorch.runner.session import Session
+from eb_pytorch.torchtests import exclusions
+
+RunCommand = Callable[[], Any]
+"""PythonPackage's test step: the trial install and the test command. It returns that one's output and exit status."""
+
+
+def check_excluded_tests(block: Any) -> None:
+    cfg = block.cfg
+    command = ' '.join(str(cfg.get_ref(name)) for name in ('runtest', 'testopts'))
+    tests_run = not (block.dry_run or build_option('skip_test_step') or 'test' in cfg['skipsteps']
+                     or cfg['stop'] in ('configure', 'build'))
+    if tests_run and '%(excluded_tests)s' in command and not test_command.why_no_shim(block):
+        architectures = ('', None, systemtools.get_cpu_architecture())
+        names = [name for arch, listed in cfg['excluded_tests'].items() if arch in architectures for name in listed]
+        commands = ' '.join(str(cfg.get_ref(name)) for name in ('prebuildopts', 'pretestopts', 'runtest'))
+        exclusions.check(Path(block.start_dir), block.version, names, commands)
 
 
 class TestStep:
-    def __init__(self, block: Any, context: Context, acl: acl_build.AclBuild, voice: Voice) -> None:
-        self._block, self._context, self._acl, self._voice = block, context, acl, voice
-        self._session: Session | None = None
+    """`verdict` goes around the stock test step, which calls `run_command` for the output that it judges."""
+
+    def __init__(self, block: Any, context: Context, acl: acl_build.AclBuild, console: Console) -> None:
+        self._block, self._context, self._acl, self._console = block, context, acl, console
+        self._shortfall: str | None = None
         self.not_to_be_ignored: EasyBuildError | None = None
 
     @contextmanager
-    def command(self) -> Iterator[None]:
-        """Around the trial install and the test command. The stock easyblock has set its variables by now."""
-        context, folder = self._context, None
-        # What PyTorch's own loop would get. Our runner sets each job's own.
-        for name, value in compile_variables(context.budget.suite_max_jobs(False), context.user_environment).items():
-            environment.setvar(name, value)
-        with context.recorder.guard('follow the tests, which run the stock way'):
-            folder = Path(tempfile.mkdtemp(prefix='eb-pytorch-'))
-            self._session = Session(context, folder, Path(self._block.start_dir, 'test/test-reports'))
-        session = self._session
-        proof = self._acl.proof_command(with_operation=False) if self._acl.wanted else None
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(test_command.rewritten(self._block, folder if session else None,
-                                                           context.mode != STOCK, proof))
-                if session:
-                    stack.enter_context(test_command.on_stop_signals(session.interrupt))
-                    session.start()
-                    stack.callback(session.finish)
-                yield
-        except Exception:
-            self._stop_if_out_of_time()  # we stopped the trial install
-            raise
-        self._stop_if_out_of_time()
-        if folder and session:
-            self._judge_proof(folder / test_command.PROOF_OUTPUT)
-            if session.second_chances:
-                self._voice.warn('These suites passed only on a second attempt, alone: '
-                                 + '; '.join(session.second_chances))
-
-    @contextmanager
     def verdict(self) -> Iterator[None]:
-        """Around the stock test step, which ignores the runner's exit status once any test has failed."""
         stock_error = None
         try:
             yield
         except EasyBuildError as error:
             stock_error = error
-        if not self.not_to_be_ignored and self._session and (shortfall := self._session.shortfall()):
-            raise EasyBuildError('The test step is incomplete: %s. Run eb again with EB_PYTORCH_RESUME=1 to reuse the '
-                                 'suites that passed.%s', shortfall, f'\n{stock_error.msg}' if stock_error else '')
+        if self._shortfall and not self.not_to_be_ignored:
+            raise EasyBuildError('The test step is incomplete: %s. %s%s', self._shortfall, self._way_on(),
+                                 f'\n{stock_error.msg}' if stock_error else '')
         if stock_error:
             raise stock_error
 
-    def _stop_if_out_of_time(self) -> None:
-        if self._session and self._session.out_of_time:
-            advice = ('Give the job more time.' if self._context.mode == STOCK else
-                      'Run eb again with EB_PYTORCH_RESUME=1 to reuse the suites that passed.')
+    def run_command(self, run: RunCommand) -> Any:
+        """The stock easyblock has set its variables by now."""
+        context = self._context
+        # What PyTorch's own loop would get. Our loop sets each job's own.
+        variables = budget.compile_variables(context.decisions.budget.suite_max_jobs(False), context.environment)
+        for name, value in variables.items():
+            environment.setvar(name, value)
+        session = files = None
+        with context.guard('follow the tests', 'They run the stock way'):
+            files = test_command.Files(Path(tempfile.mkdtemp(prefix='eb-pytorch-')),
+                                       Path(self._block.builddir, '.eb-pytorch-output.log'))
+            session = Session(context, files.folder, files.output, Path(self._block.start_dir, 'test/test-reports'))
+        ended = StepResult(Ending.STOCK_LOOP)
+        with ExitStack() as stack:
+            if session and files:
+                proof = self._acl.proof_command(with_operation=False) if self._acl.wanted else None
+                with_shim = context.decisions.mode != model.STOCK
+                stack.enter_context(test_command.rewritten(self._block, files, with_shim, proof))
+                stack.enter_context(test_command.on_stop_signals(session.interrupt))
+                session.start()
+            try:
+                returned = run()
+            finally:
+                ended = session.finish() if session else ended
+                self._stop_if_out_of_time(ended)  # also if it was the trial install that we stopped
+        if files:
+            self._judge_proof(files.proof)
+        self._judge_completeness(ended, returned)
+        return returned
+
+    def _judge_completeness(self, ended: StepResult, returned: Any) -> None:
+        output, exit_status = returned or (None, 0)
+        command = None if output is None else CommandEnd(output, exit_status, test_command.keeps_going(self._block))
+        with self._context.guard("check the runner's output for suites that did not run", "Stock's verdict stands"):
+            self._shortfall = result.shortfall(ended, command)
+        for how, attempts in ended.second_attempts.items():
+            self._console.warn(f'These suites passed only on a second attempt, {how}: {"; ".join(attempts)}')
+
+    def _way_on(self) -> str:
+        if self._context.decisions.mode == model.STOCK:
+            return 'The stock runner cannot resume, so the next run starts every suite again.'
+        return 'Run eb again with EB_PYTORCH_RESUME=1 to reuse the suites that passed.'
+
+    def _stop_if_out_of_time(self, ended: StepResult) -> None:
+        if ended.ending is Ending.OUT_OF_TIME:
             self.not_to_be_ignored = OutOfTime('The tests were interrupted just before the end of %s. %s',
-                                               self._context.deadline.origin, advice)
+                                               self._context.deadline.origin, self._way_on())
             raise self.not_to_be_ignored
 
     def _judge_proof(self, output: Path) -> None:
         if output.exists():
             try:
-                shown = acl_build.judge_proof(output.read_text(errors='replace'), 'the torch under test', self._voice)
+                shown = acl_build.judge_proof(output.read_text(errors='replace'), 'the torch under test', self._console)
             except UserError as error:
                 self._context.recorder.add(Facts(acl_proof='not compiled in'))
                 self.not_to_be_ignored = EasyBuildError('%s', str(error))

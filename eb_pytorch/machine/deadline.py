@@ -7,12 +7,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from eb_pytorch import units
+from eb_pytorch.errors import Say
 from eb_pytorch.machine import host
+
+# squeue rounds, so only this much more time is an extension.
+SLURM_SLACK_SECONDS = 10
 
 
 class Deadline:
-    def __init__(self, time_limit: float | None, environ: Mapping[str, str]) -> None:
+    """The moment at which to stop. A limit that this process has outlived is none: nobody enforces it."""
+
+    def __init__(self, time_limit: float | None, environ: Mapping[str, str], warn: Say) -> None:
         """`time_limit` counts from the start of this process. Without it, Slurm is asked."""
+        self._warn = warn
         self._job = None if time_limit else environ.get('SLURM_JOB_ID')
         self.origin = 'EB_PYTORCH_TIME_LIMIT' if time_limit else "the Slurm job's time limit"
         left = time_limit - host.process_age() if time_limit else self._ask_slurm()
@@ -21,6 +28,7 @@ class Deadline:
         self._end = math.inf if left is None else time.monotonic() + left
         # Time to stop the suites and for eb to write its log.
         self._margin = min(180.0, max(3.0, 0.05 * (time_limit or left or 0)))
+        self._drop_if_outlived()
 
     def seconds_left(self) -> float:
         """Until we stop. Infinite without a limit."""
@@ -30,10 +38,16 @@ class Deadline:
         if self.seconds_left() > 0:
             return False
         left = self._ask_slurm()  # an admin may have given the job more time
-        if left is not None and left > self._margin + 10:
+        if left is not None:
             self._end = time.monotonic() + left
-            return False
-        return True
+        self._drop_if_outlived()
+        return self.seconds_left() <= SLURM_SLACK_SECONDS
+
+    def _drop_if_outlived(self) -> None:
+        if self._job and self._end <= time.monotonic():
+            self._end = math.inf
+            self._warn(f'The time limit of Slurm job {self._job} is over and eb still runs, as in a shell that has '
+                       'outlived its job. That limit is ignored; EB_PYTORCH_TIME_LIMIT sets another.')
 
     def _ask_slurm(self) -> float | None:
         if self._job:

@@ -14,6 +14,7 @@ import psutil
 from eb_pytorch import paths
 
 COMPILERS = frozenset({'cc1', 'cc1plus', 'cicc', 'ptxas', 'clang', 'clang++', 'lto1'})
+GRACE_SECONDS = 2
 _KERNEL_LISTS_CHILDREN = os.path.exists(f'/proc/{os.getpid()}/task/{os.getpid()}/children')
 
 
@@ -37,15 +38,10 @@ class Process(NamedTuple):
 
 def snapshot(root_pid: int) -> Process | None:
     """The tree under a process as it is now, or None if that process is gone."""
-    try:
-        root = psutil.Process(root_pid)
-        descendants = list(_descendants(root_pid)) if _KERNEL_LISTS_CHILDREN else root.children(recursive=True)
-    except psutil.Error:
-        return None
     seen: dict[int, Process] = {}
     # Parents are read first: a child that ends meanwhile is missed once, and never counted twice.
-    for handle in (root, *descendants):
-        with suppress(psutil.Error, OSError), handle.oneshot():
+    for pid in children_by_parent(root_pid):
+        with suppress(psutil.Error, OSError), (handle := psutil.Process(pid)).oneshot():
             parent = seen.get(handle.ppid()) or seen.get(root_pid)
             seen[handle.pid] = process = _read(handle, parent)
             if parent:
@@ -53,17 +49,26 @@ def snapshot(root_pid: int) -> Process | None:
     return seen.get(root_pid)
 
 
-def _descendants(pid: int) -> Iterator[psutil.Process]:
-    """psutil reads every process of the node for this, and a large node has thousands."""
-    waiting = [pid]
+def children_by_parent(root_pid: int) -> dict[int, list[int]]:
+    """Of a process and all below it, parents first."""
+    # psutil reads every process of the node, and a large node has thousands.
+    of_the_node = {} if _KERNEL_LISTS_CHILDREN else {p.pid: p.info['ppid'] for p in psutil.process_iter(['ppid'])}
+    found: dict[int, list[int]] = {}
+    waiting = [root_pid]
     for parent in waiting:
-        with suppress(OSError):
-            for thread in os.listdir(f'/proc/{parent}/task'):
-                with suppress(OSError), open(f'/proc/{parent}/task/{thread}/children', 'rb', buffering=0) as file:
-                    waiting.extend(map(int, file.read().split()))
-        if parent != pid:
-            with suppress(psutil.Error):
-                yield psutil.Process(parent)
+        children = _listed_children(parent) + [pid for pid, its_parent in of_the_node.items() if its_parent == parent]
+        found[parent] = [pid for pid in children if pid not in found]
+        waiting.extend(found[parent])
+    return found
+
+
+def _listed_children(pid: int) -> list[int]:
+    children: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f'/proc/{pid}/task'):
+            with suppress(OSError), open(f'/proc/{pid}/task/{thread}/children', 'rb', buffering=0) as file:
+                children.extend(map(int, file.read().split()))
+    return children
 
 
 @lru_cache(maxsize=4096)
@@ -116,6 +121,29 @@ def output_file(process: Process) -> str | None:
     """A path that opens the file to which the process prints, whatever that file is called by now."""
     link = f'/proc/{process.handle.pid}/fd/1'
     return link if os.path.isfile(link) else None
+
+
+def available_memory() -> int:
+    return psutil.virtual_memory().available
+
+
+class Command:
+    """The processes that this one starts from now on. Those that it has already, such as a user's tee, are not ours."""
+
+    def __init__(self) -> None:
+        self._earlier = set(psutil.Process().children())
+
+    def end(self) -> None:
+        processes: list[Process] = []
+        for child in set(psutil.Process().children()) - self._earlier:
+            if tree := snapshot(child.pid):
+                processes += tree.walk()
+        send(processes, signal.SIGTERM)
+        # psutil.wait_procs would reap the command, whose exit status eb is waiting for.
+        give_up = time.monotonic() + GRACE_SECONDS
+        while time.monotonic() < give_up and any(map(alive, processes)):
+            time.sleep(0.05)
+        send(processes, signal.SIGKILL)
 
 
 class Pacer:

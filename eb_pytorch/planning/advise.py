@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.compiling import needs
 from eb_pytorch.machine import budget
-from eb_pytorch.planning import estimate, forecast, schedule
+from eb_pytorch.planning import estimate, forecast, jobs, schedule
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Run
+from eb_pytorch.records.model import CompiledFile, Run
 from eb_pytorch.torchtests import rules
 from eb_pytorch.units import GIB
 
@@ -19,6 +20,7 @@ CPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 WORTH_IT = 0.2
 # Keyed by "is a GPU build". Orders of magnitude, model-labelled.
 ROUGH_BUILD_CPU_SECONDS = {False: 10 * 3600, True: 40 * 3600}
+ROUGH_COMPILER_BYTES = {False: (GIB, 2 * GIB), True: (2 * GIB, 5 * GIB)}  # as a rule, and at most
 ROUGH_SERIAL_BUILD_SECONDS = 1800
 COMPILER_MARGIN, TIME_MARGIN, ROUGH_TIME_MARGIN = 1.2, 1.5, 3.0
 
@@ -40,67 +42,88 @@ class Advice(NamedTuple):
     notes: list[str]
 
 
-def advise(runs: Sequence[Run], estimates: Estimates, cpu_model: str | None, most_cpus: int | None,
-           most_memory: int | None) -> Advice:
-    """`runs` are of one easyconfig, the one to learn most from first. There may be none."""
+class Compilers(NamedTuple):
+    """The memory of the build's files."""
+    usual_bytes: int
+    """The mean over the time of the compile."""
+    largest_bytes: int
+    source: str
+
+    def at_once(self, cpus: int, memory: int) -> int:
+        return max(1, min(cpus, budget.usable_memory(memory) // self.usual_bytes))
+
+
+def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estimates, cpu_model: str | None,
+           most_cpus: int | None, most_memory: int | None) -> Advice:
+    """`runs` are of one easyconfig, the one to learn most from first, and `files` are theirs. There may be none."""
     last = runs[0] if runs else None
     gpu = bool(last and last.facts.gpu_build)
     tested = next((run for run in runs if run.suites), None)
-    choices = forecast.choices_of(tested) if tested else list(map(schedule.assumed_choice, rules.typical_release()))
+    selected = forecast.selection_of(tested) if tested else list(map(jobs.assumed_selection, rules.typical_release()))
     serial, divisible, build_source = _build_work(runs, cpu_model, gpu)
-    compiler, compiler_source = _compiler_bytes(runs, gpu)
+    compilers = _compilers(runs, files, gpu)
     other_steps = next((sum(step.wall_seconds or 0 for step in run.steps if step.name not in ('build', 'test'))
                         for run in runs if run.end.status == model.SUCCESS), 0.0)
     least_memory = int(1.5 * (last.facts.memory_bytes or 0)) if last and _ran_out_of_memory(last) else 0
     sizes, test_sources = [], {}
     for cpus in sorted({*(n for n in CPU_COUNTS if n < (most_cpus or math.inf)), most_cpus or CPU_COUNTS[0]}):
-        plan = schedule.plan(choices, estimates, forecast.capacity_for(cpus, most_memory, gpu),
+        plan = schedule.plan(selected, estimates, forecast.capacity_for(cpus, most_memory, gpu),
                              forecast.overhead_of(tested) if tested else 0.0)
-        needed = max(cpus * max(compiler, budget.COMPILER_BYTES[gpu]), _peak_memory(plan.slots))
-        memory = min(math.ceil(max(needed / 0.9, needed + GIB, least_memory) / GIB) * GIB, most_memory or 2**62)
-        build = serial + divisible / _max_jobs(cpus, memory, compiler)
+        # Each suite may start a compiler too.
+        for_each_cpu = max(compilers.usual_bytes, budget.COMPILER_BYTES[False])
+        needed = max(cpus * for_each_cpu, compilers.largest_bytes, _peak_memory(plan.bookings))
+        with_reserve = max(needed / 0.9, needed + GIB, least_memory)
+        memory = min(math.ceil(with_reserve / GIB) * GIB, most_memory or 2**62)
+        build = serial + divisible / compilers.at_once(cpus, memory)
         test, test_sources = plan.stock_seconds if gpu else plan.predicted_seconds, plan.sources
         sizes.append(Size(cpus, memory, build, test, build + test + other_steps))
     chosen = next((size for size, larger in zip(sizes, sizes[1:])
                    if larger.total_seconds > (1 - WORTH_IT) * size.total_seconds), sizes[-1])
-    guessed = build_source == estimate.ROUGH or test_sources.get(estimate.ROUGH, 0) > len(choices) / 10
+    guessed = build_source == estimate.ROUGH or test_sources.get(estimate.ROUGH, 0) > len(selected) / 10
     limit = math.ceil(max(1.0, chosen.total_seconds) * (ROUGH_TIME_MARGIN if guessed else TIME_MARGIN) / 900) * 900
     if last and _ran_out_of_time(last) and chosen.cpus <= (last.facts.usable_cpus or 0):
         limit = max(limit, math.ceil(1.5 * (last.end.wall_seconds or 0) / 900) * 900)
-    sources = {'build time': build_source, 'compiler memory': f'{units.size(compiler)}: {compiler_source}',
+    sources = {'build time': build_source,
+               'compiler memory': f'{units.size(compilers.usual_bytes)} as a rule, '
+                                  f'{units.size(compilers.largest_bytes)} at most: {compilers.source}',
                'suites': ', '.join(f'{count} {source}' for source, count in test_sources.items())}
-    return Advice(chosen, sizes, limit, _max_jobs(chosen.cpus, chosen.memory_bytes, compiler), sources,
-                  list(_notes(last, compiler)) if last else [])
-
-
-def _max_jobs(cpus: int, memory: int, compiler: int) -> int:
-    return max(1, min(cpus, budget.usable_memory(memory) // compiler))
+    return Advice(chosen, sizes, limit, max_jobs=chosen.cpus, sources=sources,
+                  notes=list(_notes(last, compilers)) if last else [])
 
 
 def _build_work(runs: Sequence[Run], cpu_model: str | None, gpu: bool) -> tuple[float, float, str]:
     """The seconds of the build that more CPUs cannot shorten, and those that they divide (Amdahl's law)."""
-    for run in sorted(runs, key=lambda run: run.facts.cpu_model != cpu_model):
+    for run in sorted((run for run in runs if not run.was_cached), key=lambda run: run.facts.cpu_model != cpu_model):
         for step in run.steps:
             if step.name == 'build' and step.status == model.SUCCESS and (wall := step.wall_seconds) is not None:
-                jobs = run.facts.max_jobs or run.facts.parallel or 1
-                cpu = wall * jobs if step.cpu_seconds is None else step.cpu_seconds
-                divisible = min(wall * jobs, max(0.0, cpu - wall) * jobs / (jobs - 1)) if jobs > 1 else min(cpu, wall)
+                width = run.facts.max_jobs or run.facts.parallel or 1
+                cpu = wall * width if step.cpu_seconds is None else step.cpu_seconds
+                divisible = min(cpu, wall)
+                if width > 1:
+                    divisible = min(wall * width, max(0.0, cpu - wall) * width / (width - 1))
                 source = estimate.HERE if run.facts.cpu_model == cpu_model else estimate.ELSEWHERE
-                return wall - divisible / jobs, divisible, source
+                return wall - divisible / width, divisible, source
     return ROUGH_SERIAL_BUILD_SECONDS, ROUGH_BUILD_CPU_SECONDS[gpu], estimate.ROUGH
 
 
-def _compiler_bytes(runs: Sequence[Run], gpu: bool) -> tuple[int, str]:
-    seen = max((step.compiler_memory_bytes or 0 for run in runs for step in run.steps), default=0)
-    if seen:
-        return int(seen * COMPILER_MARGIN), f'the largest one measured, plus {COMPILER_MARGIN - 1:.0%}'
-    return budget.COMPILER_BYTES[gpu], estimate.ROUGH
+def _compilers(runs: Sequence[Run], files: Sequence[CompiledFile], gpu: bool) -> Compilers:
+    measured = [(file.peak_memory_bytes, file.wall_seconds) for file in needs.latest_compiles(files).values()
+                if file.peak_memory_bytes and file.wall_seconds]
+    margin = f'plus {COMPILER_MARGIN - 1:.0%}'
+    if measured:
+        usual = sum(peak * seconds for peak, seconds in measured) / sum(seconds for _, seconds in measured)
+        return Compilers(math.ceil(usual * COMPILER_MARGIN), int(max(measured)[0] * COMPILER_MARGIN),
+                         f'measured, {margin}')
+    usual, largest = ROUGH_COMPILER_BYTES[gpu]
+    if seen := max((step.compiler_memory_bytes or 0 for run in runs for step in run.steps), default=0):
+        return Compilers(min(usual, seen), int(seen * COMPILER_MARGIN), f'the largest one measured, {margin}')
+    return Compilers(usual, largest, estimate.ROUGH)
 
 
-def _peak_memory(slots: Sequence[schedule.Slot]) -> float:
+def _peak_memory(bookings: Sequence[schedule.Booking]) -> float:
     peak = level = 0.0
-    for _, change in sorted([*((slot.start, slot.job.memory_bytes) for slot in slots),
-                             *((slot.end, -slot.job.memory_bytes) for slot in slots)]):
+    for _, change in sorted([*((one.start, one.job.needs.memory_bytes) for one in bookings),
+                             *((one.end, -one.job.needs.memory_bytes) for one in bookings)]):
         level += change
         peak = max(peak, level)
     return peak
@@ -110,7 +133,7 @@ def _ran_out_of_memory(run: Run) -> bool:
     """If the kernel took eb itself, the record ends with the memory nearly full."""
     last = max((sample.memory_bytes or 0 for sample in run.samples[-2:]), default=0)
     died_full = run.end.status == model.INTERRUPTED and last > 0.9 * (run.facts.memory_bytes or math.inf)
-    return died_full or any(sample.oom_kills for sample in run.samples)
+    return died_full or run.oom_kills > 0
 
 
 def _ran_out_of_time(run: Run) -> bool:
@@ -118,15 +141,15 @@ def _ran_out_of_time(run: Run) -> bool:
     return run.end.status == model.INTERRUPTED and (run.end.wall_seconds or 0) > 0.95 * deadline
 
 
-def _notes(last: Run, compiler: int) -> Iterator[str]:
+def _notes(last: Run, compilers: Compilers) -> Iterator[str]:
     had = last.facts.memory_bytes
     if _ran_out_of_memory(last):
-        fewer = max(1, min(_max_jobs(last.facts.cpus or 1, had or 0, compiler), (last.facts.max_jobs or 2) // 2))
+        fewer = max(1, min(compilers.at_once(last.facts.cpus or 1, had or 0), (last.facts.max_jobs or 2) // 2))
         yield (f'Run {last.header.id} ran out of memory (OOM) with {units.size(had)}. Ask for the memory above, or '
                f'keep that amount and pass --max-parallel={fewer}.')
     elif had and last.facts.cpus:
         yield (f'In the {units.size(had)} and {units.plural(last.facts.cpus, "CPU")} of the last run, '
-               f'MAX_JOBS={_max_jobs(last.facts.cpus, had, compiler)} fits.')
+               f'{compilers.at_once(last.facts.cpus, had)} of the usual files compile at once.')
     if _ran_out_of_time(last):
         yield (f'Run {last.header.id} hit its time limit after {units.duration(last.end.wall_seconds)}. Ask for the '
                'time above, and set EB_PYTORCH_RESUME=1 to reuse the suites that passed.')

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import math
 import runpy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any, Callable, NamedTuple
@@ -18,6 +18,10 @@ HERE, ELSEWHERE, ROUGH, SITE, GIVEN = (
     'measured here', 'scaled from another machine', 'built-in rough estimate', "the site's estimator", 'given times')
 DEFAULT_MEMORY = int(1.5 * GIB)
 RUNS_TO_READ = 8
+LONGEST_IMPORT_SECONDS = 60
+# What a site's estimator may change: the type, and the most that makes sense.
+SITE_NUMBERS = {'seconds': (float, 10**8), 'serial_seconds': (float, 10**8), 'cpus': (float, 10**5),
+                'memory_bytes': (int, 2**50)}
 SiteEstimator = Callable[[str, dict[str, Any]], Any]
 
 
@@ -28,6 +32,7 @@ class Estimate(NamedTuple):
     source: str
     serial_seconds: float = 0.0
     """Of the tests with the `serial` marker, which run alone."""
+    may_split: bool = True
 
 
 Estimates = Callable[[str], Estimate]
@@ -35,46 +40,53 @@ Estimates = Callable[[str], Estimate]
 
 def rough(suite: str) -> Estimate:
     return Estimate(rules.rough_seconds(suite), 2 if rules.is_distributed(suite) else 1,
-                    rules.rule_for(suite).memory_bytes or DEFAULT_MEMORY, ROUGH)
+                    rules.traits_of(suite).memory_bytes or DEFAULT_MEMORY, ROUGH)
 
 
 def load_site_estimator(path: Path | None) -> SiteEstimator | None:
     if path is None:
         return None
     try:
-        function: SiteEstimator = runpy.run_path(str(path))['estimate']
-        if callable(function):
-            return function
-    except KeyError:
-        pass
+        function: SiteEstimator | None = runpy.run_path(str(path)).get('estimate')
     except (Exception, SystemExit) as error:
         raise UserError(f'EB_PYTORCH_ESTIMATOR: {path} fails to load ({error!r}). Fix it, or unset that.') from None
-    raise UserError(f'EB_PYTORCH_ESTIMATOR: {path} has no function estimate(suite, default). Add one.')
+    if not callable(function):
+        raise UserError(f'EB_PYTORCH_ESTIMATOR: {path} has no function estimate(suite, default). Add one.')
+    return function
+
+
+def from_times(times: Mapping[str, float]) -> dict[str, Estimate]:
+    return {suite: rough(suite)._replace(seconds=seconds, source=GIVEN) for suite, seconds in times.items()}
+
+
+def from_runs(runs: Sequence[Run], cpu_model: str | None) -> dict[str, Estimate]:
+    """Of `runs`, an earlier one is preferred. The same CPU model counts as the same machine."""
+    here = _latest(run for run in runs if run.facts.cpu_model == cpu_model)
+    known = dict(here)
+    for other_model in dict.fromkeys(run.facts.cpu_model for run in runs if run.facts.cpu_model != cpu_model):
+        there = _latest(run for run in runs if run.facts.cpu_model == other_model)
+        ratios = [here[name].seconds / there[name].seconds for name in here.keys() & there.keys()]
+        scale = median(ratios) if ratios else 1.0
+        for name, one in there.items():
+            known.setdefault(name, one._replace(seconds=one.seconds * scale, serial_seconds=one.serial_seconds * scale,
+                                                source=ELSEWHERE))
+    for name in {suite.name for run in runs for suite in run.suites.values() if suite.was_unsplit}:
+        known[name] = (known.get(name) or rough(name))._replace(may_split=False)
+    return known
 
 
 class Estimator:
-    def __init__(self, runs: Sequence[Run], cpu_model: str | None, site: SiteEstimator | None, warn: Say) -> None:
-        """Of `runs`, an earlier one is preferred. The same CPU model counts as the same machine."""
-        self._site, self._warn = site, warn
-        self.known: dict[str, Estimate] = {}
-        for run in runs:
-            if run.facts.cpu_model == cpu_model:
-                self.known = {**dict(_measurements(run)), **self.known}
-        here = dict(self.known)
-        for run in runs:
-            if run.facts.cpu_model != cpu_model:
-                there = dict(_measurements(run))
-                ratios = [here[name].seconds / there[name].seconds for name in here.keys() & there.keys()]
-                scale = median(ratios) if ratios else 1.0
-                for name, known in there.items():
-                    self.known.setdefault(name, known._replace(
-                        seconds=known.seconds * scale, serial_seconds=known.serial_seconds * scale, source=ELSEWHERE))
+    """Gives what is `known` of a suite, else the rough figure, as the site's own function amends it."""
+
+    def __init__(self, known: Mapping[str, Estimate], site: SiteEstimator | None, warn: Say) -> None:
+        self._known, self._site, self._warn = known, site, warn
 
     def __call__(self, suite: str) -> Estimate:
-        default = self.known.get(suite) or rough(suite)
+        default = self._known.get(suite) or rough(suite)
         if self._site:
             try:
-                return _amended(default, self._site(suite, default._asdict()))
+                shown = {name: getattr(default, name) for name in (*SITE_NUMBERS, 'source')}
+                return _amended(default, self._site(suite, shown))
             except (Exception, SystemExit) as error:
                 self._site = None
                 self._warn(f'EB_PYTORCH_ESTIMATOR failed on {suite} ({error!r}). Our own estimates are used instead.')
@@ -82,29 +94,50 @@ class Estimator:
 
 
 def _amended(default: Estimate, answer: Any) -> Estimate:
-    changes = {name: value for name, value in (answer or {}).items() if value != default._asdict()[name]}
-    changes.pop('source', None)
-    for name, value in changes.items():
-        if isinstance(value, bool) or not math.isfinite(value) or value < 0:
-            raise ValueError(f'{name} must be a number, 0 or more, and is {value!r}')
+    """Any kind of number will do, and comes out as a plain one."""
+    changes: dict[str, Any] = {}
+    for name, value in (answer or {}).items():
+        if name == 'source':
+            continue
+        kind, most = SITE_NUMBERS[name]
+        if isinstance(value, bool) or not math.isfinite(value) or not 0 <= value <= most:
+            raise ValueError(f'{name} must be a number from 0 to {most}, and is {value!r}')
+        if value != getattr(default, name):
+            changes[name] = kind(value)
     return default._replace(**changes, source=SITE) if changes else default
 
 
-def _measurements(run: Run) -> Iterator[tuple[str, Estimate]]:
-    for suite in run.suites.values():
-        if suite.status in (model.PASSED, model.FAILED) and not suite.hangs and (known := _measured(suite, run)):
-            yield suite.name, known
+def _latest(runs: Iterable[Run]) -> dict[str, Estimate]:
+    """A suite that failed may have stopped early, so it can raise an earlier time and never lower it."""
+    found: dict[str, Estimate] = {}
+    passed: set[str] = set()
+    for run in runs:
+        for name, suite in run.suites.items():
+            if name in passed or not (measured := _measured(suite, run)):
+                continue
+            if name not in found or measured.seconds > found[name].seconds:
+                found[name] = measured
+            if suite.status == model.PASSED:
+                passed.add(name)
+    return found
+
+
+def _tells_its_cost(suite: Suite) -> bool:
+    if suite.hangs or suite.status not in (model.PASSED, model.FAILED):
+        return False
+    got_past_its_import = (suite.counts or {}).get('passed') or (suite.wall_seconds or 0) > LONGEST_IMPORT_SECONDS
+    return suite.status == model.PASSED or bool(got_past_its_import)
 
 
 def _measured(suite: Suite, run: Run) -> Estimate | None:
     counted = [part for part in suite.parts if not part.run_again_because and part.wall_seconds]
     main = [part for part in counted if part.tests != model.SERIAL_TESTS]
-    if not main:
+    if not main or not _tells_its_cost(suite):
         return None
     wall = sum(part.wall_seconds or 0 for part in main)
     cpu = model.total(part.cpu_seconds for part in main)
     # Stock starts a serial pass for every file, so only ours tells that there are such tests.
-    serial = sum(part.wall_seconds or 0 for part in counted) - wall if run.facts.runner == 'parallel' else 0.0
+    serial = sum(part.wall_seconds or 0 for part in counted) - wall if run.facts.runner == model.PARALLEL else 0.0
     guess = rough(suite.name)
     shards_missing = max(1.0, main[0].shards / len(main))  # a CI log holds only some
     return Estimate(wall * shards_missing, guess.cpus if cpu is None else cpu / wall,

@@ -4,28 +4,31 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from eb_pytorch.compiling.progress import time_left
 from eb_pytorch.machine import budget
-from eb_pytorch.planning import estimate, schedule
+from eb_pytorch.planning import estimate, jobs, schedule
 from eb_pytorch.planning.estimate import Estimate, Estimates
-from eb_pytorch.planning.schedule import Capacity, Choice, Job
+from eb_pytorch.planning.jobs import Capacity, Job
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part, Run
+from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
 
 _ENOUGH_TO_CALIBRATE = 5
+MOST_SHARDS = 4096
 
 
-def choices_of(run: Run) -> list[Choice]:
+def selection_of(run: Run) -> list[SelectedSuite]:
     """The suites that the run was to test, also those that it never reached."""
     selected = run.selected or {}
-    return [schedule.assumed_choice(name, selected.get(name)) for name in {**selected, **run.suites}]
+    return [jobs.assumed_selection(name, selected.get(name)) for name in {**selected, **run.suites}]
 
 
 def capacity_for(cpus: int, memory_bytes: int | None, gpu_build: bool = False) -> Capacity:
     """As the budget of a real run with these limits would have it."""
     if not memory_bytes:
-        return Capacity(cpus)
+        return Capacity(cpus, gpus=int(gpu_build))
     usable = budget.usable_memory(memory_bytes)
-    return Capacity(max(1, min(cpus, usable // budget.COMPILER_BYTES[gpu_build])), usable)
+    return Capacity(max(1, min(cpus, usable // budget.COMPILER_BYTES[gpu_build])), usable, gpus=int(gpu_build))
 
 
 def overhead_of(run: Run) -> float:
@@ -46,6 +49,14 @@ class Status(NamedTuple):
     eta_seconds: float | None
     eta_source: str | None
 
+    @property
+    def compile(self) -> model.Compile | None:
+        """While it lasts. Some easyconfigs compile in the test step, before its suites."""
+        if self.step == 'build':
+            return self.run.compile or model.Compile()
+        state = self.run.compile
+        return state if self.step == 'test' and self.total is None and state and state.done != state.total else None
+
 
 def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]) -> Status:
     """`now` is in the run's own time."""
@@ -54,23 +65,25 @@ def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]
     # A suite that has failed in one shard is not done while another runs.
     done = {name for name, suite in run.suites.items() if suite.status != model.RUNNING}
     done -= {part.suite for part, _ in running}
-    model_run = next((other for other in earlier if other.header.name == run.header.name
-                      and other.end.status == model.SUCCESS), None)
+    like_this = [one for one in earlier if one.header.name == run.header.name and one.end.status == model.SUCCESS]
+    model_run = min(like_this, key=lambda other: other.was_cached, default=None)
+    begun = {one.name for one in run.steps}
+    later = sum(one.wall_seconds or 0 for one in model_run.steps if one.name not in begun) if model_run else 0.0
     eta, source = None, None
-    if step:
-        begun = {one.name for one in run.steps}
-        later = sum(one.wall_seconds or 0 for one in model_run.steps if one.name not in begun) if model_run else 0.0
-        if step.name == 'test' and run.selected is not None:
-            left = [choice for choice in choices_of(run) if choice.suite not in done]
-            eta = _tests_left(run, left, running, _calibrated(run, estimates)) + later
-            sources = [estimates(choice.suite).source for choice in left]
-            source = max(set(sources), key=sources.count, default=None)
-        elif model_run:
-            eta = max(0.0, (model_run.step_seconds(step.name) or 0) - (now - (step.start or 0))) + later
-            source = f'run {model_run.header.id}'
-    failed = [name for name, suite in run.suites.items() if suite.status in model.BAD_ENDS]
-    total = None if run.selected is None else len(run.selected)
-    return Status(run, step.name if step else None, len(done), total, running, failed, eta, source)
+    if step and step.name == 'test' and run.selected is not None:
+        left = [one for one in selection_of(run) if one.suite not in done]
+        eta = _tests_left(run, left, running, _calibrated(run, estimates)) + later
+        sources = [estimates(one.suite).source for one in left]
+        source = max(set(sources), key=sources.count, default=None)
+    elif step and step.name == 'build' and run.compile and run.compile.seconds_left:
+        eta = time_left(run.compile.seconds_left, max(0.0, now - run.compile.time)) + later
+        source = f'the compile so far, and run {model_run.header.id}' if model_run else 'of the compile alone'
+    elif step and model_run:
+        eta = time_left(model_run.step_seconds(step.name) or 0, max(0.0, now - (step.start or 0))) + later
+        source = f'run {model_run.header.id}'
+    return Status(run, step.name if step else None, done=len(done), running=running, eta_seconds=eta, eta_source=source,
+                  total=None if run.selected is None else len(run.selected),
+                  failed=[name for name, suite in run.suites.items() if suite.status in model.BAD_ENDS])
 
 
 def _calibrated(run: Run, estimates: Estimates) -> Estimates:
@@ -86,34 +99,35 @@ def _calibrated(run: Run, estimates: Estimates) -> Estimates:
     return scaled
 
 
-def _tests_left(run: Run, left: list[Choice], running: list[tuple[Part, float]], estimates: Estimates) -> float:
-    choices = list(_as_sharded(run, left))
-    if run.facts.runner == 'parallel':
+def _tests_left(run: Run, left: list[SelectedSuite], running: list[tuple[Part, float]], estimates: Estimates) -> float:
+    def as_begun(suite: str) -> Estimate:
+        return estimates(suite)._replace(may_split=False) if suite in run.suites else estimates(suite)
+
+    selected = list(_as_sharded(run, left))
+    if run.facts.runner == model.PARALLEL:
         capacity = capacity_for(run.facts.usable_cpus or 1, run.facts.memory_bytes)
-        jobs = schedule.our_jobs(choices, estimates, capacity)
-        jobs += [schedule.serial_job(choice.suite, seconds) for choice in left
-                 if (seconds := estimates(choice.suite).serial_seconds)]
+        queue = jobs.our_jobs(selected, as_begun, capacity)
+        queue += [jobs.serial_job(one.suite, seconds) for one in left
+                  if (seconds := estimates(one.suite).serial_seconds)]
     else:
-        capacity, jobs = schedule.STOCK_CAPACITY, schedule.stock_jobs(choices, estimates)
-    started = {_identity(part) for part in run.parts_run() if not part.run_again_because}
-    expected = {_identity(job): job for job in jobs}
+        capacity, queue = schedule.STOCK_CAPACITY, jobs.stock_jobs(selected, estimates)
+    by_key = {_key(job.suite, job.tests.shard, job.tests.marker): job for job in queue}
     begun = []
     for part, elapsed in running:
-        job = expected.get(_identity(part), Job(part.suite, 0.0))
-        begun.append(job._replace(seconds=max(job.seconds - elapsed, 0.1 * elapsed)))  # overdue, but not over
-    waiting = [job for job in jobs if _identity(job) not in started]
+        job = by_key.get(_key(part.suite, part.shard, part.tests), Job(part.suite, 0.0))
+        begun.append(job._replace(seconds=time_left(job.seconds, elapsed)))
+    started = {_key(part.suite, part.shard, part.tests) for part in run.parts_run() if not part.run_again_because}
+    waiting = [job for key, job in by_key.items() if key not in started]
     return schedule.makespan(schedule.simulate(waiting, capacity, begun))
 
 
-def _as_sharded(run: Run, choices: list[Choice]) -> Iterator[Choice]:
+def _as_sharded(run: Run, selected: list[SelectedSuite]) -> Iterator[SelectedSuite]:
     """A suite that has begun keeps the shards that it has."""
-    for choice in choices:
-        if suite := run.suites.get(choice.suite):
-            shards = max(part.shards for part in suite.parts)
-            yield from (choice._replace(own_handler=True, shard=n, shards=shards) for n in range(1, shards + 1))
-        else:
-            yield choice
+    for one in selected:
+        parts = run.suites[one.suite].parts if one.suite in run.suites else ()
+        shards = min(MOST_SHARDS, max((part.shards for part in parts if not part.run_again_because), default=1))
+        yield from (one._replace(shard=shard, shards=shards) for shard in range(1, shards + 1))
 
 
-def _identity(item: Part | Job) -> tuple[str, int, bool]:
-    return item.suite, item.shard, item.tests == model.SERIAL_TESTS
+def _key(suite: str, shard: int, marker: str) -> tuple[str, int, bool]:
+    return suite, shard, marker == model.SERIAL_TESTS

@@ -3,32 +3,56 @@ from __future__ import annotations
 
 import os
 import resource
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import host
 from eb_pytorch.recording.monitor import Monitor
-from eb_pytorch.records import model, record, store
-from eb_pytorch.records.model import End, Facts, Header, Part, Sample, Step
+from eb_pytorch.records import attachments, model, record, store
+from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Sample, Step
 
-COPY_PREFIX = 'eb-pytorch-'
+
+class AppendOnly:
+    """A file of lines. After a write has failed it takes no more: they would turn a cut last line into damage."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = path.stat().st_size if path.exists() else 0
+        self.is_whole = True
+        self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+
+    def write(self, line: bytes) -> None:
+        try:
+            while line and self._file is not None:
+                count = os.write(self._file, line)
+                line, self.size = line[count:], self.size + count
+        except OSError:
+            self.is_whole = False
+            self.close()
+            raise
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            os.close(file)
 
 
 class Recorder:
-    """Until `begin`, and after a write has failed, it drops what it is given."""
+    """Writes one run's record and keeps its clock. Any thread may call it. Until `begin`, it drops what it is given."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.id: str | None = None
         self.started = time.time()
         self._origin = time.monotonic()
-        self._path: Path | None = None
-        self._file: int | None = None
-        self._written = self._steps = 0
+        self._record: AppendOnly | None = None
+        self._compiled_files: AppendOnly | None = None
+        self._steps = 0
         self._lock = threading.RLock()
         self._monitor: Monitor | None = None
 
@@ -36,25 +60,26 @@ class Recorder:
         return time.monotonic() - self._origin
 
     def begin(self, folder: Path, name: str) -> None:
-        with self.guard(f'write a record in {folder}'):
+        with self.guard(f'write a record in {folder}', 'Set EB_PYTORCH_STORE to a folder that you can write to'):
             run_id = store.new_id(self.started, os.urandom(4).hex())
-            folder.mkdir(parents=True, exist_ok=True)
-            # It gets its name once it has a header, so a reader never takes it for a damaged record.
-            draft, path = folder / f'.{run_id}.tmp', folder / f'{run_id}{store.SUFFIX}'
-            try:
-                draft.write_bytes(header := record.header_line(Header(
-                    run_id, name, self.started, host.name(), os.getpid(), host.process_start(os.getpid()),
-                    host.pid_space())))
-                draft.rename(path)
-            finally:
-                draft.unlink(missing_ok=True)
-            self._file, self._written = os.open(path, os.O_WRONLY | os.O_APPEND), len(header)
-            self.id, self._path = run_id, path
+            path = folder / f'{run_id}{store.SUFFIX}'
+            store.write_whole(path, record.header_line(Header(
+                run_id, name, self.started, host=host.name(), pid=os.getpid(),
+                pid_start=host.process_start(os.getpid()), pid_space=host.pid_space())))
+            self.id, self._record = run_id, AppendOnly(path)
             self._monitor = Monitor(self.now, self.add, self.guard)
 
-    def add(self, item: Facts | Step | Part | Sample) -> None:
+    def add(self, item: Facts | Step | Part | Sample | Compile) -> None:
         with self.guard('write its record'):
             self._write(record.line_of(item))
+
+    def attach(self, file: CompiledFile) -> None:
+        with self.guard('write its record'), self._lock:
+            if self._record and not self._compiled_files:
+                (folder := attachments.folder_of(self._record.path)).mkdir(exist_ok=True)
+                self._compiled_files = AppendOnly(folder / attachments.COMPILED_FILES)
+            if self._compiled_files:
+                self._compiled_files.write(record.line_of(file))
 
     def selected(self, stock_alone: Mapping[str, bool]) -> None:
         with self.guard('write its record'):
@@ -66,14 +91,14 @@ class Recorder:
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
-        step, cpu_before, status = Step(self._steps, name, start=self.now()), _cpu_seconds(), model.INTERRUPTED
+        step, cpu_before = Step(self._steps, name, start=self.now()), _cpu_seconds()
         self._steps += 1
         self.add(step)
         try:
             yield
             status = model.SUCCESS
-        except Exception as error:
-            status = getattr(error, 'run_status', model.FAILED)
+        except BaseException as error:
+            status = status_after(error)
             raise
         finally:
             with self.guard(f'measure the {name} step'):
@@ -87,39 +112,38 @@ class Recorder:
         with self.guard('stop sampling'):
             if self._monitor:
                 self._monitor.stop()
-        with self.guard('close its record'), self._lock:
-            self._write(record.line_of(End(status, self.now(), reason and reason[:300]), offset=self._written))
-            self._close()
+        with self.guard('write its record'), self._lock:
+            if self._record:
+                self._write(record.line_of(End(status, self.now(), reason and reason[:300]), offset=self._record.size))
+            for file in filter(None, (self._record, self._compiled_files)):
+                file.close()
 
     def copy_to(self, folder: Path) -> None:
-        """With --read-only-installdir the folder is opened for a moment, as eb does for its log."""
-        with self.guard(f'copy its record to {folder}'):
-            if self._path:
+        """Put the record beside eb's log. With --read-only-installdir the folder is opened for a moment, as eb does."""
+        with self.guard(f'copy its record to {folder}', 'The store has it'):
+            if self._record and self._record.is_whole:
                 folder.mkdir(exist_ok=True)
                 mode = folder.stat().st_mode
                 folder.chmod(mode | 0o200)
                 try:
-                    copy = folder / f'{COPY_PREFIX}{self._path.name}'
-                    copy.write_bytes(self._path.read_bytes())
-                    copy.chmod(mode & 0o666)
+                    copy = shutil.copyfile(self._record.path, folder / f'{store.COPY_PREFIX}{self._record.path.name}')
+                    for file in (copy, *attachments.copy(self._record.path, copy)):
+                        file.chmod(mode & 0o666)
+                    with suppress(FileNotFoundError):
+                        attachments.folder_of(copy).chmod(mode)
                 finally:
                     folder.chmod(mode)
 
     def _write(self, line: bytes) -> None:
         with self._lock:
-            try:
-                while line and self._file is not None:
-                    count = os.write(self._file, line)
-                    line, self._written = line[count:], self._written + count
-            except OSError:
-                self._path = None
-                self._close()  # a later line would turn a cut last line into a damaged record
-                raise
+            if self._record:
+                self._record.write(line)
 
-    def _close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            os.close(file)
+
+def status_after(error: BaseException) -> str:
+    """eb turns SIGTERM into SystemExit. In EasyBuild 5.2, a failed command is no Exception."""
+    by_a_signal = isinstance(error, (SystemExit, KeyboardInterrupt))
+    return model.INTERRUPTED if by_a_signal else getattr(error, 'run_status', model.FAILED)
 
 
 def _cpu_seconds() -> float:

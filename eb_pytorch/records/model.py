@@ -13,6 +13,10 @@ BAD_ENDS = (TIMEOUT, KILLED, FAILED)
 MEASURED, MINUTES, ESTIMATED = PRECISIONS = ('measured', 'minutes', 'estimated')
 # Which tests of a file a process runs.
 ALL_TESTS, SERIAL_TESTS, OTHER_TESTS = 'all', 'serial', 'not serial'
+# Who orders the suites: our scheduler; stock's order under our supervision; PyTorch's own loop.
+PARALLEL, STOCK_ORDER, STOCK = 'parallel', 'stock-order', 'stock'
+# How a try at compiling a file ends, besides FAILED, KILLED and UNFINISHED. We stop one to keep within the memory.
+COMPILED, CACHED, STOPPED = 'compiled', 'cached', 'stopped'
 
 
 class Header(NamedTuple):
@@ -67,7 +71,7 @@ class Step(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One attempt at one pass over one shard of a suite."""
+    """The record of one attempt: one run of one job."""
     number: int
     suite: str
     shard: int = 1
@@ -86,6 +90,8 @@ class Part(NamedTuple):
     retries: int = 0
     run_again_because: str | None = None
     reused_from: str | None = None
+    alone_again: bool = True
+    """Whether the attempt that replaced it had the machine to itself."""
 
 
 class Sample(NamedTuple):
@@ -99,6 +105,32 @@ class Sample(NamedTuple):
     io_pressure: float | None = None
     memory_pressure: float | None = None
     oom_kills: int | None = None
+
+
+class Compile(NamedTuple):
+    """How far the compile was at `time`, in object files."""
+    time: float = 0.0
+    done: int = 0
+    total: int | None = None
+    cached: int = 0
+    seconds_left: float | None = None
+    cache: str | None = None
+    """The folder of ccache, if it was used."""
+    error_file: str | None = None
+    error_text: str | None = None
+
+
+class CompiledFile(NamedTuple):
+    """One try at one object file. Paths start from the top of the source."""
+    name: str
+    output: str
+    status: str
+    start: float
+    wall_seconds: float
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    waited_seconds: float = 0.0
+    """For memory, before its first try."""
 
 
 class End(NamedTuple):
@@ -128,6 +160,17 @@ class Suite(NamedTuple):
         return next((part.run_again_because for part in self.parts if part.run_again_because), None)
 
     @property
+    def how_run_again(self) -> str:
+        replaced = [part for part in self.parts if part.run_again_because]
+        return 'alone' if any(part.alone_again for part in replaced) else 'whole' if self.was_unsplit else 'among fewer'
+
+    @property
+    def was_unsplit(self) -> bool:
+        """Whether it failed in shards, and was then run whole."""
+        main = [part for part in self.parts if part.tests != SERIAL_TESTS]
+        return bool(main) and main[0].shards > 1 and any(part.shards == 1 for part in main)
+
+    @property
     def hangs(self) -> int:
         return sum(part.hangs for part in self.parts)
 
@@ -150,12 +193,30 @@ class Run(NamedTuple):
     samples: Sequence[Sample] = ()
     selected: Mapping[str, bool] | None = None
     """Each suite that the runner chose, and whether stock runs it alone."""
+    compile: Compile | None = None
+    path: str | None = None
+    """The file that it was read from, beside which its attachments lie."""
 
     def step_seconds(self, name: str) -> float | None:
         return total(step.wall_seconds for step in self.steps if step.name == name)
 
     def parts_run(self) -> list[Part]:
         return [part for suite in self.suites.values() for part in suite.parts if not part.reused_from]
+
+    def mean(self, field: str) -> float | None:
+        """Of a field of the samples, over the time that they cover."""
+        known = [(getattr(one, field), one.seconds) for one in self.samples if getattr(one, field) is not None]
+        seconds = sum(length for _, length in known)
+        return sum(value * length for value, length in known) / seconds if seconds else None
+
+    @property
+    def oom_kills(self) -> int:
+        return sum(sample.oom_kills or 0 for sample in self.samples)
+
+    @property
+    def was_cached(self) -> bool:
+        """Whether so much came from the cache that the build step does not tell what a compile takes."""
+        return self.compile is not None and self.compile.cached > self.compile.done / 10
 
     def suites_span(self) -> float | None:
         """From the start of the first suite to the end of the last."""

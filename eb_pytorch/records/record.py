@@ -8,24 +8,26 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from eb_pytorch.records import model
-from eb_pytorch.records.model import End, Facts, Header, Part, Run, Sample, Step
+from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
 
 FORMAT = 1
 MAGIC = b'{"eb_pytorch_format":'
 ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
 _STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
-_EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end'}
+_EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end',
+                Compile: 'compile', CompiledFile: 'file'}
 _BULK = (b'{"event":"sample"', b'{"event":"part"')
 _NUMBERS = (int, float)
-_JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict[str, str]': (dict,),
-               'None': (type(None),)}
+_JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict': (dict,),
+               'list': (list,), 'None': (type(None),)}
 _CHOICES = {
     End: (model.SUCCESS, model.FAILED, model.INTERRUPTED),
+    CompiledFile: (model.COMPILED, model.CACHED, model.STOPPED, model.FAILED, model.KILLED, model.UNFINISHED),
     Part: (model.RUNNING, model.PASSED, model.UNFINISHED, *model.BAD_ENDS),
 }
 _LARGEST_NUMBER = 1e15
 _LATEST_START = 1e11
-Tuple = TypeVar('Tuple', bound=NamedTuple)
+Item = TypeVar('Item', bound=NamedTuple)
 
 
 class BadRecord(Exception):
@@ -36,7 +38,7 @@ def line(event: str, fields: Mapping[str, object]) -> bytes:
     return _dump({'event': event, **fields})
 
 
-def line_of(item: Facts | Step | Part | Sample | End, **extra: object) -> bytes:
+def line_of(item: NamedTuple, **extra: object) -> bytes:
     return line(_EVENT_NAMES[type(item)], {**_without_defaults(item), **extra})
 
 
@@ -63,6 +65,8 @@ def dump(run: Run) -> bytes:
             yield line('selected', {'suites': run.selected})
         yield from map(line_of, run.steps)
         yield from map(line_of, run.samples)
+        if run.compile:
+            yield line_of(run.compile)
         for suite in run.suites.values():
             yield from map(line_of, suite.parts)
             if suite.status not in (model.RUNNING, model.UNFINISHED):
@@ -100,7 +104,14 @@ def parse_end(last_line: bytes, offset: int) -> End | None:
         return None
 
 
-class Contents:
+def parse_line(cls: type[Item], text: bytes) -> Item:
+    try:
+        return _build(cls, json.loads(text))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise BadRecord('is damaged') from None
+
+
+class RecordReader:
     """The events of a record, applied in order."""
 
     def __init__(self, data: bytes, outcomes_only: bool = False) -> None:
@@ -110,6 +121,7 @@ class Contents:
             lines = [text for text in lines if not text.startswith(_BULK) or b'"status":' in text]
         self.header = parse_header(lines[0])
         self.end: End | None = None
+        self.compile: Compile | None = None
         self.facts = Facts()
         self.steps: dict[int, Step] = {}
         self.samples: list[Sample] = []
@@ -142,6 +154,8 @@ class Contents:
             self.facts = _build(Facts, {**self.facts._asdict(), **event})
         elif kind == 'selected':
             self.selected = _only(bool, event['suites'])
+        elif kind == 'compile':
+            self.compile = _build(Compile, event)
         elif kind == 'end':
             self.end = _build(End, event)
 
@@ -151,14 +165,14 @@ class Contents:
         end = self.end
         if end is None:
             last = max([*((item.start or 0) + (item.wall_seconds or 0) for item in items),
-                        *(sample.time for sample in self.samples[-1:])], default=0.0)
+                        *(sample.time for sample in self.samples[-1:]), self.compile.time if self.compile else 0.0])
             end = End(model.RUNNING, last) if live else End(model.INTERRUPTED, last, 'its process was killed')
         live = end.status == model.RUNNING
         steps = [step if step.status != model.RUNNING else
                  step._replace(status=end.status, wall_seconds=max(0.0, (end.wall_seconds or 0) - (step.start or 0)))
                  for step in self.steps.values()]
         return Run(self.header, end, self.facts, steps, model.gather_suites(self.parts, self.done, live),
-                   self.samples, self.selected)
+                   self.samples, self.selected, self.compile)
 
 
 def _events(lines: list[bytes]) -> Iterator[tuple[int, Any]]:
@@ -188,7 +202,7 @@ def _only(kind: type, mapping: dict[str, Any]) -> dict[str, Any]:
 
 def _field_types(cls: type) -> dict[str, tuple[type, ...]]:
     written = {name: str(getattr(hint, '__forward_arg__', hint)) for name, hint in cls.__annotations__.items()}
-    return {name: tuple(kind for choice in hint.split(' | ') for kind in _JSON_TYPES[choice])
+    return {name: tuple(kind for choice in hint.split(' | ') for kind in _JSON_TYPES[choice.partition('[')[0]])
             for name, hint in written.items()}
 
 
@@ -203,7 +217,7 @@ def _check_shape(cls: type, names: tuple[str, ...], kinds: tuple[type, ...]) -> 
             [name for name in known if known[name] is dict])
 
 
-def _build(cls: type[Tuple], fields: dict[str, Any]) -> Tuple:
+def _build(cls: type[Item], fields: dict[str, Any]) -> Item:
     """Unknown fields are dropped from `fields`, so that a later release may add some."""
     unknown, numbers, dicts = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
     for name in unknown:

@@ -8,22 +8,44 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Callable
 
 from eb_pytorch import units
 from eb_pytorch.errors import Say, UserError
 from eb_pytorch.machine import host
-from eb_pytorch.records import model, record
+from eb_pytorch.records import attachments, model, record
 from eb_pytorch.records.model import Header, Run, Summary
 from eb_pytorch.records.record import BadRecord
 
 SUFFIX = '.jsonl'
+COPY_PREFIX = 'eb-pytorch-'  # in an install folder
 # A live run writes at least every 30 s. The rest allows for NFS caches and for clocks that differ.
 HEARTBEAT_TIMEOUT = 300
 LARGEST_RECORD = 256 * units.MIB
+Filter = Callable[[Run], bool]
 
 
 def new_id(started: float | None, unique: str) -> str:
     return f'{time.strftime("%Y%m%d-%H%M%S", time.localtime(started)) if started else "undated"}-{unique}'
+
+
+def has_suites(run: Run) -> bool:
+    return bool(run.suites)
+
+
+def has_compiled(run: Run) -> bool:
+    return run.compile is not None and run.compile.done > run.compile.cached
+
+
+def write_whole(target: Path, content: bytes) -> None:
+    """A reader finds all of the file or nothing, never half of it."""
+    draft = target.with_name(f'.{os.urandom(8).hex()}.tmp')
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        draft.write_bytes(content)
+        draft.rename(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read(path: Path) -> Run:
@@ -38,8 +60,8 @@ def _read(path: str, outcomes_only: bool = False) -> Run:
         status = os.fstat(file.fileno())
         if status.st_size > LARGEST_RECORD:
             raise BadRecord(f'is over {units.size(LARGEST_RECORD)}, far more than any run writes')
-        contents = record.Contents(file.read(), outcomes_only)
-    return contents.run(live=contents.end is None and _is_live(contents.header, status.st_mtime))
+        contents = record.RecordReader(file.read(), outcomes_only)
+    return contents.run(live=contents.end is None and _is_live(contents.header, status.st_mtime))._replace(path=path)
 
 
 def _is_live(header: Header, last_write: float) -> bool:
@@ -122,25 +144,21 @@ class Store:
         raise UserError(f"{self.folder} has no runs. Install with the plugin, read old logs with 'eb-pytorch import', "
                         'or set EB_PYTORCH_STORE to the folder that the install used.')
 
-    def recent(self, name: str | None, count: int) -> list[Run]:
-        """Ended runs that ran suites: those of easyconfig `name` first, and the newest first."""
+    def recent(self, name: str | None, count: int, wanted: Filter = has_suites) -> list[Run]:
+        """Ended runs that are `wanted`: those of easyconfig `name` first, and the newest first."""
         ended = [summary for summary in self.newest_first() if summary.end.status != model.RUNNING]
         ended.sort(key=lambda summary: summary.header.name != name)
-        return list(islice((run for run in self.runs(ended[:10 * count]) if run.suites), count))
+        return list(islice((run for run in self.runs(ended[:10 * count]) if wanted(run)), count))
 
     def add(self, run: Run) -> bool:
-        """Store a run that has ended, unless it is there. Readers never see half of it."""
+        """Store a run that has ended, unless it is there."""
         target = self.folder / f'{run.header.id}{SUFFIX}'
-        draft = self.folder / f'.{run.header.id}.{os.urandom(4).hex()}.tmp'
         try:
             if target.exists():
                 return False
-            self.folder.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(record.dump(run))
-                draft.rename(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            if run.path:
+                attachments.copy(Path(run.path), target)
+            write_whole(target, record.dump(run))
         except OSError as error:
             raise UserError(f'Cannot write to {self.folder}: {error.strerror}. '
                             'Set EB_PYTORCH_STORE to a folder that you can write to.') from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 import io
 import warnings
 import xml.etree.ElementTree as ET
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,11 +15,13 @@ from matplotlib.patches import Patch, Rectangle
 from eb_pytorch import units
 from eb_pytorch.analysis.compare import Comparison
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Run
-from eb_pytorch.report import exports
+from eb_pytorch.records.model import CompiledFile, Run
+from eb_pytorch.report.timeline import merged, of_files, of_suites
 
 BLUE, RED, GREEN, GREY, ORANGE, PURPLE = '#4878a8', '#c8443c', '#3c9064', '#a0a4a8', '#e09c3c', '#8860a8'
-_COLOURS = {model.PASSED: BLUE, model.FAILED: RED, model.KILLED: PURPLE, model.TIMEOUT: ORANGE}
+TEAL = '#3c8c9c'
+_COLOURS = {model.PASSED: BLUE, model.FAILED: RED, model.KILLED: PURPLE, model.TIMEOUT: ORANGE,
+            model.COMPILED: TEAL, model.CACHED: GREEN, model.STOPPED: ORANGE}
 _STYLE: Any = {'svg.fonttype': 'none', 'text.parse_math': False, 'font.size': 9, 'axes.spines.top': False,
                'axes.spines.right': False}
 _WIDTH_INCHES, _CHARACTERS_ACROSS, _MOST_WATERFALL_BARS = 11, 165, 10
@@ -62,26 +64,27 @@ def _time_unit(longest: float) -> tuple[float, str]:
 
 
 @_style()
-def timeline(run: Run, name: str, longest: float) -> str:
-    """Steps and suites over CPU and memory use. `longest` lets two runs share a scale."""
-    placed = list(exports.lanes(run))
-    rows = 1 + max((lane + 1 for lane, *_ in placed), default=0)
+def timeline(run: Run, files: Sequence[CompiledFile], name: str, longest: float) -> str:
+    """Steps, files and suites over CPU and memory use. `longest` lets two runs share a scale."""
+    compiled, suites = merged(of_files(files), longest / _CHARACTERS_ACROSS), of_suites(run)
+    placed = compiled + suites  # the compile is over when the suites begin, so they can share rows
+    rows = 1 + max((bar.row + 1 for bar in placed), default=0)
     heights = [min(6.0, 0.3 + 0.28 * rows), *([1.0, 1.0] if run.samples else [])]
     picture = _Picture(name, sum(heights) + 0.8)
     all_axes = picture.figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
     axes, longest = all_axes[0], max(longest, 1.0)
     unit, unit_name = _time_unit(longest)
     bars = [(0, step.start or 0, step.wall_seconds or 0, '#5c646c', step.name, step.status) for step in run.steps]
-    bars += [(lane + 1, start, end - start, _COLOURS.get(part.status, GREY), exports.label_of(part),
-              f'{part.status}, {part.precision}') for lane, part, start, end in placed]
+    bars += [(bar.row + 1, bar.start, bar.end - bar.start, _COLOURS.get(bar.status, GREY), bar.label,
+              f'{bar.status}, {bar.details.get("precision", model.MEASURED)}') for bar in placed]
     for row, start, length, colour, label, detail in bars:
         picture.bar(axes, row, start / unit, length / unit, colour, f'{label}: {units.duration(length)} ({detail})')
         if rows <= 24 and length / longest * _CHARACTERS_ACROSS > len(label) + 1:
             axes.text((start + length / 2) / unit, row, units.printable(label), ha='center', va='center',
                       color='white', fontsize=7.5)
     axes.set(xlim=(0, longest / unit), ylim=(rows - 0.5, -0.5))
-    axes.set_yticks([0, rows / 2][:rows], ['steps', 'suites'][:rows])
-    seen = {part.status: _COLOURS.get(part.status, GREY) for _, part, *_ in placed}
+    axes.set_yticks([0, rows / 2][:rows], ['steps', 'files, suites' if compiled else 'suites'][:rows])
+    seen = {bar.status: _COLOURS.get(bar.status, GREY) for bar in placed}
     if seen:
         axes.legend(handles=[Patch(color=colour, label=status) for status, colour in seen.items()], ncols=len(seen),
                     loc='lower right', bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
@@ -108,7 +111,7 @@ def _resources(run: Run, cpu_axes: Any, memory_axes: Any, unit: float) -> None:
 @_style()
 def waterfall(comparison: Comparison) -> str:
     """Each part starts where the one above it ends, and together they reach the total."""
-    parts = list(comparison.parts.items())
+    parts = list(comparison.shares.items())
     total, largest = sum(seconds for _, seconds in parts), max((abs(seconds) for _, seconds in parts), default=0)
     shown = [part for part in parts if abs(part[1]) >= largest / 100][:_MOST_WATERFALL_BARS]
     if len(shown) < len(parts):

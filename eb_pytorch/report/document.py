@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Union
 
 from eb_pytorch import units
+from eb_pytorch.records import model
 
 
 class Amount(NamedTuple):
@@ -38,6 +39,12 @@ def text_of(cell: Cell) -> str:
 
 def seconds(value: float | None, signed: bool = False) -> Amount:
     return Amount(units.duration(value, signed), value)
+
+
+def marked(value: float | None, precision: str, signed: bool = False) -> Amount:
+    """Seconds, with a ~ if they are no measurement."""
+    cell = seconds(value, signed)
+    return cell if precision == model.MEASURED or value is None else cell._replace(text=f'~{cell.text}')
 
 
 def size(value: float | None) -> Amount:

@@ -7,21 +7,21 @@ from pathlib import Path
 import jinja2
 
 from eb_pytorch.analysis.compare import Comparison
-from eb_pytorch.records.model import Run
+from eb_pytorch.records.model import CompiledFile, Run
 from eb_pytorch.report import charts
 from eb_pytorch.report.document import Amount, Document, text_of
 
 
-def of_run(document: Document, run: Run) -> str:
-    return _page(document, [('Timeline', charts.timeline(run, 'timeline', run.end.wall_seconds or 0))])
+def of_run(document: Document, run: Run, files: Sequence[CompiledFile]) -> str:
+    return _page(document, [('Timeline', charts.timeline(run, files, 'timeline', run.end.wall_seconds or 0))])
 
 
-def of_comparison(document: Document, comparison: Comparison) -> str:
+def of_comparison(document: Document, comparison: Comparison, files: Sequence[Sequence[CompiledFile]]) -> str:
     runs = {'old': comparison.old, 'new': comparison.new}
     longest = max(run.end.wall_seconds or 0 for run in runs.values())
-    pictures = [('Where the difference is', charts.waterfall(comparison))] if comparison.parts else []
-    pictures += [(f'The {which} run', charts.timeline(run, f'timeline-{which}', longest))
-                 for which, run in runs.items()]
+    pictures = [('Where the difference is', charts.waterfall(comparison))] if comparison.shares else []
+    pictures += [(f'The {which} run', charts.timeline(run, own, f'timeline-{which}', longest))
+                 for (which, run), own in zip(runs.items(), files)]
     return _page(document, pictures)
 
 

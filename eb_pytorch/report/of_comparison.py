@@ -6,17 +6,18 @@ from typing import Any
 
 from eb_pytorch.analysis import causes
 from eb_pytorch.analysis.causes import Cause
-from eb_pytorch.analysis.compare import Change, Comparison
+from eb_pytorch.analysis.change import Change, largest_first
+from eb_pytorch.analysis.compare import Comparison
 from eb_pytorch.records import model
-from eb_pytorch.report.document import Cell, Document, Table, seconds
-from eb_pytorch.report.of_run import PRECISION_NOTE, marked
+from eb_pytorch.report.document import Cell, Document, Table, marked, seconds
+from eb_pytorch.report.of_run import PRECISION_NOTE
 
 CSV_COLUMNS = ('name', 'group', 'old_seconds', 'new_seconds', 'delta_seconds', 'old_cpu_seconds', 'new_cpu_seconds',
                'significant', 'precision')
 _APART = {'newly_failing': 'Newly failing suites', 'added': 'New suites', 'missing': 'Missing suites',
           'not_compared': 'Suites that were reused or did not finish'}
 _COLUMNS = ('old', 'new', 'change', 'CPU change', 'significant')
-_SMALL_CHANGES_SHOWN = 15
+_SMALL_CHANGES_SHOWN, _FILES_SHOWN = 15, 10
 
 
 def data(comparison: Comparison, found: Sequence[Cause]) -> dict[str, Any]:
@@ -25,11 +26,18 @@ def data(comparison: Comparison, found: Sequence[Cause]) -> dict[str, Any]:
         'old': comparison.old.header.id, 'new': comparison.new.header.id,
         'delta_seconds': total and total.delta_seconds, 'significant': bool(total and total.significant),
         'summary': ' '.join(causes.answer(comparison, found)), 'causes': [cause._asdict() for cause in found],
-        'parts': [{'name': name, 'delta_seconds': delta} for name, delta in comparison.parts.items()],
+        'parts': [{'name': name, 'delta_seconds': delta} for name, delta in comparison.shares.items()],
         **{group: [_change_data(change) for change in getattr(comparison, group)]
            for group in ('steps', 'suites', *_APART)},
+        'files': [_change_data(change) for change in _files(comparison)],
         'noise_rule': comparison.noise_rule,
     }
+
+
+def _files(comparison: Comparison) -> list[Change]:
+    """What the cache spared is a share of the difference, and says nothing about the file."""
+    compared = comparison.compile
+    return largest_first([*compared.compared, *compared.added, *compared.removed]) if compared else []
 
 
 def _change_data(change: Change) -> dict[str, Any]:
@@ -51,8 +59,8 @@ def document(comparison: Comparison, found: Sequence[Cause]) -> Document:
     old, new = comparison.old.header, comparison.new.header
     suites = comparison.suites
     last_significant = max((place for place, change in enumerate(suites, 1) if change.significant), default=0)
-    small = sum(delta for delta in comparison.parts.values() if abs(delta) < 0.1)
-    parts = [*((name, delta) for name, delta in comparison.parts.items() if abs(delta) >= 0.1),
+    small = sum(delta for delta in comparison.shares.values() if abs(delta) < 0.1)
+    parts = [*((name, delta) for name, delta in comparison.shares.items() if abs(delta) >= 0.1),
              *([('all the rest', small)] if abs(small) >= 0.05 else [])]
     tables = [
         Table('Likely causes', ('kind', 'accounts for', 'evidence'),
@@ -60,6 +68,7 @@ def document(comparison: Comparison, found: Sequence[Cause]) -> Document:
         Table('Parts of the difference', ('part', 'wall time'),
               [(name, seconds(delta, signed=True)) for name, delta in parts]),
         Table('Steps', ('step', *_COLUMNS), list(map(_row, comparison.steps))),
+        Table('Compiled files', ('file', *_COLUMNS), list(map(_row, _files(comparison))), _FILES_SHOWN),
         *(Table(title, ('suite', *_COLUMNS[:2]), [_row(change)[:3] for change in getattr(comparison, group)], 30)
           for group, title in _APART.items()),
         Table('Suites', ('suite', *_COLUMNS), list(map(_row, suites)), max(last_significant, _SMALL_CHANGES_SHOWN)),

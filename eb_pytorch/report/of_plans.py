@@ -10,22 +10,22 @@ from eb_pytorch.planning.advise import Advice
 from eb_pytorch.planning.forecast import Status
 from eb_pytorch.planning.schedule import Plan
 from eb_pytorch.report.document import Amount, Document, Table, count, seconds, size
-from eb_pytorch.report.exports import label_of
+from eb_pytorch.report.timeline import label_of
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
     return {
         'predicted_seconds': plan.predicted_seconds, 'stock_seconds': plan.stock_seconds,
         'lower_bound_seconds': plan.lower_bound_seconds, 'cpus': plan.capacity.cpus, 'sources': plan.sources,
-        'jobs': [{'suite': job.suite, 'start': start, 'end': end, 'cpus': job.cpus, 'shard': job.shard,
-                  'shards': job.shards, 'alone': job.alone} for job, start, end in plan.slots],
+        'jobs': [{'suite': job.suite, 'start': start, 'end': end, 'cpus': job.needs.cpus, 'shard': job.tests.shard,
+                  'shards': job.tests.shards, 'alone': job.needs.alone} for job, start, end in plan.bookings],
     }
 
 
 def plan_document(plan: Plan) -> Document:
-    cpus, memory = plan.capacity
+    cpus, memory = plan.capacity.cpus, plan.capacity.memory_bytes
     gain = f' ({plan.stock_seconds / plan.predicted_seconds:.1f} times as long)' if plan.predicted_seconds else ''
-    longest = sorted(plan.slots, key=lambda slot: -slot.job.seconds)
+    longest = sorted(plan.bookings, key=lambda booking: -booking.job.seconds)
     return Document('', [
         f'Modelled, on {units.plural(cpus, "CPU")} with '
         f'{"no limit on memory" if math.isinf(memory) else units.size(memory) + " usable"}, the test step takes '
@@ -34,7 +34,7 @@ def plan_document(plan: Plan) -> Document:
         f'The lower bound is {units.duration(plan.lower_bound_seconds)}.',
         f'Suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
     ], [Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
-        (str(job), seconds(start), seconds(end), count(job.cpus), size(job.memory_bytes or None))
+        (str(job), seconds(start), seconds(end), count(job.needs.cpus), size(job.needs.memory_bytes or None))
         for job, start, end in longest], 15)])
 
 
@@ -45,6 +45,7 @@ def status_data(status: Status) -> dict[str, Any]:
         'running': list(dict.fromkeys(part.suite for part, _ in status.running)),
         'idle': list(dict.fromkeys(part.suite for part, _ in status.running if part.idle)),
         'failed': status.failed, 'eta_seconds': status.eta_seconds, 'eta_source': status.eta_source,
+        'compile': status.compile and {'done': status.compile.done, 'total': status.compile.total},
     }
 
 
@@ -53,6 +54,8 @@ def status_document(statuses: Sequence[Status]) -> Document:
     for status in statuses:
         header = status.run.header
         progress = '' if status.total is None else f', {status.done} of {status.total} suites done'
+        if state := status.compile:
+            progress = f', {state.done} of {state.total or "?"} files done'
         left = ('The time left is not known yet.' if status.eta_seconds is None else
                 f'About {units.duration(status.eta_seconds)} left ({status.eta_source or "all suites have run"}).')
         sentences.append(f'{header.name}, run {header.id} on {header.host}: '

@@ -2,14 +2,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from eb_pytorch import units
-from eb_pytorch.analysis import causes
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Run, Suite
-from eb_pytorch.report.document import Amount, Document, Table, count, date, iso_date, seconds, size
+from eb_pytorch.records.model import CompiledFile, Run, Suite
+from eb_pytorch.report import of_compile
+from eb_pytorch.report.document import Document, Table, count, date, iso_date, marked, seconds, size
 
 CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',
                'failed_tests', 'second_attempt', 'reused_from')
@@ -25,7 +25,7 @@ def not_started(run: Run) -> list[str]:
     return [name for name in run.selected or () if name not in run.suites]
 
 
-def data(run: Run) -> dict[str, Any]:
+def data(run: Run, files: Sequence[CompiledFile]) -> dict[str, Any]:
     return {
         'id': run.header.id, 'name': run.header.name, 'status': run.end.status, 'reason': run.end.reason,
         'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds, 'host': run.header.host,
@@ -33,6 +33,7 @@ def data(run: Run) -> dict[str, Any]:
         'steps': [{'name': step.name, 'status': step.status, 'wall_seconds': step.wall_seconds,
                    'cpu_seconds': step.cpu_seconds, 'peak_memory_bytes': step.peak_memory_bytes} for step in run.steps],
         'suites': [suite_data(suite) for suite in longest_first(run)], 'not_started': not_started(run),
+        'compile': run.compile and of_compile.data(run.compile, files),
     }
 
 
@@ -49,12 +50,7 @@ def suite_data(suite: Suite) -> dict[str, Any]:
     }
 
 
-def marked(value: float | None, precision: str, signed: bool = False) -> Amount:
-    cell = seconds(value, signed)
-    return cell if precision == model.MEASURED or value is None else cell._replace(text=f'~{cell.text}')
-
-
-def document(run: Run) -> Document:
+def document(run: Run, files: Sequence[CompiledFile]) -> Document:
     steps = Table('Steps', ('step', 'wall', 'CPU', 'peak memory', 'status'), [
         (step.name, seconds(step.wall_seconds), seconds(step.cpu_seconds), size(step.peak_memory_bytes), step.status)
         for step in run.steps])
@@ -63,17 +59,20 @@ def document(run: Run) -> Document:
         (suite.name, suite.status, marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds),
          size(suite.peak_memory_bytes), count((suite.counts or {}).get('tests')), ', '.join(_notes(suite)))
         for suite in ordered])
+    facts = Table('Build and machine', ('what', 'value'), list(_facts(run)))
     imprecise = any(suite.precision != model.MEASURED and suite.wall_seconds is not None for suite in ordered)
-    return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run)),
-                    [steps, suites, Table('Build and machine', ('what', 'value'), list(_facts(run)))],
+    return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, files)),
+                    [steps, suites, of_compile.table(files), facts],
                     [PRECISION_NOTE] if imprecise else [])
 
 
-def _answer(run: Run) -> Iterator[str]:
+def _answer(run: Run, files: Sequence[CompiledFile]) -> Iterator[str]:
     end, tests = run.end, run.step_seconds('test')
     yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
            + (f', of which {units.duration(tests)} in the test step' if tests else '')
            + (f': {end.reason.rstrip(".")}.' if end.reason else '.'))
+    if run.compile:
+        yield from of_compile.sentences(run.compile, files)
     suites = longest_first(run)
     if suites:
         tally = Counter(suite.status for suite in suites).most_common()
@@ -84,8 +83,10 @@ def _answer(run: Run) -> Iterator[str]:
             ('Reused from an earlier run', [suite.name for suite in suites if suite.reused_from])):
         if names:
             yield f'{label}: {units.some_of(names, 8)}.'
-    if lucky := [suite.name for suite in suites if suite.second_chance and suite.status == model.PASSED]:
-        yield f'Passed only on a second attempt, alone: {", ".join(lucky)}.'
+    lucky = [suite for suite in suites if suite.second_chance and suite.status == model.PASSED]
+    for how in dict.fromkeys(suite.how_run_again for suite in lucky):
+        names = [suite.name for suite in lucky if suite.how_run_again == how]
+        yield f'Passed only on a second attempt, {how}: {", ".join(names)}.'
 
 
 def _notes(suite: Suite) -> Iterator[str]:
@@ -104,7 +105,7 @@ def _notes(suite: Suite) -> Iterator[str]:
 
 
 def _facts(run: Run) -> Iterator[tuple[str, str]]:
-    facts, others = run.facts, causes.mean(run, 'other_cpus')
+    facts, others = run.facts, run.mean('other_cpus')
     rows = {
         'started': run.header.started and date(run.header.started), 'host': run.header.host, 'job': facts.job_id,
         'imported from': run.header.imported_from, 'EasyBuild': facts.easybuild, 'toolchain': facts.toolchain,
@@ -112,7 +113,7 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         'ACL': facts.acl and facts.acl + (f' ({facts.acl_proof})' if facts.acl_proof else ''),
         'CPU': facts.cpu_model, 'GPU': facts.gpu, 'build file system': facts.build_filesystem,
         'budget': facts.cpus and f'{units.plural(facts.cpus, "CPU")}, {units.size(facts.memory_bytes)}',
-        'MAX_JOBS': facts.max_jobs, 'runner': facts.runner,
-        'CPUs used by others': others is not None and f'{others:.1f}', 'OOM kills': causes.oom_kills(run),
+        'MAX_JOBS': facts.max_jobs, 'compile cache': run.compile and run.compile.cache, 'runner': facts.runner,
+        'CPUs used by others': others is not None and f'{others:.1f}', 'OOM kills': run.oom_kills,
     }
     return ((name, str(value)) for name, value in rows.items() if value)

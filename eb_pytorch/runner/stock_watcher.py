@@ -1,47 +1,52 @@
 """Record the suites of PyTorch's own loop from the outside: by its output and its processes."""
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from eb_pytorch.errors import Say
 from eb_pytorch.machine import proctree
 from eb_pytorch.machine.proctree import Process
-from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part
+from eb_pytorch.runner.context import Context
+from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.node.tail import Tail
 from eb_pytorch.runner.node.watch import SuiteWatch
-from eb_pytorch.runner.progress import Progress
 from eb_pytorch.torchtests import junit
-from eb_pytorch.torchtests.output import Pass, RunnerOutput
+from eb_pytorch.torchtests.output import Launch, RunnerOutput
 
 # "X failed!" follows "Finished X" by a moment.
 SETTLE_SECONDS = 0.3
 
 
 class StockWatcher:
-    def __init__(self, output: Path, reports: Path, max_jobs: int, recorder: Recorder, say: Say) -> None:
-        self._tail, self._reports, self._max_jobs = Tail(output), reports, max_jobs
-        self._recorder, self._say = recorder, say
+    """Tells the listeners what the supervisor would. `skipped` are the suites that our own loop has dealt with."""
+
+    def __init__(self, output: Path, reports: Path, context: Context, audience: Sequence[Listener],
+                 skipped: Collection[str], first_number: int) -> None:
+        self._tail, self._reports, self._skipped, self._first_number = Tail(output), reports, skipped, first_number
+        self._clock, self._say = context.recorder.now, context.say
+        self._max_jobs = context.decisions.budget.suite_max_jobs(False)
+        self._listeners = Listeners(audience, context.guard)
+        self._listeners.tell(lambda listener: listener.began(model.STOCK))
         self._output = RunnerOutput()
-        self._progress = Progress(say, recorder.now())
+        self._listed = 0
         self._pacer = proctree.Pacer(share=0.01, shortest=0.2, longest=10)
-        self._watches: dict[Pass, SuiteWatch] = {}
-        self._cpu_by_process: dict[Pass, dict[int, float]] = {}
+        self._watches: dict[Launch, SuiteWatch] = {}
+        self._cpu_by_process: dict[Launch, dict[int, float]] = {}
         self._parts: dict[str, dict[int, Part]] = {}
 
     def poll(self, last: bool = False) -> None:
-        now = self._recorder.now()
+        now = self._clock()
         for chunk in self._tail.chunks():
             self._output.feed(chunk, now)
-        if len(self._output.stock_alone) > self._progress.total:
-            self._progress.total = len(self._output.stock_alone)
-            self._recorder.selected(self._output.stock_alone)
-        for changed in sorted(self._output.changed, key=lambda one: one.number):
-            if last or not changed.ended or now - (changed.end or 0) > SETTLE_SECONDS:
-                self._output.changed.discard(changed)
+        if len(self._output.stock_alone) > self._listed:
+            self._listed = len(self._output.stock_alone)
+            self._listeners.tell(lambda listener: listener.selected(self._output.stock_alone))
+        for changed in self._output.take_changed(ended_before=math.inf if last else now - SETTLE_SECONDS):
+            if changed.suite not in self._skipped:
                 self._record(changed, now)
         if last:
             for watch in self._watches.values():
@@ -50,10 +55,12 @@ class StockWatcher:
         elif self._pacer.due():
             with self._pacer:
                 self._sample(now)
-            self._progress.break_silence(now, (one.suite for one in self._watches if not one.ended))
+            running = [one.suite for one in self._watches if not one.ended]
+            self._listeners.tell(lambda listener: listener.still_running(running))
 
-    def _record(self, one: Pass, now: float) -> None:
-        part = one.part(0.0)._replace(precision=model.MEASURED, max_jobs=self._max_jobs)
+    def _record(self, one: Launch, now: float) -> None:
+        part = one.part(0.0)._replace(number=self._first_number + one.number, precision=model.MEASURED,
+                                      max_jobs=self._max_jobs)
         own = self._parts.setdefault(one.suite, {})
         if watch := self._watches.get(one):
             part = part._replace(idle=watch.idle and not one.ended)
@@ -67,10 +74,10 @@ class StockWatcher:
             part = part._replace(cpu_seconds=earlier.cpu_seconds, peak_memory_bytes=earlier.peak_memory_bytes)
         if own.get(one.number) != part:
             own[one.number] = part
-            self._recorder.add(part)
+            self._listeners.tell(lambda listener: listener.attempt_changed(part))
             if self._output.is_done(one.suite) and all(other.status != model.RUNNING for other in own.values()):
-                self._recorder.suite_done(one.suite, junit.count(junit.of_suite(self._reports, one.suite)))
-                self._progress.suite_done(now, list(own.values()))
+                end = SuiteEnd(one.suite, list(own.values()), junit.of_suite(self._reports, one.suite), self._reports)
+                self._listeners.tell(lambda listener: listener.suite_ended(end))
 
     def _sample(self, now: float) -> None:
         running = [one for one in self._watches if not one.ended]
@@ -103,6 +110,6 @@ def _started_by_runner(process: Process, in_runner: bool = False) -> Iterator[Pr
             yield from _started_by_runner(child, is_runner)
 
 
-def _runs(process: Process, one: Pass) -> bool:
+def _runs(process: Process, one: Launch) -> bool:
     shards = [word for word in process.command if word.startswith('--shard-id=')]
     return f'{one.suite}.py' in process.command and (one.shards == 1 or f'--shard-id={one.shard}' in shards)

@@ -5,6 +5,7 @@ The keeper adopts every orphan below it. So a daemon cannot escape, and the CPU 
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import signal
 import sys
@@ -26,8 +27,11 @@ def adopt_orphans() -> None:
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
-def start(work: Callable[[], None], output: str, close: list[int]) -> int:
-    """Returns the keeper's pid. SIGTERM to it, or the death of the caller, ends the tree."""
+def start(work: Callable[[], None], output: str, result: int, close: list[int]) -> int:
+    """Returns the keeper's pid. SIGTERM to it, or the death of the caller, ends the tree.
+
+    The tree stays in the process group of eb, so that it is suspended with the job, as stock's suites are.
+    """
     sys.stdout.flush()
     sys.stderr.flush()
     parent = os.getpid()
@@ -37,7 +41,6 @@ def start(work: Callable[[], None], output: str, close: list[int]) -> int:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
         adopt_orphans()
-        os.setsid()
         log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         for stream in (1, 2):
             os.dup2(log, stream)
@@ -49,11 +52,12 @@ def start(work: Callable[[], None], output: str, close: list[int]) -> int:
                 _be_worker(work)
             while os.wait()[0] != worker:
                 pass
-    except Exception:
-        traceback.print_exc()
+    except OSError as error:  # no process or file descriptor is left
+        os.write(result, json.dumps({'refused': error.strerror}).encode())
     finally:
         try:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)
             kill_descendants()
         finally:
             os._exit(0)

@@ -10,7 +10,7 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part
 
-MOST_PASSES = 100_000  # a full run has about 1,100
+MOST_LAUNCHES = 100_000  # a full run has about 1,100
 # Output is searched for these, and only the lines around them are parsed. That is what makes a 1 GB log quick.
 NEEDLES = (b' ... [', b'Finished ', b' was successful, full logs', b' failed!', b'PRINTING LOG FILE of ',
            b'Got exit code ', b'Running test batch ', b'Name: tests to run')
@@ -75,18 +75,19 @@ def lines_of(chunk: bytes, take_all: Callable[[], bool], more_positions: Iterabl
             yield _COLOUR.sub('', text) if '\x1b' in text else text
 
 
-class Pass:
+class Launch:
     """What the output has told so far about one `Running X n/m` line."""
     tests = model.ALL_TESTS
     end: float | None = None
     exact_seconds: float | None = None
     minutes: int | None = None
     ended = failed = signalled = overlapped = False
+    ended_in_silence = False
     retries = 0
     # Without a time on the line that ends it, the times printed before and after that line are bounds.
     not_before: float | None = None
     not_after: float | None = None
-    successor: Pass | None = None
+    successor: Launch | None = None
 
     def __init__(self, number: int, suite: str, shard: int, shards: int, start: float, stamp: str) -> None:
         self.number, self.suite, self.shard, self.shards = number, suite, shard, shards
@@ -125,19 +126,21 @@ class Pass:
 
 
 class RunnerOutput:
+    """Is fed the output piece by piece, and knows which suites were listed and how each launch went."""
+
     def __init__(self) -> None:
-        self.passes: list[Pass] = []
-        self.changed: set[Pass] = set()
+        self.launches: list[Launch] = []
+        self._changed: set[Launch] = set()
         self.listed: dict[str, set[tuple[int, int]]] = {}
         self.stock_alone: dict[str, bool] = {}
         self.ends_without_start = 0
         self.complete = False
         self.last_time: float | None = None
-        self._by_suite: dict[str, list[Pass]] = {}
-        self._latest: dict[tuple[str, int], Pass] = {}
-        self._open: list[Pass] = []
-        self._unbounded: list[Pass] = []
-        self._printing: Pass | None = None
+        self._by_suite: dict[str, list[Launch]] = {}
+        self._latest: dict[tuple[str, int], Launch] = {}
+        self._open: list[Launch] = []
+        self._unbounded: list[Launch] = []
+        self._printing: Launch | None = None
         self._seen: set[tuple[str, int, str]] = set()
         self._repeating = False
         self._listing: str | None = None
@@ -162,7 +165,7 @@ class RunnerOutput:
                 if event and (found.lastgroup == 'running' or not self._repeating):
                     getattr(self, f'_on_{found.lastgroup}')(now, *event.groups())
 
-    def clock(self, moment: float | None, starting: Pass | None = None) -> None:
+    def clock(self, moment: float | None, starting: Launch | None = None) -> None:
         """Everything that has ended so far ended before `moment`."""
         if moment is not None:
             for ended in self._unbounded:
@@ -174,17 +177,34 @@ class RunnerOutput:
         """The runner has ended by itself. Without --pipe-logs, old runners say nothing of a suite that passes."""
         for still_open in list(self._open):
             self._end(still_open, None)
-            still_open.overlapped, still_open.not_before = True, None
+            still_open.overlapped = still_open.ended_in_silence = True
+            still_open.not_before = None
         self.clock(moment)
 
     def is_done(self, suite: str) -> bool:
-        """Whether no pass of the suite is still to come."""
+        """Whether no launch of the suite is still to come."""
         own = self._by_suite.get(suite, [])
         main = {(one.shard, one.shards) for one in own if one.tests != model.SERIAL_TESTS}
         if not main or not all(one.ended for one in own):
             return False
         shards, listed = max(main)[1], self.listed.get(suite, main)
         return listed <= main if max(listed)[1] == shards else len(main) == shards
+
+    def not_run_through(self) -> set[str]:
+        """The listed suites of which some tests never started, or never ended."""
+        # A runner that says nothing of a suite that passes cannot show that it has ended.
+        tells_of_passes = any(one.ended and not (one.failed or one.ended_in_silence) and one.tests == model.OTHER_TESTS
+                              for one in self.launches)
+        if not tells_of_passes and self.complete:
+            return {suite for suite in self.listed if not self.is_done(suite)}
+        silent = {one.suite for one in self.launches if one.ended_in_silence}
+        return {suite for suite in self.listed if suite in silent or not self.is_done(suite)}
+
+    def take_changed(self, ended_before: float) -> list[Launch]:
+        """The launches that have changed since the last call, but for those that ended only just now."""
+        taken = {one for one in self._changed if not one.ended or (one.end or 0) < ended_before}
+        self._changed -= taken
+        return sorted(taken, key=lambda one: one.number)
 
     def _list(self, line: str) -> bool:
         entry = _LISTED.fullmatch(line)
@@ -195,17 +215,17 @@ class RunnerOutput:
             self.stock_alone[entry[2]] = self._listing == 'Serial'
         return bool(entry) or not line
 
-    def _find(self, suite: str, shard: str | None) -> Pass | None:
+    def _find(self, suite: str, shard: str | None) -> Launch | None:
         return self._latest.get((suite, int(shard or 1)))
 
-    def _end(self, ending: Pass | None, now: float | None) -> None:
+    def _end(self, ending: Launch | None, now: float | None) -> None:
         if ending is None:
             self.ends_without_start += 1
         elif not ending.ended:
             ending.ended, ending.end, ending.not_before = True, now, self.last_time
             self._open.remove(ending)
             self._unbounded.append(ending)
-            self.changed.add(ending)
+            self._changed.add(ending)
         self.clock(now)
 
     def _on_running(self, now: float | None, suite: str, shard: str | None, shards: str | None, time: str) -> None:
@@ -213,8 +233,8 @@ class RunnerOutput:
         self._repeating = key in self._seen  # EasyBuild 5.0.0 logs the output twice
         if self._repeating or printed is None:
             return
-        if len(self.passes) >= MOST_PASSES:
-            raise UserError(f'starts more than {MOST_PASSES:,} suites in one build, which no real run does')
+        if len(self.launches) >= MOST_LAUNCHES:
+            raise UserError(f'starts more than {MOST_LAUNCHES:,} suites in one build, which no real run does')
         self._seen.add(key)
         self.complete = False
         for earlier in list(self._open):
@@ -222,25 +242,25 @@ class RunnerOutput:
             if runs_alone or (earlier.suite, earlier.shard) == key[:2] or len(self._open) > 256:
                 self._end(earlier, now)
                 earlier.overlapped |= not runs_alone
-        new = Pass(len(self.passes), suite, key[1], int(shards or 1), now or printed, time)
+        new = Launch(len(self.launches), suite, key[1], int(shards or 1), now or printed, time)
         self.clock(new.start, new)
         self._open.append(new)
         for sharing in self._open:
             sharing.overlapped |= len(self._open) > 1
-        self.passes.append(new)
+        self.launches.append(new)
         self._by_suite.setdefault(suite, []).append(new)
         self._latest[key[:2]] = new
-        self.changed.add(new)
+        self._changed.add(new)
 
     def _on_executing(self, now: float | None, command: str, time: str) -> None:
         file, shard = re.search(r"'([^']+)\.py'", command), re.search(r"'--shard-id=(\d{1,4})'", command)
         if file and (started := self._find(file[1], shard[1] if shard else None)):
-            if marker := re.search(r"'-m', '(serial|not serial)'", command):
+            if marker := re.search(r"'-m', '\(?(serial|not serial)\)?'", command):
                 started.tests = marker[1]
             if started.ended:  # a handler that runs its file once for each backend
                 started.ended, started.end = False, None
                 self._open.append(started)
-            self.changed.add(started)
+            self._changed.add(started)
         self.clock(now or parse_time(time))
 
     def _on_finished(self, now: float | None, suite: str, shard: str | None, _: object, minutes: str | None,
@@ -281,4 +301,4 @@ class RunnerOutput:
         if ending and failed:
             ending.failed = True
             ending.signalled |= bool(signalled)
-            self.changed.add(ending)
+            self._changed.add(ending)

@@ -1,6 +1,7 @@
 """What is known about particular suites: those that cannot share, and rough sizes."""
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 from eb_pytorch.units import GIB
@@ -9,12 +10,21 @@ from eb_pytorch.units import GIB
 class Rule(NamedTuple):
     reason: str
     suites: str
-    one_at_a_time: bool = False
-    """The suites of the rule never overlap one another, and are not sharded."""
+    lock: str | None = None
+    """Suites with the same lock never overlap one another, and are not split."""
     alone: bool = False
     builds_extensions: bool = False
-    memory_bytes: int | None = None
+    memory_bytes: int = 0
     """Reserved until the suite has been measured."""
+    on_gpu_only: bool = False
+
+
+class Traits(NamedTuple):
+    """What all the rules that name a suite add up to."""
+    locks: frozenset[str] = frozenset()
+    alone: bool = False
+    builds_extensions: bool = False
+    memory_bytes: int = 0
 
 
 RULES = (
@@ -22,18 +32,22 @@ RULES = (
          distributed/test_store distributed/test_backends distributed/test_c10d_common
          distributed/rpc/test_share_memory distributed/elastic/test_control_plane distributed/tensor/test_dtensor
          distributed/_tensor/test_dtensor distributed/_composable/fsdp/test_fully_shard_logging dynamo/test_repros
-         """, one_at_a_time=True),
+         distributed/test_dist2 distributed/test_dynamo_distributed distributed/test_inductor_collectives
+         distributed/test_compute_comm_reordering distributed/test_device_mesh
+         """, lock='fixed ports'),
+    Rule('its tests for GPUs listen on a fixed port', 'test_quantization', lock='fixed ports', on_gpu_only=True),
     Rule('they wipe and build in test/cpp_extensions', """
          test_cpp_extensions_aot_ninja test_cpp_extensions_aot_no_ninja test_autoload_enable test_autoload_disable
          cpp_extensions/libtorch_agnostic_extension/test/test_libtorch_agnostic
          cpp_extensions/python_agnostic_extension/test/test_python_agnostic
-         """, one_at_a_time=True, builds_extensions=True),
+         """, lock='cpp_extensions', builds_extensions=True),
     Rule('they wipe and build the same open registration extension', """
          test_openreg test_cpp_extensions_open_device_registration test_transformers_privateuse1
-         """, one_at_a_time=True, builds_extensions=True),
+         """, lock='open registration', builds_extensions=True),
+    Rule('it builds on every CPU of the machine, whatever MAX_JOBS says', 'test_openreg', alone=True),
     Rule('they run the same tests under other settings, so they would write the same files', """
          test_jit test_jit_legacy test_jit_profiling test_jit_disabled
-         """, one_at_a_time=True),
+         """, lock='jit'),
     Rule('they compile extensions of several files', """
          test_cpp_extensions_jit test_cpp_api_parity
          """, builds_extensions=True),
@@ -45,8 +59,6 @@ RULES = (
          test_torch test_nn nn/test_convolution nn/test_pooling test_tensor_creation_ops inductor/test_flex_attention
          """, memory_bytes=4 * GIB),
 )
-NO_RULE = Rule('', '')
-_RULE_OF = {suite: rule for rule in RULES for suite in rule.suites.split()}
 
 # Its handler deletes the suite's reports from their usual place, because the suite is meant to fail.
 DELETES_ITS_REPORTS = 'test_ci_sanity_check_fail'
@@ -60,7 +72,12 @@ _STOCK_RUNS_ALONE = frozenset("""
     test_cpp_extensions_stream_and_event test_dispatch test_extension_utils test_fake_tensor test_fx_backends
     test_jit_fuser_legacy test_mobile_optimizer test_multiprocessing test_multiprocessing_spawn
     test_namedtuple_return_api test_overrides test_python_dispatch test_show_pickle test_spectral_ops test_tensorexpr
-    """.split()) | (_RULE_OF.keys() - {'dynamo/test_repros', 'test_jit'})
+    cpp_extensions/libtorch_agnostic_extension/test/test_libtorch_agnostic inductor/test_compiler_bisector
+    cpp_extensions/python_agnostic_extension/test/test_python_agnostic inductor/test_flex_attention nn/test_convolution
+    nn/test_pooling test_autocast test_cpp_api_parity test_cpp_extensions_jit test_fx test_jit_disabled test_jit_legacy
+    test_cpp_extensions_open_device_registration test_jit_profiling test_module_hooks test_native_mha test_nn
+    test_reductions test_sort_and_select test_tensor_creation_ops test_torch test_transformers_privateuse1 test_utils
+    """.split())
 
 # Orders of magnitude on one core, model-labelled. They only have to start the long suites early.
 ROUGH_SECONDS = {suite: seconds for seconds, names in {
@@ -93,8 +110,12 @@ ROUGH_SECONDS = {suite: seconds for seconds, names in {
 _ROUGH_SECONDS_BY_PREFIX = {'distributed/': 30, 'test_cpp_': 30, 'inductor/': 20, '': 10}
 
 
-def rule_for(suite: str) -> Rule:
-    return _RULE_OF.get(suite, NO_RULE)
+@cache
+def traits_of(suite: str, on_gpu: bool = False) -> Traits:
+    own = [rule for rule in RULES if suite in rule.suites.split() and (on_gpu or not rule.on_gpu_only)]
+    return Traits(frozenset(rule.lock for rule in own if rule.lock), alone=any(rule.alone for rule in own),
+                  builds_extensions=any(rule.builds_extensions for rule in own),
+                  memory_bytes=max((rule.memory_bytes for rule in own), default=0))
 
 
 def is_distributed(suite: str) -> bool:

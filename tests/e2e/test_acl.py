@@ -106,7 +106,7 @@ def test_the_flags_reach_the_build_and_a_torch_without_acl_fails_before_any_suit
     root = install_acl(site)
     assert site.eb('--ignore-test-failure', suites='test_planted_pass') != 0
     assert {*FLAGS, f'ACL_ROOT_DIR={root}'} <= set(build_saw(site))
-    assert not re.search(r'(USE_MKLDNN=|USE_MKLDNN_ACL=).*\1.*setup.py build', site.log_file.read_text())
+    assert sorted(word for word in rig.build_command(site) if word.startswith('USE_MKLDNN')) == sorted(FLAGS)
     assert 'ACL was asked for, but it is not compiled into the torch under test' in site.output and not site.notes()
     facts = site.command('report')['facts']
     assert (facts['acl'], facts['acl_proof']) == ('25.02', 'not compiled in')
@@ -187,7 +187,7 @@ def test_an_operation_that_goes_elsewhere_is_only_a_warning(site):
                             '--operation'], capture_output=True, text=True)
     assert proof.returncode == 1 and '"compiled_in": false' in proof.stdout
     code = ('import sys; from eb_pytorch.glue import acl_build, console\n'
-            'print(acl_build.judge_proof(sys.stdin.read(), "it", console.Voice()))')
+            'print(acl_build.judge_proof(sys.stdin.read(), "it", console.Console()))')
     judged = rig.check(sys.executable, '-c', code, input=proof.stdout.replace('_in": false', '_in": true'))
     assert judged.strip() == 'compiled in, not seen in use'
 

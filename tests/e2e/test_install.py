@@ -37,10 +37,11 @@ def test_from_a_wheel(world, tmp_path, distributions, version, options):
     assert 'MAX_JOBS=2 for the build (EB_PYTORCH_CPUS;' in site.output and 'MAX_JOBS=1 for a suite' in site.output
     assert {'MAX_JOBS=2', 'USE_MKLDNN_CBLAS=ON', 'USE_TEXT=$(exit);x'} <= set(build_environment(site))
     log = site.log_file.read_text()
-    assert not re.search(r'(MAX_JOBS=|USE_MKLDNN_CBLAS=).*\1.*setup.py build', log)
+    names = [word.partition('=')[0] for word in rig.build_command(site)]
+    assert (names.count('MAX_JOBS'), names.count('USE_MKLDNN_CBLAS')) == (1, 1)
     assert re.findall(r'CASE-ENV MAX_JOBS=(\S*)', log) == ['2', '2']
     (seen,) = site.notes()['pass']
-    assert (seen['MAX_JOBS'], seen['TORCHINDUCTOR_COMPILE_THREADS'], seen['OMP_NUM_THREADS']) == ('1', '1', '4')
+    assert (seen['MAX_JOBS'], seen['TORCHINDUCTOR_COMPILE_THREADS'], seen['OMP_NUM_THREADS']) == ('1', '2', '4')
 
     report = site.command('report')
     assert (report['status'], report['facts']['easybuild'], report['facts']['acl']) == ('success', version, 'off')
@@ -48,7 +49,7 @@ def test_from_a_wheel(world, tmp_path, distributions, version, options):
         zip(suites, [('passed', 5), ('failed', 3), ('passed', 1)]))
     assert {'build', 'test', 'testcases'} <= {step['name'] for step in report['steps']}
     assert 's3cret' not in next(site.store.glob('*.jsonl')).read_text()
-    assert not list(site.store.rglob('*.xml'))
+    assert not list(site.store.rglob('*.xml')) and 'has not been run with' not in site.output
 
     logs = site.log_file.parent
     assert {'pytorch.py', 'pytorch_stock.py'} <= {file.name for file in (logs / 'reprod/easyblocks').iterdir()}
@@ -84,9 +85,11 @@ def test_a_known_cost_is_measured_beside_another_suite(site, runner):
     parts = {event['suite']: event for event in map(json.loads, next(site.store.glob('*.jsonl')).open())
              if event.get('tests') == 'not serial' and event.get('status') == 'passed'}
     plain, costly = parts['test_planted_pass'], parts['test_planted_pass_too']
-    assert costly['cpu_seconds'] - plain['cpu_seconds'] == pytest.approx(costly_note['cpu'], rel=0.1)
+    # What a suite notes of itself lies inside what we measure, and starting it is the rest.
+    assert plain['cpu_seconds'] < costly_note['cpu'] < costly['cpu_seconds']
+    assert costly['cpu_seconds'] < costly_note['cpu'] + 2 * plain['cpu_seconds']
     for part, note in ((plain, plain_note), (costly, costly_note)):
-        assert part['wall_seconds'] == pytest.approx(note['process_wall'], rel=0.1)
+        assert note['end'] - note['start'] < part['wall_seconds'] < 1.5 * note['process_wall']
     held = costly['peak_memory_bytes'] - plain['peak_memory_bytes']
     assert held / 2**20 == pytest.approx(1000, rel=0.1)
 

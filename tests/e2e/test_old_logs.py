@@ -31,5 +31,6 @@ def test_every_suite_is_there_with_a_time_inside_its_precision(sandbox, tmp_path
     assert {name: (suite['status'], suite['precision']) for name, suite in suites.items()} == dict(
         zip(SUITES, [('passed', 'measured'), ('passed', 'minutes'), ('passed', 'minutes')]))
     assert suites[SUITES[0]]['wall_seconds'] == pytest.approx(site.notes()['port'][0]['process_wall'], abs=0.5)
-    # 30 s for each of its two passes
-    assert suites[SUITES[2]]['wall_seconds'] == pytest.approx(site.notes()['pass_too'][0]['process_wall'], abs=60)
+    # Whole minutes alone would make it 0 or up to 60 s. The stamps around it must narrow that.
+    (step,) = (step for step in report['steps'] if step['name'] == 'test')
+    assert 2 < suites[SUITES[2]]['wall_seconds'] < step['wall_seconds'] - suites[SUITES[0]]['wall_seconds']

@@ -41,7 +41,7 @@ def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     assert {name: suite['status'] for name, suite in ours.suites().items()} == SUITES
     assert {name: suite['status'] for name, suite in stock.suites(stock.log_file).items()} == SUITES
     assert ours.suites()['test_planted_many']['shards'] == 2
-    assert all(len(notes) == 1 for notes in ours.notes().values())
+    assert [len(notes) for notes in ours.notes().values()] == [1] * 22 and 'has not been run with' not in ours.output
     assert ours.output.index('test_planted_killed 1/1 crashed') < ours.output.index('test_planted_killed: killed')
 
     # Only a file that has such tests, or that never got to show, gets a process for its serial tests.
@@ -73,10 +73,13 @@ def test_a_suite_that_outgrows_the_memory_is_stopped_and_run_alone(site):
     assert len(site.notes()['patient']) == 1
 
 
-def test_a_runner_that_dies_after_a_tolerated_failure_fails_the_install(site):
-    process = site.start('--stop=test', suites='test_planted_fail test_planted_runner_killer', **TWO_CPUS)
+@pytest.mark.parametrize('runner', ['parallel', 'stock'])
+def test_a_runner_that_dies_after_a_tolerated_failure_fails_the_install(site, runner):
+    process = site.start('--stop=test', suites='test_planted_fail test_planted_runner_killer', EB_PYTORCH_RUNNER=runner,
+                         **TWO_CPUS)
     assert go_on_after(site, process, 'test_planted_fail: failed') != 0
     assert 'runner died, and 1 selected suite did not run to the end (test_planted_runner_killer)' in site.output
+    assert site.command('report')['status'] == 'failed'
     rig.wait_for(lambda: not rig.processes_in(site.folder), 30)
 
 

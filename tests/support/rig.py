@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 import xml.etree.ElementTree as ET
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -56,11 +56,11 @@ def check(*command, **options):
 
 
 @contextmanager
-def lock(name, kind=fcntl.LOCK_EX):
+def lock(name):
     """Between the processes that run the tests."""
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f'{name}.lock').open('w') as file:
-        fcntl.flock(file, kind)
+        fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
@@ -214,3 +214,34 @@ def processes_in(folder):
     """Those that still have their working folder under `folder`: what an eb has left behind."""
     return [process.info['cmdline'] for process in psutil.process_iter(['cwd', 'cmdline'])
             if (process.info['cwd'] or '').startswith(str(folder))]
+
+
+def polling(condition, seconds):
+    """Yields for as long as the condition holds."""
+    give_up = time.monotonic() + seconds
+    while condition():
+        assert time.monotonic() < give_up, 'waited in vain'
+        yield
+        time.sleep(0.05)
+
+
+def command_of(process):
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def private_memory(top):
+    used = 0
+    with suppress(psutil.Error):
+        for process in (top, *top.children(recursive=True)):
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                used += memory.rss - memory.shared
+    return used
+
+
+def build_command(site):
+    """The words of the command that eb ran in the build step."""
+    (command,) = re.findall(r'Running shell command in .*:\n\t(.*setup.py build.*)', site.log_file.read_text())
+    return command.split()

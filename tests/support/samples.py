@@ -2,8 +2,8 @@
 from datetime import datetime, timedelta
 from itertools import count
 
-from eb_pytorch.records import model
-from eb_pytorch.records.model import End, Facts, Header, Part, Run, Sample, Step
+from eb_pytorch.records import attachments, model, record
+from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
 from eb_pytorch.records.store import Store
 
 NAME = 'PyTorch-2.9.1-foss-2024a'
@@ -28,6 +28,22 @@ def run(suites, lanes=1, build=100.0, status=model.SUCCESS, name=NAME, sample=No
     return Run(Header(f'run{number:05}', name, 1.7e9 + 1000 * number), End(status, wall), FACTS._replace(**facts),
                steps, model.gather_suites(parts, dict.fromkeys(suites), live=False),
                [Sample(wall, wall, **{**quiet, **(sample or {})})], dict.fromkeys(suites, False))
+
+
+def with_files(folder, one, files, lanes=1):
+    """The run with a compile. `files` maps a name to seconds, or to fields. CPU time equals wall time by default."""
+    free, compiled = [0.0] * lanes, []
+    for name, fields in files.items():
+        fields = fields if isinstance(fields, dict) else {'wall_seconds': fields}
+        lane = free.index(min(free))
+        compiled.append(CompiledFile(name, f'{name}.o', **{'status': model.COMPILED, 'start': free[lane],
+                                                           'cpu_seconds': fields['wall_seconds'], **fields}))
+        free[lane] += fields['wall_seconds']
+    path = folder / f'{one.header.id}.jsonl'
+    attachments.folder_of(path).mkdir()
+    (attachments.folder_of(path) / attachments.COMPILED_FILES).write_bytes(b''.join(map(record.line_of, compiled)))
+    hits = sum(file.status == model.CACHED for file in compiled)
+    return one._replace(compile=Compile(max(free), len(files), len(files), hits, cache='/cache'), path=str(path))
 
 
 def stored(folder, *runs):

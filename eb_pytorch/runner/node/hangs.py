@@ -8,7 +8,7 @@ from eb_pytorch import units
 from eb_pytorch.errors import Say
 from eb_pytorch.machine import proctree
 from eb_pytorch.machine.proctree import Process
-from eb_pytorch.runner.node.watch import Quiet, SuiteWatch
+from eb_pytorch.runner.node.watch import IdleTimer, SuiteWatch
 
 # PyTorch tries a test three times. After two tests' worth of hangs, the file is given up.
 MOST_HANGS = 6
@@ -16,29 +16,31 @@ STACK_SECONDS, GRACE_SECONDS = 0.5, 5.0
 
 
 class HangWatch:
+    """Counts the hangs of one attempt, and ends each: a stack dump, then SIGINT, then SIGKILL."""
+
     def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say) -> None:
         self._watch, self._say = watch, say
-        self._idle = Quiet(timeout, now)
-        self._silent = Quiet(timeout, now)
+        self._idle = IdleTimer(timeout, now)
+        self._silent = IdleTimer(timeout, now)
         self._silence_reported = False
         self._hung: list[Process] = []
         self._hung_since = 0.0
         self._interrupted = False
         self.hangs = 0
-        self.hopeless = False
+        self.given_up = False
 
     def check(self, now: float, test_processes: Sequence[Process]) -> None:
-        """Call after each sample."""
+        """Begin to stop the test process if it has been idle for the whole timeout. Call after each sample."""
         watch, waited = self._watch, units.duration(min(self._idle.window, 1e9))
-        if self._hung or self.hopeless:
+        if self._hung or self.given_up:
             return
         if self._idle.update(now, watch.cpu_seconds or 0.0, watch.log_bytes):
             self.hangs += 1
-            watch.stopped_by_us = True
-            self.hopeless = self.hangs > MOST_HANGS or not test_processes
+            watch.expect_signals()
+            self.given_up = self.hangs > MOST_HANGS or not test_processes
             self._say(f'{watch.label} has been idle for {waited}: '
-                      + ('giving it up' if self.hopeless else 'stopping its test process'))
-            if not self.hopeless:
+                      + ('giving it up' if self.given_up else 'stopping its test process'))
+            if not self.given_up:
                 self._hung, self._hung_since, self._interrupted = _running_the_test(test_processes), now, False
                 proctree.send(self._hung, signal.SIGURG)  # our pytest plugin dumps the stack
         elif self._silent.update(now, 0.0, watch.log_bytes) and not watch.idle and not self._silence_reported:
@@ -46,7 +48,7 @@ class HangWatch:
             self._say(f'{watch.label} has printed nothing for {waited}, but it is using the CPU, so it goes on')
 
     def go_on_stopping(self, now: float) -> None:
-        """Call often. SIGINT lets pytest write its report."""
+        """Send the next signal when it is due. Call often. SIGINT lets pytest write its report."""
         if not self._hung or now - self._hung_since < STACK_SECONDS:
             return
         if not self._interrupted:

@@ -1,46 +1,51 @@
-"""The supervisor's end of the socket to the shim. When either side dies, the other reads the end of the stream."""
+"""eb's end of the connection to the shim."""
 from __future__ import annotations
 
-import json
-import os
-import select
 import socket
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+
+from eb_pytorch.machine import host
+from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
+
+POLL_SECONDS = 0.1
 
 
 class Link:
+    """It takes one shim. A second, as from a replayed command, finds nobody and runs the stock way."""
+
     def __init__(self, private_folder: Path) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._unread = b''
-        self.connected = self.closed = False
-        folder = os.open(private_folder, os.O_PATH)
+        self._listener = host.listen(private_folder / protocol.SOCKET, socket.SOCK_STREAM)
+        self._channel: protocol.Channel | None = None
+        self.is_closed = False
+
+    def receive(self) -> list[protocol.Message]:
+        """What has come, after a moment's wait at most."""
+        if self.is_closed:
+            return []
+        if not self._channel:
+            if wait([self._listener], POLL_SECONDS):
+                with self._listener:
+                    self._channel = protocol.Channel(self._listener.accept()[0])
+            return []
+        messages: list[protocol.Message] = []
         try:
-            self._socket.bind(f'/proc/self/fd/{folder}/socket')  # the real path may be over the limit of 108 bytes
-        finally:
-            os.close(folder)
-        self._socket.listen(1)
-
-    def receive(self, timeout: float) -> list[dict[str, Any]]:
-        if not select.select([] if self.closed else [self._socket], [], [], timeout)[0]:
-            return []
-        if not self.connected:
-            with self._socket as listener:
-                self._socket, self.connected = listener.accept()[0], True
-            return []
-        data = b''
-        with suppress(ConnectionError):
-            data = self._socket.recv(2**20)
-        if not data:
+            while self._channel.connection.poll(0 if messages else POLL_SECONDS):
+                messages.append(self._channel.receive())
+        except (EOFError, OSError):
             self.close()
-        *lines, self._unread = (self._unread + data).split(b'\n')
-        return [json.loads(line) for line in lines]
+        return messages
 
-    def send(self, do: str, **details: Any) -> None:
-        with suppress(OSError):  # the shim is dead, and the next receive finds that out
-            self._socket.sendall(json.dumps({'do': do, **details}).encode() + b'\n')
+    def send(self, message: protocol.Message) -> None:
+        if self._channel:
+            with suppress(OSError):  # the shim is dead, and the next receive finds that out
+                self._channel.send(message)
+        else:
+            self.close()
 
     def close(self) -> None:
-        self.closed = True
-        self._socket.close()
+        self.is_closed = True
+        self._listener.close()
+        if self._channel:
+            self._channel.connection.close()

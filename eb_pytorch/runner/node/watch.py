@@ -19,7 +19,7 @@ SUSPENDED_SECONDS = 120.0
 _EXIT_CODE = re.compile(rb'Got exit code (-?[1-9]\d{0,2})')
 
 
-class Quiet:
+class IdleTimer:
     """How long the log has not grown while the processes used under 2% of a core, up to a `window`."""
 
     def __init__(self, window: float, now: float) -> None:
@@ -39,13 +39,15 @@ class Quiet:
 
 
 class SuiteWatch:
+    """Keeps what the samples have shown of one attempt, and says so when its test process crashes."""
+
     def __init__(self, label: str, now: float, say: Say) -> None:
         self.label, self._say = label, say
         self.cpu_seconds: float | None = None
         self.memory_bytes = self.peak_memory_bytes = 0
-        self.exit_codes: list[int] = []
-        self.idle = self.stopped_by_us = False
-        self._quiet = Quiet(SHOWN_AS_IDLE_SECONDS, now)
+        self._exit_codes: set[int] = set()
+        self.idle = self._expects_signals = False
+        self._idle_timer = IdleTimer(SHOWN_AS_IDLE_SECONDS, now)
         self._logs: dict[int, Tail] = {}
 
     @property
@@ -58,7 +60,11 @@ class SuiteWatch:
         for path in filter(None, map(proctree.output_file, test_processes)):
             self.follow(path)
         self._read_logs()
-        self.idle = self._quiet.update(now, self.cpu_seconds, self.log_bytes)
+        self.idle = self._idle_timer.update(now, self.cpu_seconds, self.log_bytes)
+
+    def expect_signals(self) -> None:
+        """We are about to send some, so they are no crash."""
+        self._expects_signals = True
 
     def follow(self, path: str) -> None:
         """With --pipe-logs a suite prints to a file of its own, which the runner shows only at the end."""
@@ -77,7 +83,7 @@ class SuiteWatch:
         for log in self._logs.values():
             for chunk in log.chunks():
                 for code in map(int, _EXIT_CODE.findall(chunk)):
-                    if -signal.SIGRTMIN < code < 0 and code not in self.exit_codes and not self.stopped_by_us:
+                    if -signal.SIGRTMIN < code < 0 and code not in self._exit_codes and not self._expects_signals:
                         self._say(f'{self.label} crashed: its test process got signal {-code} '
                                   f'({signal.strsignal(-code)})')
-                    self.exit_codes = list({*self.exit_codes, code})
+                    self._exit_codes.add(code)

@@ -1,5 +1,8 @@
+import re
+
 import pytest
 
+from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.units import GIB
 
 V2 = {'proc/self/cgroup': '0::/a/b\n', 'proc/self/mountinfo': '1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n'}
@@ -60,15 +63,30 @@ def test_a_garbled_file_is_named_and_skipped(budget, text):
     assert 'a/b/cpu.max is ignored' in result.err
 
 
-@pytest.mark.parametrize('memory, arguments, max_jobs', [
-    ('8G', [], 4), ('8G', ['--cuda'], 1), ('256G', [], 16), ('256G', ['--max-parallel=128'], 64), ('512M', [], 1)])
-def test_max_jobs_is_the_least_of_parallel_cpus_and_compilers_that_fit(budget, memory, arguments, max_jobs):
-    assert budget({}, {'EB_PYTORCH_MEMORY': memory}, *arguments).json['max_jobs'] == max_jobs
+@pytest.mark.parametrize('memory, arguments, max_jobs, bound', [
+    ('8G', [], 16, 4), ('32G', ['--cuda'], 16, 6), ('256G', [], 16, 16), ('256G', ['--max-parallel=128'], 64, 64),
+    ('512M', [], 16, 1)])
+def test_the_build_gets_every_cpu_and_other_compiles_the_compilers_that_fit(budget, memory, arguments, max_jobs, bound):
+    found = budget({}, {'EB_PYTORCH_MEMORY': memory}, *arguments).json
+    assert (found['max_jobs'], found['bound_max_jobs']) == (max_jobs, bound)
 
 
-def test_unused_cpus_get_a_hint(budget):
-    assert 'pass --max-parallel=64' in budget().json['reasons'][0]
-    assert '--max-parallel=' not in budget({}, {'SLURM_CPUS_ON_NODE': '16'}).json['reasons'][0]
+@pytest.mark.parametrize('environment', [
+    {'USE_NINJA': '0'}, {'EB_PYTORCH_CUSTOM_OPTS': "CMAKE_GENERATOR='Unix Makefiles'"}])
+def test_a_build_without_ninja_keeps_the_bound(budget, environment):
+    assert budget({}, {'EB_PYTORCH_MEMORY': '8G', **environment}).json['max_jobs'] == 4
+
+
+@pytest.mark.parametrize('environment, hint', [
+    ({}, '--max-parallel=64'), ({'SLURM_CPUS_ON_NODE': '16'}, None),
+    ({'EASYBUILD_PARALLEL': '4', 'EASYBUILD_MAX_PARALLEL': '64'}, '--parallel=64'),
+    ({'EASYBUILD_PARALLEL': '4'}, '--parallel=64 --max-parallel=64')])
+def test_unused_cpus_get_a_hint_that_works(budget, environment, hint):
+    assert re.findall('pass (.*) to use it', budget({}, environment).json['reasons'][0]) == [hint] * bool(hint)
+
+
+def test_there_is_no_hint_if_a_hook_has_lowered_the_parallelism():
+    assert Parallelism(4, None, 16).options_for(64, visible_cpus=64) == []
 
 
 @pytest.mark.parametrize('environment', [{'MAX_JOBS': '40'}, {'EB_PYTORCH_MAX_JOBS': '40', 'MAX_JOBS': '3'},
@@ -85,7 +103,8 @@ def test_the_stock_pool_shares_the_compilers(budget):
 @pytest.mark.parametrize('name, value', [
     ('EB_PYTORCH_CPUS', 'lots'), ('EB_PYTORCH_CPUS', '0'), ('EB_PYTORCH_MEMORY', '64'), ('EB_PYTORCH_ACL', 'maybe'),
     ('EB_PYTORCH_IDLE_TIMEOUT', '30'), ('EB_PYTORCH_TIME_LIMIT', '0s'), ('EB_PYTORCH_CUSTOM_OPTS', 'A="b'),
-    ('EB_PYTORCH_CUSTOM_OPTS', 'A=b; rm x'), ('EB_PYTORCH_ESTIMATOR', '/no/such.py'), ('MAX_JOBS', 'all')])
+    ('EB_PYTORCH_CUSTOM_OPTS', 'A=b; rm x'), ('EB_PYTORCH_ESTIMATOR', '/no/such.py'), ('MAX_JOBS', 'all'),
+    ('EB_PYTORCH_CCACHE', 'of')])
 def test_a_bad_setting_names_itself_and_the_way_out(budget, name, value):
     result = budget({}, {name: value})
     assert result.status == 2
@@ -100,4 +119,5 @@ def test_a_build_folder_in_memory_counts_against_it():
     from eb_pytorch import settings
     from eb_pytorch.machine import budget, limits
     found = limits.Limits(8, [limits.Limit(8, '')], [limits.Limit(32 * GIB, '')], [])
-    assert budget.decide(found, settings.load({}), 8, build_folder_in_memory=True).memory.amount == 22 * GIB
+    assert budget.decide(found, settings.load({}), Parallelism(8),
+                         build_folder_in_memory=True).memory.amount == 22 * GIB

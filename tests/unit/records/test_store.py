@@ -43,13 +43,16 @@ def _restricted(found, expected):
     """A later release may add fields."""
     if isinstance(expected, dict):
         return {key: _restricted(found[key], value) for key, value in expected.items()}
-    return list(map(_restricted, found, expected)) if isinstance(expected, list) else found
+    if isinstance(expected, list):
+        assert len(found) == len(expected)
+        return list(map(_restricted, found, expected))
+    return found
 
 
 def test_a_record_cut_anywhere_keeps_what_came_before():
     seen = 0
     for length in range(RECORD.index(b'\n') + 1, len(RECORD) - 1):
-        run = record.Contents(RECORD[:length]).run(live=False)
+        run = record.RecordReader(RECORD[:length]).run(live=False)
         passed = sum(suite.status == model.PASSED for suite in run.suites.values())
         assert run.end.status == model.INTERRUPTED and passed >= seen
         seen = passed
@@ -133,3 +136,13 @@ def test_a_bug_in_the_recorder_gives_one_warning(tmp_path):
     recorder.end(model.SUCCESS)
     assert len(warnings) == 1
     assert store.Store(tmp_path, pytest.fail).latest().end.status == model.SUCCESS
+
+
+def test_each_activity_warns_of_its_own_first_fault_and_logs_the_traceback():
+    warnings, logged = [], []
+    guard = Guard(warnings.append, logged.append)
+    for activity in ('write', 'watch', 'write', 'watch'):
+        with guard(activity, f'No {activity}'):
+            raise KeyError(activity)
+    assert [warning.rpartition('. ')[2] for warning in warnings] == ['No write.', 'No watch.']
+    assert ['Traceback' in text for text in logged] == [True, True]

@@ -42,8 +42,8 @@ def suites_in(chunks, end=None):
     for chunk in chunks:
         output.feed(chunk.encode())
     output.clock(end)
-    done = {one.suite: None for one in output.passes if output.is_done(one.suite)}
-    return model.gather_suites([one.part(0) for one in output.passes], done, live=False)
+    done = {one.suite: None for one in output.launches if output.is_done(one.suite)}
+    return model.gather_suites([one.part(0) for one in output.launches], done, live=False)
 
 
 @given(SUITES, st.booleans())
@@ -77,9 +77,11 @@ def test_output_that_is_cut_off_passes_no_suite_early(suites, cut):
 @given(st.lists(st.sampled_from([*(needle.decode() for needle in NEEDLES), 'Running ', 'Finished ', 'a', ' 1/2', '\n',
                                  ' ... [2026-01-15 10:00:00]', ' ... [2026-13-45 10:00:00]', ' in 3', '-9',
                                  'Running a 1/2 ... [2026-01-15 10:00:00]', '  Serial tests (1):\n', '    a 0/0\n'])))
-def test_scrambled_output_gives_sane_suites(pieces):
-    for suite in suites_in([''.join(pieces) + '\n']).values():
-        assert suite.wall_seconds is None or suite.wall_seconds >= 0
+def test_scrambled_output_invents_no_suite_and_no_time(pieces):
+    text = ''.join(pieces) + '\n'
+    for name, suite in suites_in([text]).items():
+        assert f'Running {name}' in text
+        assert (suite.wall_seconds or 0) <= 60 * 3 * text.count(' in 3')  # every stamp is the same
 
 
 def test_the_output_of_pytorch_1_13():

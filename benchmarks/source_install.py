@@ -1,0 +1,76 @@
+"""Compile, test and install PyTorch from source through the plugin, and then once more with the build folder gone.
+
+usage: python benchmarks/source_install.py FOLDER [--installs N]      (as root, on Debian)
+
+It makes a Debian 13 root in FOLDER. The first install takes hours of CPU time. The cache and the records stay in
+FOLDER, so a later call starts warm. Exit status 1: an install failed, or its module does not import torch.
+"""
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+EASYCONFIG = 'PyTorch-2.6.0-source.eb'
+SOURCE = 'site/prefix/build/PyTorch/2.6.0/system-system-source/pytorch-v2.6.0'
+IMPORT = ('eval "$(MODULEPATH=/site/prefix/modules/all:/site/modules /usr/share/lmod/lmod/libexec/lmod bash load '
+          'PyTorch)" && cd / && python -c "import torch; print(torch.__file__, torch.ones(2).sum())"')
+
+
+def install(folder):
+    """Returns the report of the run."""
+    shutil.rmtree(folder / 'root/site/prefix/build', ignore_errors=True)
+    subprocess.run([folder / 'eb', f'/site/{EASYCONFIG}', '--rebuild', '--rpath', '--disable-cleanup-builddir',
+                    '--disable-trace', '--include-easyblocks=/site/plugin/easyblocks/pytorch.py',
+                    '--hooks=/site/plugin/eb_pytorch/hooks.py'], check=True)
+    subprocess.run([folder / 'run', 'bash', '-c', IMPORT], check=True)
+    return json.loads(subprocess.check_output(
+        [folder / 'run', 'PYTHONPATH=/site/plugin', 'python', '-m', 'eb_pytorch', 'report', '--format=json']))
+
+
+def ninja_commands(folder, compiled):
+    """(seconds, first output) of each command that is no compile, longest first."""
+    commands = {}
+    for line in (folder / 'root' / SOURCE / 'build/.ninja_log').read_text().splitlines()[1:]:
+        start, end, _, output, command = line.split('\t')
+        if f'build/{output}' not in compiled:
+            commands.setdefault(command, ((int(end) - int(start)) / 1000, output))
+    return sorted(commands.values(), reverse=True)
+
+
+def show(folder, report):
+    for step in report['steps']:
+        if step['wall_seconds'] >= 5:
+            print(f'{step["name"]} step: {step["wall_seconds"]:.0f} s, {step["cpu_seconds"]:.0f} s of CPU time')
+    compile_ = report['compile']
+    files = compile_['files']
+    print(f'{compile_["compiled"]} files compiled and {compile_["cached"]} from the cache, in '
+          f'{sum(file["wall_seconds"] for file in files):.0f} s; the largest took '
+          f'{max(file["peak_memory_bytes"] for file in files) / 2**30:.2f} GiB')
+    others = ninja_commands(folder, {file['output'] for file in files})
+    print(f"Ninja's other commands took {sum(seconds for seconds, _ in others):.0f} s:",
+          ', '.join(f'{output} {seconds:.0f} s' for seconds, output in others[:5]))
+    print('suites:', ', '.join(f'{suite["name"]} {suite["status"]}' for suite in report['suites']), flush=True)
+
+
+def main(folder, installs):
+    if not (folder / 'ready').exists():
+        subprocess.run([HERE / 'source_root.sh', folder], check=True)
+    shutil.rmtree(folder / 'root/site/plugin', ignore_errors=True)
+    for name in ('eb_pytorch', 'easyblocks'):
+        shutil.copytree(HERE.parent / name, folder / 'root/site/plugin' / name)
+    for _ in range(installs):
+        show(folder, install(folder))
+
+
+if __name__ == '__main__':
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument('folder', type=Path)
+    parser.add_argument('--installs', type=int, default=2)
+    given = parser.parse_args()
+    try:
+        main(given.folder.resolve(), given.installs)
+    except subprocess.CalledProcessError as error:
+        sys.exit(str(error))

@@ -1,0 +1,61 @@
+"""Tell compilers apart, for the key of the cache. The launcher imports a copy, so this needs nothing of the package.
+
+ccache's own check fails both ways under eb. With --rpath it sees a new wrapper in every run, and never hits. And it
+does not know what -march=native means on this CPU.
+"""
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+NATIVE_FLAGS = ('-march=native', '-mcpu=native')
+# gcc is only a driver for these.
+HELPERS = ('cc1', 'cc1plus', 'as')
+# These change what nvcc does, and ccache cannot see them in the command.
+VARIABLES = ('NVCC_PREPEND_FLAGS', 'NVCC_APPEND_FLAGS', 'NVCC_CCBIN', 'CCC_OVERRIDE_OPTIONS')
+
+
+def digest(launchers: list[str], compilers: list[str]) -> str:
+    checksum = hashlib.sha256(repr([os.environ.get(name) for name in VARIABLES]).encode())
+    for launcher in launchers:
+        checksum.update(behind_wrappers(launcher).read_bytes())
+    for compiler in compilers:
+        for evidence in _evidence(behind_wrappers(compiler)):
+            checksum.update(evidence)
+    return checksum.hexdigest()
+
+
+def behind_wrappers(program: str) -> Path:
+    """Each wrapper of --rpath and --use-ccache calls the next program of its name in PATH."""
+    name = os.path.basename(program)
+    if os.path.isdir(program):  # nvcc's -ccbin
+        program, name = os.path.join(program, 'gcc'), 'gcc'
+    for found in filter(None, (shutil.which(program), *(shutil.which(name, path=one) for one in os.get_exec_path()))):
+        path = Path(found).absolute()
+        if path.parent.parent.name != 'rpath_wrappers' and path.resolve().name != 'ccache':
+            return path
+    raise FileNotFoundError(program)
+
+
+def _evidence(compiler: Path) -> Iterator[bytes]:
+    yield compiler.read_bytes()
+    yield _answer(compiler, '--version')
+    for helper in HELPERS:
+        if path := shutil.which(_answer(compiler, f'-print-prog-name={helper}').strip()):
+            yield Path(os.fsdecode(path)).read_bytes()
+    for flag in NATIVE_FLAGS:
+        # The indented lines are the commands that the driver would run, with "native" spelt out.
+        lines = _answer(compiler, flag, '-###', '-E', '-x', 'c', os.devnull).splitlines()
+        yield from (line for line in lines if line.startswith(b' '))
+
+
+def _answer(compiler: Path, *arguments: str) -> bytes:
+    result = subprocess.run([compiler, *arguments], cwd='/', env={**os.environ, 'LC_ALL': 'C'},
+                            stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if result.returncode < 0:  # an answer that is cut short would void the cache for this run and the next
+        raise ChildProcessError(result)
+    return b'' if result.returncode else result.stdout

@@ -1,0 +1,94 @@
+"""Tell whether two runs made the same build and tested it in the same way, so that passes of one count for the other.
+
+A list of the variables that matter would never be complete. So everything counts, but for what is known to change
+from job to job without effect. What we have not thought of makes the suites run again, never the other way.
+"""
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+Fingerprint = Mapping[str, Mapping[str, str]]
+"""Digests by topic and name. Only equality matters, and a value may be a secret."""
+
+SECRET = re.compile(r'TOKEN|SECRET|PASSW|CREDENTIAL|_KEY$')
+WITHOUT_EFFECT = re.compile('|'.join([
+    # batch systems and MPI launchers
+    r'(SLURM|SLURMD|SBATCH|SRUN|SALLOC|PBS|LSB|LSF|SGE|PMI|PMIX|HYDRA|I_MPI_HYDRA)_.*',
+    r'ENVIRONMENT|NCPUS|JOB_(ID|NAME)|(OMPI|PRTE)_MCA_plm_slurm_args',
+    # the login and the shell
+    r'(SSH|SUDO|XDG_SESSION|DBUS|TMUX|TERM|HIST|KRB5).*|XDG_RUNTIME_DIR|_|PWD|OLDPWD|SHLVL|HOST|HOSTNAME|DISPLAY',
+    r'STY|WINDOW|WINDOWID|COLORTERM|COLUMNS|LINES|LS_COLORS|PS1|PROMPT_COMMAND|MAIL|INVOCATION_ID|JOURNAL_STREAM',
+    r'TMP|TEMP|TMPDIR',
+    # the books of the modules tool; what the modules set counts
+    r'_ModuleTable.*|__LMOD_.*|__MODULES_.*',
+    # settings whose effect shows in the commands and in other variables
+    r'(EASYBUILD|EB_PYTORCH|EBPYTORCH|CCACHE)_.*',
+    # how much runs at once, and which GPUs: their kinds count instead
+    r'MAX_JOBS|OMP_NUM_THREADS|TORCHINDUCTOR_COMPILE_THREADS|CUDA_VISIBLE_DEVICES',
+]))
+# Slurm sets these to the same as CUDA_VISIBLE_DEVICES.
+OTHER_GPU_LISTS = ('GPU_DEVICE_ORDINAL', 'ROCR_VISIBLE_DEVICES', 'ZE_AFFINITY_MASK')
+_CHOICE_OF_SUITES = re.compile(r'\s(?:-i|--include|-x|--exclude)(?:\s+\w[\w/-]*(?!\S))+')
+
+
+class Command(NamedTuple):
+    text: str
+    environment: Mapping[str, str]
+
+
+class Places(NamedTuple):
+    """What is named differently in each run."""
+    build_folder: str
+    temporary_folder: str
+    job_id: str | None
+
+    def removed_from(self, text: str) -> str:
+        text = text.replace(self.build_folder, '<build>')
+        text = re.sub(rf'''{re.escape(self.temporary_folder)}(/[^/:;\s'"]+)?''', '<tmp>', text)
+        if self.job_id and len(self.job_id) > 3 and '/' in text:  # a site's scratch folder
+            text = re.sub(rf'(?<!\d){re.escape(self.job_id)}(?!\d)', '<job>', text)
+        return text
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors='surrogateescape')).hexdigest()[:20]
+
+
+def fingerprint(described: Mapping[str, Mapping[str, str]]) -> Fingerprint:
+    return {topic: {name: digest(value) for name, value in values.items()} for topic, values in described.items()}
+
+
+def of_commands(commands: Iterable[Command], places: Places) -> tuple[str, dict[str, str]]:
+    """Their text, and the values that each variable had for them."""
+    texts, values = [], dict[str, list[str]]()
+    for number, command in enumerate(commands):
+        texts.append(' '.join(re.sub(r'\bMAX_JOBS=\S*', '', places.removed_from(command.text)).split()))
+        gpus = command.environment.get('CUDA_VISIBLE_DEVICES')
+        for name, value in command.environment.items():
+            repeats_the_gpus = name in OTHER_GPU_LISTS and value == gpus
+            if not (WITHOUT_EFFECT.fullmatch(name) or SECRET.search(name) or repeats_the_gpus):
+                values.setdefault(name, []).append(f'{number}: {places.removed_from(value)}')
+    return '\n'.join(texts), {name: '\n'.join(seen) for name, seen in values.items()}
+
+
+def without_the_choice_of_suites(test_command: str) -> str:
+    """A suite's result does not depend on which others run."""
+    before, runner, arguments = test_command.rpartition('run_test.py')
+    return before + runner + _CHOICE_OF_SUITES.sub('', arguments) if runner else test_command
+
+
+def of_files(top: Path, suffix: str = '') -> dict[str, str]:
+    """A digest for each entry of `top`, of the files below it that end in `suffix`. A hook can edit any of them."""
+    checksums: dict[str, hashlib._Hash] = {}
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = sorted(name for name in subfolders if name not in ('__pycache__', '.git', '.eb-pytorch'))
+        for path in (Path(folder, name) for name in sorted(names) if name.endswith(suffix)):
+            name = path.relative_to(top)
+            checksum = checksums.setdefault(name.parts[0], hashlib.sha256())
+            checksum.update(bytes(name) + b'\0' + (path.read_bytes() if path.is_file() else b''))
+    return {entry: checksum.hexdigest() for entry, checksum in checksums.items()}

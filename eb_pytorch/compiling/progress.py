@@ -1,0 +1,69 @@
+"""How far the compile is, and how long it still needs."""
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+from eb_pytorch.records import model
+from eb_pytorch.records.model import CompiledFile
+
+RECENT_FILES = 100
+
+
+def time_left(expected: float, elapsed: float) -> float:
+    """Of work that still runs. What is overdue by an hour is more likely to need another hour than another second."""
+    return max(abs(expected - elapsed), 0.1 * elapsed)
+
+
+class Progress:
+    """Counts object files. `earlier` has what each took when it was last really compiled."""
+
+    def __init__(self, earlier: Mapping[str, CompiledFile]) -> None:
+        self._earlier = earlier
+        self._planned: set[str] = set()
+        self._done: dict[str, CompiledFile] = {}
+        self._recent_pace: deque[tuple[float, float]] = deque(maxlen=RECENT_FILES)
+        self._first_start: float | None = None
+
+    def plan(self, outputs: Iterable[str]) -> None:
+        self._planned.update(outputs)
+
+    def add(self, file: CompiledFile) -> None:
+        if self._first_start is None:
+            self._first_start = file.start
+        if file.status in (model.COMPILED, model.CACHED):
+            self._done[file.output] = file
+            if before := self._earlier.get(file.output):
+                self._recent_pace.append((file.wall_seconds, before.wall_seconds))
+
+    @property
+    def done(self) -> int:
+        return len(self._done)
+
+    @property
+    def cached(self) -> int:
+        return sum(file.status == model.CACHED for file in self._done.values())
+
+    @property
+    def total(self) -> int | None:
+        return len(self._planned | self._done.keys()) if self._planned else None
+
+    def seconds_left(self, now: float, running: Mapping[str, float]) -> float | None:
+        """`running` has the start of each file that is being compiled."""
+        if not self._planned or not self._done or self._first_start is None:
+            return None
+        # Hits are in the pace: while they last, the files of an earlier run are expected to be hits too.
+        took, took_before = (sum(pair[side] for pair in self._recent_pace) for side in (0, 1))
+        pace = took / took_before if took_before else 1.0
+        real = [file for file in self._done.values() if file.status == model.COMPILED]
+        like_new_ones = real or list(self._earlier.values()) or list(self._done.values())
+        usual = sum(file.wall_seconds for file in like_new_ones) / len(like_new_ones)
+
+        def expected(output: str) -> float:
+            return self._earlier[output].wall_seconds * pace if output in self._earlier else usual
+
+        begun = [time_left(expected(output), now - start) for output, start in running.items()]
+        waiting = sum(map(expected, self._planned - self._done.keys() - running.keys()))
+        worked = sum(file.wall_seconds for file in self._done.values()) + sum(now - start for start in running.values())
+        at_once = max(1.0, worked / max(now - self._first_start, 1e-3))
+        return max([(waiting + sum(begun)) / at_once, *begun])

@@ -1,0 +1,72 @@
+"""Find a ccache for a build: in PATH, as a module, or as an easyconfig for the hooks to add."""
+from __future__ import annotations
+
+import os
+import shutil
+from typing import Any
+
+from easybuild.tools import LooseVersion, environment
+from easybuild.tools.build_log import EasyBuildError
+from easybuild.tools.config import build_option
+from easybuild.tools.modules import modules_tool
+
+from eb_pytorch.compiling import cache
+from eb_pytorch.compiling.cache import NAME, Program
+from eb_pytorch.errors import UserError
+from eb_pytorch.glue import dependencies
+
+HOW_TO_GET_IT = ('Put ccache {}.{} or later in PATH, install it as a module, or set EB_PYTORCH_CCACHE=on and pass '
+                 '--robot and --hooks=$(eb-pytorch path hooks)').format(*cache.OLDEST)
+
+
+def add_build_dependency(ec: Any) -> str | None:
+    """For EB_PYTORCH_CCACHE=on. Returns the version that was added, if one was."""
+    if dependencies.written(ec, NAME):
+        return None
+    usable = [found for found in dependencies.easyconfigs_of(ec, NAME, with_system=True)
+              if LooseVersion(found.version) >= LooseVersion('{}.{}'.format(*cache.OLDEST))
+              and not dependencies.is_filtered(ec, NAME, found.version)]
+    installed = set(modules_tool().available(f'{NAME}/'))
+    chosen = max(usable, default=None, key=lambda found: (
+        found.module in installed, not found.is_system, LooseVersion(found.version)))
+    eb_would_get_it = any(map(build_option, ('robot', 'dry_run', 'dry_run_short', 'missing_modules')))
+    if chosen and (chosen.module in installed or eb_would_get_it or not cache.in_path()):
+        ec['builddependencies'] = [*ec.get_ref('builddependencies'), chosen.as_dependency()]
+        return chosen.version
+    if not installed and not cache.in_path():
+        raise UserError('EB_PYTORCH_CCACHE asks for a cache, but ccache is not installed, and no easyconfig of it for '
+                        'this toolchain is in the robot path (or it is in --filter-deps). Add one, put ccache in PATH, '
+                        'or set EB_PYTORCH_CCACHE=auto.')
+    return None
+
+
+def require(block: Any) -> None:
+    """Before anything is fetched."""
+    if not (NAME in block.cfg.dependency_names() or cache.in_path() or block.modules_tool.available(f'{NAME}/')):
+        raise UserError(f'EB_PYTORCH_CCACHE asks for a cache, but there is no ccache. {HOW_TO_GET_IT}.')
+
+
+def find(block: Any) -> Program | None:
+    """Call with the dependencies loaded."""
+    if program := cache.in_path():
+        return program
+    ours = f'GCCcore-{os.environ.get("EBVERSIONGCCCORE")}'
+    modules = sorted(block.modules_tool.available(f'{NAME}/'), reverse=True,
+                     key=lambda module: (module.endswith(ours), 'GCC' not in module, LooseVersion(module)))
+    return next(filter(None, (_from_module(block.modules_tool, module) for module in modules)), None)
+
+
+def _from_module(tool: Any, module: str) -> Program | None:
+    """The module does not stay loaded: it and its dependencies have no part in the build."""
+    before = dict(os.environ)
+    try:
+        tool.load([module])
+        path, libraries = shutil.which(NAME), os.environ.get('LD_LIBRARY_PATH')
+    except EasyBuildError:
+        return None
+    finally:
+        environment.restore_env(before)
+    # The compiler inherits this, so the build's own libraries stay in front.
+    search = os.pathsep.join(filter(None, (before.get('LD_LIBRARY_PATH'), libraries)))
+    candidates = (Program(path or NAME, variables) for variables in ({}, {'LD_LIBRARY_PATH': search}))
+    return next((program for program in candidates if program.works()), None)

@@ -1,0 +1,55 @@
+"""Look up dependencies while an easyconfig is being parsed."""
+from __future__ import annotations
+
+import os
+import re
+from typing import Any, NamedTuple
+
+from easybuild.framework.easyconfig.constants import EASYCONFIG_CONSTANTS
+from easybuild.framework.easyconfig.easyconfig import get_toolchain_hierarchy
+from easybuild.tools.build_log import EasyBuildError
+from easybuild.tools.robot import search_easyconfigs
+
+
+class Available(NamedTuple):
+    """An easyconfig in the robot path."""
+    name: str
+    version: str
+    toolchain_suffix: str
+
+    @property
+    def is_system(self) -> bool:
+        return not self.toolchain_suffix
+
+    @property
+    def module(self) -> str:
+        return f'{self.name}/{self.version}{self.toolchain_suffix}'
+
+    def as_dependency(self) -> tuple[object, ...]:
+        return (self.name, self.version, *(('', EASYCONFIG_CONSTANTS['SYSTEM'][0]) if self.is_system else ()))
+
+
+def written(ec: Any, name: str) -> Any:
+    """The dependency of this name, still as the easyconfig wrote it."""
+    for kind in ('dependencies', 'hiddendependencies', 'builddependencies'):
+        for dependency in ec.get_ref(kind):
+            its_name = dependency.get('name') if isinstance(dependency, dict) else dependency[0]
+            if isinstance(its_name, str) and its_name.split('/')[0] == name:
+                return dependency
+    return None
+
+
+def is_filtered(ec: Any, name: str, version: str) -> bool:
+    return bool(ec.dep_is_filtered({'name': name, 'version': version}, ec.parse_filter_deps()))
+
+
+def easyconfigs_of(ec: Any, name: str, with_system: bool = False) -> list[Available]:
+    """Those that the toolchain of `ec` can depend on."""
+    try:
+        toolchains = get_toolchain_hierarchy(ec.get_ref('toolchain'))
+    except EasyBuildError:  # the toolchain's own easyconfig is not in the robot path
+        toolchains = [ec.get_ref('toolchain')]
+    suffixes = [re.escape('-{name}-{version}'.format(**toolchain)) for toolchain in toolchains] + [''] * with_system
+    pattern = re.compile(rf'^{name}-([0-9][0-9.]*)({"|".join(suffixes)})\.eb$')
+    paths = search_easyconfigs(pattern.pattern, terse=True, consider_extra_paths=False, print_result=False)
+    return [Available(name, *found.groups()) for path in paths if (found := pattern.match(os.path.basename(path)))]

@@ -1,0 +1,132 @@
+"""Those who are told how the suites go, and decide nothing: the record, the terminal and the kept passes."""
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from eb_pytorch import units
+from eb_pytorch.errors import Guard, Say
+from eb_pytorch.recording.recorder import Recorder
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Facts, Part
+from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.torchtests import junit
+
+SILENCE_SECONDS = 600
+
+
+class SuiteEnd(NamedTuple):
+    suite: str
+    parts: Sequence[Part]
+    reports: Sequence[Path]
+    reports_folder: Path
+
+    @property
+    def passed(self) -> bool:
+        return all(part.status == model.PASSED for part in self.parts if not part.run_again_because)
+
+    def as_suite(self) -> model.Suite:
+        return model.gather_suites(self.parts, {self.suite: None}, live=False)[self.suite]
+
+    @property
+    def is_reused(self) -> bool:
+        return bool(self.parts[0].reused_from)
+
+
+class Listener:
+    """A method for each thing that happens. Each does nothing until it is overridden."""
+    activity = loss = ''
+    """For the warning, if the listener fails."""
+
+    def began(self, mode: str) -> None:
+        pass
+
+    def selected(self, stock_alone: Mapping[str, bool]) -> None:
+        pass
+
+    def attempt_changed(self, part: Part) -> None:
+        pass
+
+    def suite_ended(self, end: SuiteEnd) -> None:
+        pass
+
+    def still_running(self, labels: Iterable[str]) -> None:
+        pass
+
+
+class Listeners:
+    """Tells each in turn. One that fails keeps nothing from the others, or from the tests."""
+
+    def __init__(self, listeners: Sequence[Listener], guard: Guard) -> None:
+        self._listeners, self._guard = listeners, guard
+
+    def tell(self, news: Callable[[Listener], None]) -> None:
+        for listener in self._listeners:
+            with self._guard(listener.activity, listener.loss):
+                news(listener)
+
+
+class Record(Listener):
+    activity, loss = 'record a suite', 'Its record may be incomplete'
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def began(self, mode: str) -> None:
+        self._recorder.add(Facts(runner=mode))
+
+    def selected(self, stock_alone: Mapping[str, bool]) -> None:
+        self._recorder.selected(stock_alone)
+
+    def attempt_changed(self, part: Part) -> None:
+        self._recorder.add(part)
+
+    def suite_ended(self, end: SuiteEnd) -> None:
+        counts = None
+        try:
+            counts = junit.count(end.reports)
+        finally:
+            self._recorder.suite_done(end.suite, counts)
+
+
+class Terminal(Listener):
+    activity, loss = 'show progress', "'eb-pytorch status' still shows it"
+
+    def __init__(self, say: Say, clock: Callable[[], float]) -> None:
+        self._say, self._clock = say, clock
+        self._last_line = clock()
+        self._total = 0
+        self._done: set[str] = set()
+
+    def selected(self, stock_alone: Mapping[str, bool]) -> None:
+        self._total = len(stock_alone)
+
+    def suite_ended(self, end: SuiteEnd) -> None:
+        self._done.add(end.suite)
+        if not end.is_reused:
+            suite = end.as_suite()
+            attempt = ' on its second attempt' if suite.second_chance else ''
+            self._line(f'{suite.name}: {suite.status}{attempt} ({units.duration(suite.wall_seconds)})')
+
+    def still_running(self, labels: Iterable[str]) -> None:
+        if self._clock() - self._last_line > SILENCE_SECONDS:
+            self._line(f'running {units.some_of(labels) or "nothing"}')
+
+    def _line(self, text: str) -> None:
+        self._last_line = self._clock()
+        self._say(f'[{len(self._done)}/{self._total or "?"}] {text}')
+
+
+class Passes(Listener):
+    """Keeps what has passed for a later resume, and forgets what has not."""
+    activity, loss = 'keep the reports of a passed suite', 'A resume would run it again'
+
+    def __init__(self, kept: KeptPasses, run_id: str) -> None:
+        self._kept, self._run_id = kept, run_id
+
+    def suite_ended(self, end: SuiteEnd) -> None:
+        if not end.passed:
+            self._kept.drop(end.suite)
+        elif not end.is_reused:
+            self._kept.keep(self._run_id, end.parts, end.reports, end.reports_folder)

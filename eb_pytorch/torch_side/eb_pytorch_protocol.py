@@ -1,0 +1,147 @@
+"""What eb and the shim say to each other. Both sides import this file, each in its own Python.
+
+    shim: Selected                eb: Start, Stop and Publish, in any number, and then Finish
+    shim: Started or Refused for each Start, Ended for each Started, and Finished for Finish
+
+The shim says Unfit, first or at any later time, when it goes over to PyTorch's own loop. eb can ask for that with
+HandOver. When either side dies, the other reads the end of the stream.
+"""
+from __future__ import annotations
+
+import json
+import os
+import socket
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Union
+
+# The plugin may be upgraded between eb's start and the test step, when the shim is copied.
+VERSION = 2
+SOCKET = 'socket'
+REPORTS_VARIABLE = 'TEST_REPORT_SOURCE_OVERRIDE'
+
+
+class SelectedSuite(NamedTuple):
+    """A suite that PyTorch's runner chose, or one shard of it if that has split it already."""
+    suite: str
+    stock_alone: bool
+    own_handler: bool
+    shard: int = 1
+    shards: int = 1
+
+
+class Selected(NamedTuple):
+    version: int
+    pid: int
+    test_folder: str
+    suites: list[SelectedSuite]
+    pool_size: int
+    keep_going: bool
+    all_alone: bool
+    own_marker: bool
+    variables: dict[str, str]
+    """Those that we would set, as the test command has left them."""
+    unknown_runner: str | None
+    """Why this is not a runner that we have run, if so."""
+
+
+class Started(NamedTuple):
+    number: int
+    keeper_pid: int
+
+
+class Refused(NamedTuple):
+    """The system had no process or file descriptor left."""
+    number: int
+    reason: str
+
+
+class Ended(NamedTuple):
+    number: int
+    wall_seconds: float
+    cpu_seconds: float
+    largest_process_bytes: int
+    ran_to_its_end: bool
+    failure: str | None
+
+
+class Finished(NamedTuple):
+    pass
+
+
+class Unfit(NamedTuple):
+    reason: str
+
+
+class Start(NamedTuple):
+    number: int
+    suite: str
+    shard: int
+    shards: int
+    arguments: list[str]
+    variables: dict[str, str]
+    log: str
+
+
+class Stop(NamedTuple):
+    number: int
+
+
+class Output(NamedTuple):
+    """Of one attempt that counts."""
+    log: str
+    failure: str | None
+    last_line: str
+
+
+class Publish(NamedTuple):
+    """Print what the verdict reads of a suite. Nothing of the suite runs after this."""
+    suite: str
+    outputs: list[Output]
+
+
+class Finish(NamedTuple):
+    pass
+
+
+class HandOver(NamedTuple):
+    reason: str
+
+
+Message = Union[Selected, Started, Refused, Ended, Finished, Unfit, Start, Stop, Publish, Finish, HandOver]
+_TYPES = {kind.__name__: kind for kind in (*Message.__args__, SelectedSuite, Output)}  # type: ignore[attr-defined]
+
+
+class Channel:
+    """One side's end of the connection."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.connection = Connection(connected.detach())
+
+    def send(self, message: Message) -> None:
+        self.connection.send_bytes(json.dumps(_encoded(message)).encode())
+
+    def receive(self) -> Message:
+        """Raises EOFError or OSError when the other side is gone."""
+        message: Message = json.loads(self.connection.recv_bytes(), object_hook=_decoded)
+        return message
+
+
+def connect(folder: str) -> Channel:
+    handle = os.open(folder, os.O_PATH)
+    try:
+        with socket.socket(socket.AF_UNIX) as own:
+            own.connect(f'/proc/self/fd/{handle}/{SOCKET}')  # the real path may be over the limit of 108 bytes
+            return Channel(own)
+    finally:
+        os.close(handle)
+
+
+def _encoded(value: Any) -> Any:
+    if hasattr(value, '_fields'):
+        return {'=': type(value).__name__, **{name: _encoded(field) for name, field in zip(value._fields, value)}}
+    return [_encoded(item) for item in value] if isinstance(value, list) else value
+
+
+def _decoded(fields: dict[str, Any]) -> Any:
+    """No variable is called "=", so a dict of variables is never taken for a message."""
+    return _TYPES[fields.pop('=')](**fields) if '=' in fields else fields

@@ -1,0 +1,1 @@
+<?xml version="1.0" encoding="utf-8"?><testsuites><testsuite name="pytest" errors="0" failures="0" skipped="0" tests="1" time="0.225" timestamp="2026-12-25T18:25:53.093591+00:00" hostname="vm"><testcase classname="test.test_planted_pass.TestPlanted" name="test_pass" time="0.001" /></testsuite></testsuites>

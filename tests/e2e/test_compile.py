@@ -1,0 +1,201 @@
+"""A small real CMake and Ninja build through real eb, with --rpath. The compiler itself notes what it compiles."""
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import machine
+import psutil
+import pytest
+import rig
+from small_build import SmallBuild, source_file
+
+from eb_pytorch import demo, paths
+from eb_pytorch.units import GIB, MIB
+
+ALL = [f'light_{number}.cpp' for number in range(4)]
+EIGHT_CPUS = {'EASYBUILD_PARALLEL': '8', 'EB_PYTORCH_CPUS': '8'}
+
+
+@pytest.fixture(scope='module')
+def sandbox(tmp_path_factory):
+    return demo.make_sandbox(tmp_path_factory.mktemp('small'), rig.torch(demo.VERSION), {})
+
+
+@pytest.fixture
+def build(sandbox, tmp_path, needs):
+    needs('g++, cmake and ccache', all(map(shutil.which, ('g++', 'cmake', 'ccache'))))
+    return SmallBuild(sandbox, tmp_path)
+
+
+def built_value(build):
+    return int(re.findall(r'BUILT-VALUE (\d+)', build.log_file.read_text())[0])
+
+
+def without_ccache_in_path(build):
+    (tools := build.folder / 'bin').mkdir()
+    for program in Path('/usr/bin').iterdir():
+        if program.name != 'ccache':
+            (tools / program.name).symlink_to(program)
+    build.env['PATH'] = re.sub(r':/usr/sbin:.*', f':{tools}', build.env['PATH'])
+
+
+def test_killed_half_way_it_compiles_only_the_rest_and_then_only_what_was_edited(build):
+    build.add_files('slow', 2, 'waits for go')
+    process = build.start(launcher=['setsid'], EASYBUILD_PARALLEL='8', EB_PYTORCH_CPUS='8')
+    try:
+        rig.wait_for(lambda: [run['compile'] for run in build.command('status')] == [{'done': 5, 'total': 7}])
+        assert build.command('status')[0]['eta_seconds'] > 0
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    assert re.search(r'compiling: \d of 7 files done', build.output)
+    assert f'the compile is cached in {build.store}/ccache, up to' in build.output
+    killed = build.compile()
+    assert killed['compiled'] == len(killed['files']) == 5
+    assert all(file['wall_seconds'] and file['peak_memory_bytes'] for file in killed['files'])
+
+    shutil.rmtree(build.folder / 'prefix')
+    (build.folder / 'notes/go').touch()
+    assert build.build(f'--buildpath={build.folder}/another') == ['slow_0.cpp', 'slow_1.cpp']
+    assert (build.compile()['compiled'], build.compile()['cached']) == (2, 5)
+    build.files['src/light_0.cpp'] = source_file('light_0').replace('VALUE', 'VALUE + 4')
+    assert build.build() == ['light_0.cpp'] and built_value(build) == 5
+
+
+def test_never_a_false_hit(build, needs):
+    needs('root', os.geteuid() == 0)
+    assert build.build() == ALL
+    assert build.build(CXXFLAGS='-DUNUSED') == ALL
+    assert build.build(EB_PYTORCH_CUSTOM_OPTS='CMAKE_CXX_FLAGS=-fno-inline') == ALL
+
+    (build.folder / 'cpuinfo').write_text(re.sub(r'(?m)^(model\s*:).*', r'\1 999', Path('/proc/cpuinfo').read_text()))
+    assert build.build(launcher=machine.with_mount('--bind', build.folder / 'cpuinfo', '/proc/cpuinfo')) == ALL
+
+    (build.folder / 'other').mkdir()
+    rig.write_program(build.folder / 'other/g++', f'#!/bin/sh\nexec {shutil.which("g++")} "$@"\n')
+    assert build.build(PATH=f'{build.folder}/other:{build.env["PATH"]}') == ALL
+
+    build.files['first/value.h'] = '#define VALUE 3\n'  # hides the other
+    assert build.build() == ALL and built_value(build) == 3
+    assert build.build() == []
+    build.world.add_module('FlexiBLAS/3.4.5', '3.4.5')
+    build.easyconfig = build.easyconfig.replace('3.4.4', '3.4.5')
+    assert build.build() == ALL
+
+
+def test_light_files_run_eight_at_once_while_heavy_ones_keep_within_the_memory(build):
+    """The first build knows nothing of the files. The second knows what each took."""
+    build.add_files('heavy', 5, 'holds 1126 for 0.5')
+    build.add_files('light', 8, 'waits for go')
+    for is_first in (True, False):
+        (build.folder / 'notes/go').unlink(missing_ok=True)
+        process, most_memory = build.start(EB_PYTORCH_MEMORY='4G', EB_PYTORCH_CCACHE='off', **EIGHT_CPUS), 0
+        for _ in rig.polling(lambda: process.poll() is None, 400):  # noqa: B023
+            most_memory = max(most_memory, rig.private_memory(psutil.Process(process.pid)))
+            if sum(name.startswith('light') for name in build.noted('start')) - sum(
+                    name.startswith('light') for name in build.noted('end')) >= 8 and len(build.noted('end')) >= 5:
+                (build.folder / 'notes/go').touch()
+        assert process.returncode == 0, build.output
+        assert build.most_at_once('light') == 8 and 2 * GIB < most_memory < 4 * GIB
+        assert is_first or (build.compile()['stopped'], build.most_at_once('heavy')) == ([], 2)
+    heaviest = max(file['peak_memory_bytes'] for file in build.compile()['files'])
+    assert heaviest == pytest.approx(1140 * MIB, rel=0.05) and 'MAX_JOBS=8 for the build' in build.output
+
+
+def test_under_a_real_memory_limit_stock_is_oom_killed_and_ours_ends_well(build, needs):
+    needs('root and a memory cgroup', machine.may_limit('memory'))
+    build.add_files('heavy', 4, 'holds 1126 for 1')
+    with machine.cgroup('memory', 3 * GIB) as limited:
+        assert build.build(launcher=limited, **EIGHT_CPUS)
+        build.plugin = None
+        assert build.eb(launcher=limited, **EIGHT_CPUS) != 0
+    assert 'Killed signal terminated program cc1plus' in build.log_file.read_text()
+
+
+def test_a_killed_compiler_runs_again_alone_and_a_given_max_jobs_wins(build):
+    build.add_files('light', 4, 'waits for go')
+    build.files['src/light_0.cpp'] = source_file('light_0', 'is killed 1')
+    process = build.start(MAX_JOBS='5', EB_PYTORCH_MEMORY='512M')
+    rig.wait_for(lambda: build.noted('start') == ALL and 'was killed' in build.output)
+    (build.folder / 'notes/go').touch()
+    assert process.wait(120) == 0 and build.noted('start') == ['light_0.cpp', *ALL]
+    events = [event[:2] for event in build.events()]
+    again = len(events) - events[::-1].index(['start', 'light_0.cpp']) - 1
+    assert events[again + 1] == ['end', 'light_0.cpp']
+    assert sum(event == 'end' for event, _ in events[:again]) * 2 == again
+    assert 'BUILD-ENV MAX_JOBS=5' in build.log_file.read_text()
+    assert build.compile()['killed'] == ['src/light_0.cpp']
+
+
+@pytest.mark.parametrize('text, file, error, tries', [
+    (source_file('light_0', 'is killed 9'), 'src/light_0.cpp', 'memory ran out', 2),
+    ('int a = first_typo;\nint b = second_typo;\n', 'src/light_0.cpp', 'error: .first_typo. was not declared', 2),
+    ('int missing();\nint a = missing();\n', 'libsmall.so', 'undefined reference to .missing', 1),
+], ids=['killed twice', 'error', 'link'])
+def test_the_report_of_a_failed_compile(build, text, file, error, tries):
+    build.files['src/light_0.cpp'] = text
+    assert build.eb() != 0 and f'the compile failed in {file}' in build.output
+    report = build.command('report')
+    assert (report['status'], report['compile']['error']['file']) == ('failed', file)
+    assert re.search(error, report['compile']['error']['text']) and build.noted('start').count('light_0.cpp') == tries
+
+
+def test_with_use_ccache_and_a_launcher_of_the_site(build):
+    rig.write_program(build.folder / 'own', f'#!/bin/sh\necho "$*" >> {build.folder}/launched\nexec "$@"\n')
+    build.easyconfig += f"prebuildopts = 'export CMAKE_CXX_COMPILER_LAUNCHER={build.folder}/own && '\n"
+    option = f'--use-ccache={build.folder}/theirs'
+    assert [build.build(option), build.build(option)] == [ALL, []]
+    assert (build.folder / 'launched').read_text().count('src/light_') >= 4
+    assert build.compile()['cache'] == f'{build.folder}/theirs' and not (build.store / 'ccache').exists()
+
+
+def test_a_whole_install_compiles_once_and_the_tests_get_no_cache(build):
+    build.easyconfig += "runtest = 'echo TEST-ENV $CCACHE_DISABLE $CMAKE_CXX_COMPILER_LAUNCHER $MAX_JOBS'\n"
+    build.easyconfig += "testopts = ''\nbuildcmd = ''\n"  # as 2.1.2, which compiles in the trial install
+    assert build.build('--ignore-test-failure', stop=None, CCACHE_DIR=str(build.folder / 'theirs')) == ALL
+    assert re.search(r'(?m)^TEST-ENV 1 1$', build.log_file.read_text())
+    shutil.rmtree(build.store)
+    found = build.command('report', build.log_file.parents[1])['compile']
+    assert (len(found['files']), found['cache']) == (5, str(build.folder / 'theirs'))
+
+
+def test_without_ninja_the_old_bound_holds_and_the_cache_works(build):
+    env = {'USE_NINJA': '0', 'EB_PYTORCH_MEMORY': '4G', 'EB_PYTORCH_CCACHE': str(build.folder / 'own'), **EIGHT_CPUS}
+    assert [build.build(**env), build.build(**env)] == [ALL, []]
+    assert 'BUILD-ENV MAX_JOBS=2' in build.log_file.read_text()
+    assert build.compile()['cache'] == str(build.folder / 'own')
+
+
+def test_if_our_part_fails_the_compile_goes_on_under_the_old_bound(build):
+    (hooks := build.folder / 'hooks.py').write_text(
+        'def start_hook():\n    from eb_pytorch.compiling.admission import Admission\n    Admission.ask = None\n')
+    build.plugin = (paths.EASYBLOCK, hooks)
+    build.add_files('light', 6, 'holds 0 for 1')
+    assert len(build.build(EB_PYTORCH_MEMORY='4G', **EIGHT_CPUS)) == 6
+    assert build.most_at_once() <= 2 and build.output.count('could not admit the compiles') == 1
+
+
+def test_without_ccache_one_line_says_how_to_get_it_and_a_module_will_do(build):
+    without_ccache_in_path(build)
+    assert build.build() == ALL and build.output.count('ccache was not found') == 1
+    assert build.eb(EB_PYTORCH_CCACHE='on', EASYBUILD_ROBOT_PATHS=str(build.folder)) != 0
+    assert 'no easyconfig of it for this toolchain' in build.output and 'unpacking' not in build.output
+    build.plugin = (paths.EASYBLOCK, None)
+    assert build.eb(EB_PYTORCH_CCACHE='on') != 0
+    assert 'there is no ccache' in build.output and 'unpacking' not in build.output
+
+    (build.folder / 'modules/ccache').mkdir(parents=True)
+    (build.folder / 'ccache').mkdir()
+    (build.folder / 'ccache/ccache').symlink_to(shutil.which('ccache'))
+    (build.folder / 'modules/ccache/4.8.3.lua').write_text(f'prepend_path("PATH", "{build.folder}/ccache")\n')
+    build.env['MODULEPATH'] += f':{build.folder}/modules'
+    assert build.build() == ALL
+    build.plugin = rig.PLUGIN
+    assert build.build(EB_PYTORCH_CCACHE='on') == [] and 'ccache 4.8.3 is added to the build dep' in build.output
+
+
+def test_on_adds_the_stock_easyconfig_of_the_toolchain(site):
+    status = site.eb('--dry-run', EB_PYTORCH_CCACHE='on', EASYBUILD_ROBOT_PATHS=str(rig.STOCK_EASYCONFIGS))
+    assert status == 0 and 'ccache-4.10.2-GCCcore-13.3.0.eb' in site.output, site.output

@@ -1,0 +1,96 @@
+"""Time limits, and what a resume may reuse."""
+import pytest
+import rig
+from rig import TWO_CPUS
+
+from eb_pytorch import paths
+
+# The job always has a little time left, until the test ends it. So no test depends on how fast the machine is.
+SQUEUE = '#!/bin/sh\nif [ -e "$PLANTED_NOTES/time-is-up" ]; then echo 0:02; else echo 0:14; fi\n'
+WITH_TEE = ['bash', '-c', 'exec "$@" > >(tee job.out)', 'bash']
+HOOKS = """
+from pathlib import Path
+
+def change(hook):
+    return Path(__file__).with_name('change').read_text() == hook
+
+def pre_build_hook(block):
+    if change('prebuildopts'):
+        block.cfg.update('prebuildopts', 'DEBUG=1 ')
+    if change('source'):
+        Path(block.start_dir, 'third_party/cutlass/README').write_text('edited')
+
+def pre_run_shell_cmd_hook(cmd, **_):
+    if change('command') and 'run_test.py' in cmd:
+        return 'export ATEN_CPU_CAPABILITY=default && ' + cmd
+"""
+
+
+def run_out_of_time(site, condition, **keywords):
+    rig.write_program(site.folder / 'tools/squeue', SQUEUE)
+    process = site.start('--ignore-test-failure', launcher=WITH_TEE, SLURM_JOB_ID='1001', **TWO_CPUS, **keywords)
+    try:
+        rig.wait_for(lambda: site.hung_processes() and condition())
+        (site.folder / 'notes/time-is-up').touch()
+        assert process.wait(120) != 0
+    finally:
+        process.kill()
+    # The user's own tee was spared.
+    rig.wait_for(lambda: 'interrupted just before the end' in (site.folder / 'job.out').read_text(), 30)
+    rig.wait_for(lambda: not rig.processes_in(site.folder), 30)
+    assert '== installing' not in site.output and site.command('report')['status'] == 'interrupted'
+
+
+def test_the_time_limit_and_then_a_resume(site):
+    suites = 'test_planted_pass test_planted_pass_too test_planted_serial test_planted_fail test_planted_hang'
+    run_out_of_time(site, lambda: site.output.count(': passed') == 2 and 'shared' in site.notes(), suites=suites)
+    assert 'The tests need about' in site.output and 'hit its time limit' in site.command('advise')['notes'][-1]
+    first = site.command('report')
+
+    # The serial test of test_planted_serial had to wait for the machine, so that suite has not passed in full.
+    assert sorted(name for name, suite in site.suites().items() if suite['status'] == 'passed') == [
+        'test_planted_pass', 'test_planted_pass_too']
+    for report in site.store.rglob('test_planted_pass_too-*.xml'):
+        report.write_text('<testsuites/>')
+    assert site.eb(f'--buildpath={site.folder}/another', suites=suites, EB_PYTORCH_RESUME='1', EB_PYTORCH_CPUS='1') == 0
+    assert {name for name, s in site.suites().items() if s['reused_from'] == first['id']} == {'test_planted_pass'}
+    assert (len(site.notes()['pass']), len(site.notes()['pass_too'])) == (1, 2)
+    assert '1 test failure, 0 test errors (out of 8)' in site.output  # the reused test counts
+    assert not list(site.store.rglob('*.xml'))
+
+
+def test_the_time_limit_also_stops_the_stock_runner(site):
+    run_out_of_time(site, lambda: True, suites='test_planted_hang', EB_PYTORCH_RUNNER='stock')
+
+
+def test_a_limit_of_our_own_that_is_over_before_the_tests(site):
+    assert site.eb(suites='test_planted_pass', EB_PYTORCH_TIME_LIMIT='1s') != 0
+    assert 'just before the end of EB_PYTORCH_TIME_LIMIT' in site.output and not site.notes()
+
+
+@pytest.fixture(scope='module')
+def unfinished(world, tmp_path_factory):
+    """A site with one suite kept, which runs eb again with one change."""
+    folder = tmp_path_factory.mktemp('identity')
+    (folder / 'hooks.py').write_text(HOOKS)
+    site = rig.Site(world, folder, (paths.EASYBLOCK, folder / 'hooks.py'))
+
+    def run(change='', options=(), suites='test_planted_pass test_planted_import', **env):
+        (folder / 'change').write_text(change)
+        assert site.eb(*options, suites=suites, EB_PYTORCH_RESUME='1', **env) != 0
+        return site
+    run()
+    return run
+
+
+def test_only_the_same_build_reuses_a_pass(unfinished):
+    for changes, difference in [
+            ({'change': 'prebuildopts'}, 'commands (build)'), ({'change': 'source'}, 'source files (third_party)'),
+            ({'change': 'command', 'options': ['--optarch=GENERIC']}, 'options (optarch), commands ('),
+            ({'ATEN_CPU_CAPABILITY': 'default', 'CUDA_VISIBLE_DEVICES': '0,1'},
+             'environment (ATEN_CPU_CAPABILITY), hardware (GPU)')]:
+        site = unfinished(**changes)
+        assert f'differs from the unfinished one in {difference}' in site.output, site.output
+        assert not site.suites()['test_planted_pass']['reused_from']
+    site = unfinished(suites='test_planted_import test_planted_pass test_planted_pass_too')
+    assert site.suites()['test_planted_pass']['reused_from'] and len(site.notes()['pass']) == 5

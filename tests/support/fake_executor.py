@@ -1,0 +1,87 @@
+"""Drives the dispatcher as the executor does, with a clock that only moves when told to."""
+from itertools import count
+
+from eb_pytorch.planning import jobs
+from eb_pytorch.planning.estimate import HERE, Estimate
+from eb_pytorch.planning.jobs import Capacity
+from eb_pytorch.runner import events
+from eb_pytorch.runner.dispatcher import Dispatcher, Terms
+from eb_pytorch.runner.events import Outcome
+from eb_pytorch.units import GIB
+
+PASSED = Outcome(1.0, serial_cases=0)
+FAILED = PASSED._replace(failure='failed!')
+KILLED = Outcome(1.0, 'failed! Received signal: SIGKILL', ran_to_its_end=False, was_signalled=True, serial_cases=0)
+
+
+class Bench:
+    """`suites` maps a name to seconds or to an Estimate. Those with "distributed" in their name, stock runs alone."""
+
+    def __init__(self, suites, cpus=2, memory=64 * GIB, is_our_order=True, keep_going=True, queue=None, gpus=0):
+        self.now = 0.0
+        self.capacity = Capacity(cpus, memory, gpus)
+        self.selected = {name: jobs.assumed_selection(name) for name in suites}
+        expected = {name: one if isinstance(one, Estimate) else Estimate(one, 1, GIB, HERE)
+                    for name, one in suites.items()}
+        if queue is None:
+            chosen = list(self.selected.values())
+            queue = (jobs.our_jobs(chosen, expected.get, self.capacity) if is_our_order
+                     else jobs.stock_jobs(chosen, expected.get))
+        self.dispatcher = Dispatcher(queue, self.selected, Terms(self.capacity, is_our_order, keep_going, len),
+                                     lambda: self.now, count())
+        self.running, self.stopped, self.published, self.parts = {}, set(), {}, {}
+        self.started, self.said, self.is_finished = [], [], False
+        self._carry_out(self.dispatcher.begin())
+
+    def tell(self, event):
+        self.now += 1
+        self._carry_out(self.dispatcher.handle(event))
+
+    def end(self, which, outcome=PASSED):
+        """`which` is a number, or the start of a job's name."""
+        number = which if isinstance(which, int) else self.number_of(which)
+        del self.running[number]
+        self.tell(events.Started(number))
+        self.tell(events.Ended(number, outcome))
+
+    def refuse(self, number):
+        del self.running[number]
+        self.tell(events.Refused(number, 'no process is left'))
+
+    def pass_the_rest(self):
+        while self.running:
+            number = min(self.running)
+            self.end(number, KILLED if number in self.stopped else PASSED)
+        assert self.is_finished
+
+    def number_of(self, name):
+        return next(number for number, order in self.running.items() if str(order.job).startswith(name))
+
+    def names(self):
+        return sorted(str(order.job) for order in self.running.values())
+
+    def counted(self, suite):
+        return [(str(one.job), one.job.tests.marker, one.part.status)
+                for one in self.published[suite].attempts if one.counts]
+
+    def _carry_out(self, orders):
+        for order in orders:
+            assert not self.is_finished
+            if isinstance(order, events.Start):
+                assert order.job.suite not in self.published and order.number not in self.parts
+                self.running[order.number] = order
+                self.started.append(order.job)
+            elif isinstance(order, events.Stop):
+                assert order.number in self.running
+                self.stopped.add(order.number)
+            elif isinstance(order, events.Publish):
+                assert order.suite not in self.published
+                assert all(other.job.suite != order.suite for other in self.running.values())
+                self.published[order.suite] = order
+            elif isinstance(order, events.Record):
+                self.parts[order.part.number] = order.part
+            elif isinstance(order, events.Announce):
+                self.said.append(order.text)
+            else:
+                assert not self.running
+                self.is_finished = True

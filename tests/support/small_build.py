@@ -1,0 +1,71 @@
+"""A small real CMake and Ninja build that the stock easyblock takes for PyTorch, for real `eb` with --rpath."""
+import sys
+from pathlib import Path
+
+import rig
+
+from eb_pytorch import demo
+
+SOURCE = Path(__file__).parent / 'small_source'
+EASYCONFIG = 'PyTorch-2.8.0-small.eb'
+EASYCONFIG_TEXT = demo.EASYCONFIG.read_text().replace("'-demo'", "'-small'") + """
+buildcmd = '%(python)s setup.py build'
+"""
+
+
+def source_file(name, comment=''):
+    return f'// {comment}\n#include "macros.h"\n#include "value.h"\nextern "C" int {name}() {{ return VALUE; }}\n'
+
+
+class SmallBuild(rig.Site):
+    """`files` is the source, which a test may change between two runs."""
+
+    def __init__(self, world, folder, plugin=rig.PLUGIN):
+        super().__init__(world, folder, plugin)
+        self.files = {
+            'CMakeLists.txt': (SOURCE / 'CMakeLists.txt').read_text(), 'setup.py': (SOURCE / 'setup.py.in').read_text(),
+            'torch/testing/_internal/common_utils.py': '# default=_get_test_report_path() if IS_CI else None\n',
+            'first/README': '', 'second/value.h': '#define VALUE 1\n', 'src/plain.c': 'int plain(void) { return 0; }\n'}
+        self.add_files('light', 4)
+        self.easyconfig = EASYCONFIG_TEXT
+        (folder / 'helpers').mkdir()
+        real = rig.check('g++', '-print-prog-name=cc1plus').strip()
+        rig.write_program(folder / 'helpers/cc1plus',
+                          f'#!{sys.executable} -IS\nREAL = {real!r}\n' + (SOURCE / 'cc1plus.in').read_text())
+        self.env.update(COMPILER_PATH=str(folder / 'helpers'), EASYBUILD_SOURCEPATH=str(folder / 'sources'))
+        del self.env['EASYBUILD_DISABLE_RPATH']
+
+    def add_files(self, kind, count, comment=''):
+        self.files.update({f'src/{kind}_{n}.cpp': source_file(f'{kind}_{n}', comment) for n in range(count)})
+
+    def start(self, *options, stop='build', **keywords):
+        (self.folder / 'sources').mkdir(exist_ok=True)
+        demo.sandbox.pack(self.folder / 'sources', demo.VERSION, self.files)
+        (self.folder / EASYCONFIG).write_text(self.easyconfig)
+        (self.folder / 'notes/compiles').write_text('')
+        return super().start('--rpath', *([f'--stop={stop}'] if stop else []), *options, easyconfig=EASYCONFIG,
+                             **keywords)
+
+    def build(self, *options, **keywords):
+        """The C++ files that were really compiled."""
+        assert self.eb(*options, **keywords) == 0, self.output
+        return self.noted('start')
+
+    def noted(self, wanted):
+        return sorted(name for event, name, _ in self.events() if event == wanted)
+
+    def events(self):
+        return [line.split() for line in (self.folder / 'notes/compiles').read_text().splitlines()]
+
+    def most_at_once(self, kind=''):
+        """Of the compiles that ran to their end."""
+        ended = {pid for event, _, pid in self.events() if event == 'end'}
+        running = most = 0
+        for event, name, pid in self.events():
+            if pid in ended and name.startswith(kind):
+                running += 1 if event == 'start' else -1
+                most = max(most, running)
+        return most
+
+    def compile(self):
+        return self.command('report')['compile']

@@ -1,0 +1,54 @@
+import pytest
+
+from eb_pytorch.compiling import identity
+from eb_pytorch.compiling.identity import Command, Places
+from eb_pytorch.machine import host
+
+
+def seen_in(job, text='', **environment):
+    """The same build in another job, on another node, in other folders."""
+    places = Places(f'/scratch/{job}/build', f'/tmp/eb-{job}x', job)
+    usual = {'PATH': f'/tmp/eb-{job}x/tmp{job[::-1]}/rpath_wrappers:/bin', 'SLURM_JOB_ID': job, 'HOSTNAME': f'n{job}',
+             'SCRATCH': f'/local/job.{job}', 'MAX_JOBS': job, 'EB_PYTORCH_RESUME': job, 'MY_TOKEN': job,
+             'CUDA_VISIBLE_DEVICES': job, 'GPU_DEVICE_ORDINAL': job}
+    command = f'cd /scratch/{job}/build && {text} MAX_JOBS={job} python setup.py build'
+    return identity.of_commands([Command(command, {**usual, **environment})], places)
+
+
+def test_another_job_makes_the_same_build():
+    assert seen_in('1001') == seen_in('2002')
+
+
+@pytest.mark.parametrize('name', ['ATEN_CPU_CAPABILITY', 'DEBUG', 'BLAS', '_GLIBCXX_USE_CXX11_ABI', 'NEVER_THOUGHT_OF',
+                                  'ROCR_VISIBLE_DEVICES', 'PATH'])
+def test_any_other_variable_makes_another_build(name):
+    assert len({str(seen_in('1001', **given)) for given in ({}, {name: '0'}, {name: '1'}, {name: ''})}) == 4
+
+
+def test_another_command_makes_another_build():
+    assert seen_in('1001', 'export A=1 &&') != seen_in('1001')
+
+
+@pytest.mark.parametrize('arguments, rest', [
+    (' --verbose -x test_a nn/test_b -i test_c', ' --verbose'), (' --include test_a --dynamo', ' --dynamo'),
+    (' -i test_a -k slow', ' -k slow'), (' -i test_a.TestOne', ' -i test_a.TestOne')])
+def test_the_choice_of_suites_is_no_part_of_it_but_a_choice_of_cases_is(arguments, rest):
+    before = 'sed -i x y && python run_test.py'
+    assert identity.without_the_choice_of_suites(before + arguments) == before + rest
+
+
+def test_an_edit_of_any_file_shows_under_its_top_folder(tmp_path):
+    for name in ('aten/a.cpp', 'test/test_a.py', 'test/__pycache__/a.pyc'):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('')
+    before = identity.of_files(tmp_path)
+    for name in ('aten/a.cpp', 'test/__pycache__/a.pyc'):
+        (tmp_path / name).write_text('edited')
+    assert [name for name, digest in identity.of_files(tmp_path).items() if digest != before[name]] == ['aten']
+
+
+def test_the_kinds_of_the_visible_gpus_count_and_not_their_numbers(monkeypatch):
+    listed = [['0', 'GPU-aa', 'A100'], ['1', 'GPU-bb', 'A100'], ['2', 'GPU-cc', 'T4']]
+    monkeypatch.setattr(host, '_gpus', lambda: listed)
+    seen = [host.visible_gpus({'CUDA_VISIBLE_DEVICES': entries}) for entries in ('0', '1', 'GPU-b', '0,1', '2', '')]
+    assert seen == ['1 x A100'] * 3 + ['2 x A100', '1 x T4', ''] and host.visible_gpus({}) == '2 x A100, 1 x T4'

@@ -1,0 +1,48 @@
+import math
+import resource
+import time
+
+import pytest
+
+from eb_pytorch import settings
+from eb_pytorch.machine import host
+from eb_pytorch.machine.deadline import Deadline
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    """What squeue answers, and a clock that the test moves."""
+    state = {'answer': None, 'now': 0.0}
+    monkeypatch.setattr(host, 'output_of', lambda *_: state['answer'])
+    monkeypatch.setattr(time, 'monotonic', lambda: state['now'])
+    return state
+
+
+@pytest.mark.parametrize('answer', [None, '0:00', 'INVALID'])
+def test_the_limit_of_a_job_that_is_over_is_ignored_with_one_warning(slurm, answer):
+    warnings, slurm['answer'] = [], answer
+    deadline = Deadline(None, {'SLURM_JOB_ID': '7', 'SLURM_JOB_END_TIME': str(int(time.time()) - 5)}, warnings.append)
+    assert not deadline.reached() and deadline.seconds_left() == math.inf and len(warnings) == 1
+
+
+@pytest.mark.parametrize('now, answer, reached', [
+    (3400, '3:20', False), (3500, '1:40', True), (3500, '1:00:00', False), (3500, 'UNLIMITED', False),
+    (3700, None, False)],
+    ids=['early', 'in the margin', 'extended', 'lifted', 'outlived'])
+def test_when_the_limit_is_reached(slurm, now, answer, reached):
+    slurm['answer'] = '1:00:00'
+    deadline = Deadline(None, {'SLURM_JOB_ID': '7'}, print)
+    slurm.update(now=now, answer=answer)
+    assert deadline.reached() is reached
+
+
+def test_the_limit_can_be_switched_off(slurm):
+    slurm['answer'] = '0:01'
+    limit = settings.load({'EB_PYTORCH_TIME_LIMIT': 'off'}).time_limit
+    assert Deadline(limit, {'SLURM_JOB_ID': '7'}, pytest.fail).seconds_left() == math.inf
+
+
+@pytest.mark.parametrize('tasks, files, suites', [(80, 1024, 5), (-1, 64, 16), (20, 1024, 3)])
+def test_low_ulimits_mean_fewer_suites_at_once(monkeypatch, tasks, files, suites):
+    monkeypatch.setattr(resource, 'getrlimit', lambda kind: (tasks if kind == resource.RLIMIT_NPROC else files, -1))
+    assert host.suites_that_ulimits_allow() == suites

@@ -1,0 +1,93 @@
+"""The dispatcher through random endings, kills and faults. What must hold is worked out here, not read off the jobs."""
+import random
+from collections import Counter
+
+import pytest
+from fake_executor import FAILED, KILLED, PASSED, Bench
+
+from eb_pytorch.planning.estimate import HERE, Estimate
+from eb_pytorch.runner import events, result
+from eb_pytorch.runner.dispatcher import CannotStart
+from eb_pytorch.runner.events import Usage
+from eb_pytorch.runner.result import Ending, StepResult
+from eb_pytorch.units import GIB
+
+NEVER_TOGETHER = [{'distributed/test_store', 'distributed/test_dist2', 'dynamo/test_repros'},
+                  {'test_jit', 'test_jit_legacy'}, {'test_autoload_enable', 'test_cpp_extensions_aot_ninja'}]
+ALONE = {'test_openreg', 'inductor/test_compiler_bisector'}
+NAMES = sorted({*ALONE, *(f'{folder}test_{n}' for folder in ('', 'distributed/') for n in range(6))}.union(
+    *NEVER_TOGETHER))
+ENDINGS = [PASSED] * 12 + [FAILED, FAILED, KILLED, KILLED._replace(oom_killer_struck=True), FAILED._replace(hangs=3),
+                           FAILED._replace(lacked_resources=True), FAILED._replace(hangs=1, serial_cases=None)]
+
+
+def cases_run_by(job, cases):
+    """`cases` has, for each, whether it is serial."""
+    wanted = {'all': (True, False), 'serial': (True,), 'not serial': (False,)}[job.tests.marker]
+    return [number for number, is_serial in enumerate(cases)
+            if is_serial in wanted and number % job.tests.shards == job.tests.shard - 1]
+
+
+def check_locks_and_budget(bench):
+    running = [order.job for order in bench.running.values()]
+    for group in NEVER_TOGETHER:
+        assert sum(job.suite in group for job in running) <= 1
+    if len(running) > 1:
+        assert not any(job.suite in ALONE or job.tests.marker == 'serial' or job.needs.alone for job in running)
+        assert sum(job.needs.cpus for job in running) <= bench.capacity.cpus
+        assert sum(job.needs.memory_bytes for job in running) <= bench.capacity.memory_bytes
+
+
+def drive(chance, keep_going):
+    suites = {name: Estimate(chance.choice([5, 50, 5000]), chance.uniform(0, 3), chance.randrange(6 * GIB), HERE)
+              for name in chance.sample(NAMES, chance.randint(1, 12))}
+    cases = {name: [chance.random() < 0.03 for _ in range(16)] for name in suites}
+    bench = Bench(suites, chance.randint(1, 8), chance.randint(4, 32) * GIB, keep_going=keep_going)
+    ours = set()  # the attempts that had company or were shards
+    while not bench.is_finished:
+        check_locks_and_budget(bench)
+        ours.update(number for number, order in bench.running.items()
+                    if len(bench.running) > 1 or order.job.tests.shards > 1)
+        number, roll = chance.choice(sorted(bench.running)), chance.random()
+        if roll < 0.1:
+            bench.tell(events.Sampled({one: Usage(chance.randrange(8 * GIB)) for one in bench.running}))
+        elif roll < 0.13:
+            bench.refuse(number)
+        else:
+            outcome = chance.choice([KILLED, KILLED, PASSED] if number in bench.stopped else ENDINGS)
+            if outcome.serial_cases is not None:
+                outcome = outcome._replace(serial_cases=sum(cases[bench.running[number].job.suite]))
+            bench.end(number, outcome)
+    return bench, cases, ours
+
+
+@pytest.mark.parametrize('keep_going', [True, False])
+def test_every_test_is_accounted_for_once_and_no_lock_or_budget_is_broken(keep_going):
+    seen = Counter()
+    for seed in range(600):
+        try:
+            bench, cases, ours = drive(random.Random(seed), keep_going)
+        except CannotStart:
+            seen['handed over'] += 1
+            continue
+        assert not keep_going or bench.published.keys() == cases.keys(), seed
+        for suite, published in bench.published.items():
+            counted = [attempt for attempt in published.attempts if attempt.counts]
+            times_run = Counter(case for attempt in counted for case in cases_run_by(attempt.job, cases[suite]))
+            assert set(times_run.values()) <= {1}, seed
+            collected = all(attempt.outcome.serial_cases is not None for attempt in counted)
+            if published.is_whole:
+                assert all(attempt.outcome.ran_to_its_end for attempt in counted), seed
+                assert len(times_run) == len(cases[suite]) or not collected, seed
+            assert [bench.parts[attempt.part.number] for attempt in published.attempts] == [
+                attempt.part for attempt in published.attempts], seed
+            if replaced := [attempt for attempt in published.attempts if not attempt.counts]:
+                assert any(attempt.outcome.failure and (attempt.part.number in ours or attempt.outcome.hangs)
+                           for attempt in replaced), seed
+                seen.update(attempt.part.run_again_because[:12] for attempt in replaced)
+            assert all(attempt.job.tests.shards == 1 for attempt in counted if attempt.outcome.failure), seed
+        whole = {suite: published.is_whole for suite, published in bench.published.items()}
+        is_complete = result.shortfall(StepResult(Ending.FINISHED, list(cases), whole), None) is None
+        assert is_complete == all(whole.get(suite) for suite in cases), seed
+        seen[is_complete] += 1
+    assert len(seen) == 9 and min(seen.values()) > 5, seen  # six reasons, and three ways to end

@@ -1,0 +1,191 @@
+"""The session, the supervisor and the executor, with this test in the place of the shim."""
+import os
+from pathlib import Path
+
+import pytest
+
+from eb_pytorch import settings
+from eb_pytorch.errors import Guard
+from eb_pytorch.machine.budget import Parallelism
+from eb_pytorch.machine.deadline import Deadline
+from eb_pytorch.machine.limits import Limit, Limits
+from eb_pytorch.planning import decisions, estimate, jobs
+from eb_pytorch.recording.recorder import Recorder
+from eb_pytorch.records import store
+from eb_pytorch.runner import listeners
+from eb_pytorch.runner.context import Context
+from eb_pytorch.runner.dispatcher import Dispatcher
+from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.runner.result import Ending
+from eb_pytorch.runner.session import Session
+from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
+from eb_pytorch.units import GIB
+
+
+class Shim:
+    def __init__(self, folder, suites=('test_a', 'test_b'), environment=(), selection=(), **given):
+        self.folder, self.said = folder, []
+        self.tests = folder / 'test'
+        self.tests.mkdir(parents=True)
+        chosen = settings.load({'EB_PYTORCH_STORE': str(folder.parent / 'store')})._replace(**given)
+        limits = Limits(64, [Limit(64, '')], [Limit(512 * GIB, '')], [])
+        decided = decisions.decide(decisions.Situation(chosen, limits, Parallelism(64), {}, '', False, True))
+        guard = Guard(self.said.append)
+        self.recorder = Recorder(guard)
+        self.recorder.begin(chosen.store, 'PyTorch')
+        self.deadline = Deadline(None, {}, pytest.fail)
+        kept = KeptPasses(chosen.store, 'PyTorch', {}, {'format': {'1': ''}})
+        context = Context(decided, self.deadline, estimate.rough, lambda: kept, self.recorder,
+                          dict(environment), self.said.append, self.said.append, guard)
+        self.session = Session(context, folder, folder / 'output', self.tests / 'test-reports')
+        self.session.start()
+        self.channel = protocol.connect(str(folder))
+        self.channel.send(protocol.Selected(
+            protocol.VERSION, os.getpid(), str(self.tests), list(map(jobs.assumed_selection, suites)), pool_size=3,
+            keep_going=True, all_alone=False, own_marker=False, variables={}, unknown_runner=None,
+        )._replace(**dict(selection)))
+
+    def receive(self):
+        assert self.channel.connection.poll(30)
+        return self.channel.receive()
+
+    def run(self, order, failure=None, log=''):
+        reports = self.tests / 'test-reports' / order.variables[protocol.REPORTS_VARIABLE] / order.suite
+        os.makedirs(reports := os.path.normpath(reports))
+        Path(reports, f'{order.number}.xml').write_text('<testsuite><testcase name="a"/></testsuite>')
+        Path(order.log).write_text(log)
+        Path(order.arguments[-1].partition('=')[2]).write_text('0')
+        self.channel.send(protocol.Started(order.number, 1))
+        self.channel.send(protocol.Ended(order.number, 1.0, 1.0, 0, True, failure))
+
+    def serve(self, failures=(), log=''):
+        """To the end. `failures` are the numbers of the attempts that fail. Returns the orders."""
+        orders = []
+        while not isinstance(order := self.receive(), protocol.Finish):
+            orders.append(order)
+            if isinstance(order, protocol.Start):
+                self.run(order, 'failed!' if order.number in failures else None, log)
+        self.channel.send(protocol.Finished())
+        return orders
+
+    def end(self):
+        self.channel.connection.close()
+        result = self.session.finish()
+        self.recorder.end('success')
+        return result
+
+    def record(self):
+        return store.read(self.folder.parent / f'store/{self.recorder.id}.jsonl')
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / 'run'
+
+
+def of_kind(kind, orders):
+    return [order for order in orders if isinstance(order, kind)]
+
+
+def test_only_the_attempt_that_counts_reaches_the_verdict_and_it_is_named(folder):
+    shim = Shim(folder, ['distributed/test_a', 'test_b'])
+    published = {order.suite: order.outputs for order in of_kind(protocol.Publish, shim.serve(failures=[0]))}
+    result = shim.end()
+    assert [output.failure for output in published['distributed/test_a']] == [None]
+    assert sorted(file.name for file in shim.tests.glob('test-reports/**/*.xml')) == ['1.xml', '2.xml']
+    assert (result.ending, result.published) == (Ending.FINISHED, {'test_b': True, 'distributed/test_a': True})
+    assert result.second_attempts['alone'][0].startswith('distributed/test_a (it failed beside')
+
+
+@pytest.mark.parametrize('log, starts', [
+    ('BlockingIOError: [Errno 11] Resource temporarily unavailable\n', 3),
+    ("RuntimeError: can't start new thread\n", 3),
+    ('DistNetworkError: recv failed: Resource temporarily unavailable\n', 2)])
+def test_what_counts_as_a_lack_of_processes(folder, log, starts):
+    shim = Shim(folder)
+    assert len(of_kind(protocol.Start, shim.serve(failures=[0], log=log))) == starts
+    shim.end()
+
+
+def test_a_resume_runs_only_what_has_not_passed(tmp_path):
+    first = Shim(tmp_path / 'first')
+    first.serve(failures=[1])
+    first.end()
+    for name, resume, started in (('plain', False, ['test_a', 'test_b']), ('resumed', True, ['test_b'])):
+        shim = Shim(tmp_path / name, resume=resume)
+        assert [order.suite for order in of_kind(protocol.Start, shim.serve(failures=[1]))] == started
+        assert shim.end().published == {'test_a': True, 'test_b': True}
+    assert shim.record().suites['test_a'].reused_from and len(list(shim.tests.glob('test-reports/**/*.xml'))) == 2
+
+
+def test_a_runner_that_dies(folder):
+    shim = Shim(folder)
+    shim.run(shim.receive())
+    shim.channel.send(protocol.Started(shim.receive().number, 1))
+    shim.receive()
+    result = shim.end()
+    assert (result.ending, result.published) == (Ending.RUNNER_DIED, {'test_a': True})
+    assert shim.record().suites['test_b'].status == 'unfinished'
+
+
+def test_a_fault_of_the_scheduler_hands_the_rest_to_the_stock_loop(folder, monkeypatch):
+    shim = Shim(folder)
+    first, second = shim.receive(), shim.receive()
+    shim.run(first)
+    assert isinstance(shim.receive(), protocol.Publish)
+    monkeypatch.setattr(Dispatcher, 'handle', lambda *_: 1 / 0)
+    shim.run(second)
+    assert isinstance(shim.receive(), protocol.HandOver)
+    result = shim.end()
+    assert (result.ending, result.published) == (Ending.STOCK_LOOP, {'test_a': True})
+    assert any('The remaining ones run the stock way' in line for line in shim.said)
+
+
+def test_a_shim_of_another_version_is_told_to_run_the_stock_way(folder):
+    shim = Shim(folder, selection={'version': 1})
+    assert isinstance(shim.receive(), protocol.HandOver) and shim.end().ending is Ending.STOCK_LOOP
+
+
+def test_a_listener_that_fails_stops_nothing_and_silences_no_other(folder, monkeypatch):
+    for listener in (listeners.Terminal, listeners.Passes):
+        monkeypatch.setattr(listener, 'suite_ended', lambda *_: 1 / 0)
+    shim = Shim(folder)
+    shim.serve()
+    assert shim.end().ending is Ending.FINISHED and shim.record().suites['test_b'].status == 'passed'
+    assert sum('ZeroDivisionError' in line for line in shim.said) == 2
+
+
+def test_the_time_limit(folder):
+    shim = Shim(folder)
+    assert shim.receive() != shim.receive()
+    shim.deadline.reached = lambda: True
+    with pytest.raises(EOFError):
+        shim.receive()
+    assert shim.end().ending is Ending.OUT_OF_TIME
+
+
+@pytest.mark.parametrize('selection, reason', [
+    ({'own_marker': True}, 'its own -m'), ({'all_alone': True}, 'every suite')])
+def test_when_the_suites_keep_stocks_order(folder, selection, reason):
+    shim = Shim(folder, ['test_a'], selection=selection)
+    assert [order.arguments[1] for order in of_kind(protocol.Start, shim.serve())] == ['serial', 'not serial']
+    shim.end()
+    assert shim.record().facts.runner == 'stock-order' and reason in shim.said[0]
+
+
+def test_a_runner_that_we_have_not_run_gets_one_line(folder):
+    shim = Shim(folder, selection={'unknown_runner': 'the test runner of PyTorch 2.12.0'})
+    shim.serve()
+    shim.end()
+    assert sum('has not been run with the test runner of PyTorch 2.12.0' in line for line in shim.said) == 1
+
+
+@pytest.mark.parametrize('environment, threads, workers', [
+    ({}, '4', '2'), ({'OMP_NUM_THREADS': '8', 'TORCHINDUCTOR_COMPILE_THREADS': '1'}, '8', '1'),
+    ({'OMP_NUM_THREADS': '64', 'NCPUS': '64', 'PBS_JOBID': '1.x'}, '4', '2'),
+    ({'OMP_NUM_THREADS': '64', 'SLURM_CPUS_PER_TASK': '64'}, '4', '2')])
+def test_the_threads_of_a_suite(folder, environment, threads, workers):
+    shim = Shim(folder, environment=environment)
+    variables = shim.serve()[0].variables
+    shim.end()
+    assert (variables['OMP_NUM_THREADS'], variables['TORCHINDUCTOR_COMPILE_THREADS']) == (threads, workers)
