@@ -21,6 +21,7 @@ from eb_pytorch.compiling import ninja
 from eb_pytorch.compiling.admission import Admission, Ticket
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import host, resident
+from eb_pytorch.machine.counters import Counters
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile
 
@@ -61,7 +62,7 @@ class Gate:
                  clock: Callable[[], float], guard: Guard) -> None:
         self._program, self._source_folder = program, source_folder
         self._admission, self._tracker, self._clock, self._guard = admission, tracker, clock, guard
-        self._counters = host.Counters()
+        self._counters = Counters()
         self._callers: dict[Ticket, Caller] = {}
         self._ninja = shutil.which('ninja')
         self._lister = ThreadPoolExecutor(1)

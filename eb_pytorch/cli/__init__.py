@@ -28,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f'eb-pytorch: {error}', file=sys.stderr)
         return 2
+    except ModuleNotFoundError as error:  # a plain clone has no dependencies
+        print(f"eb-pytorch: this needs {error.name}. In the project's folder, run: pip install .", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`; without this Python complains again as it exits

@@ -40,18 +40,24 @@ def runs_at(store: Store, path: str) -> list[Run]:
             for found in eblog.read(Path(path), warn)]
 
 
+def is_on_screen(arguments: Namespace) -> bool:
+    return arguments.format == 'table' and not arguments.output and sys.stdout.isatty()
+
+
 def show(arguments: Namespace, data: Callable[[], object], document: Callable[[], Document],
          **other_formats: Callable[[], str]) -> None:
-    formats = {'json': lambda: json.dumps(data()) + '\n', 'table': lambda: text.terminal(document()),
+    formats = {'json': lambda: json.dumps(data()) + '\n', 'table': lambda: text.plain(document()),
                'markdown': lambda: text.markdown(document()), **other_formats}
-    try:
-        result = formats[arguments.format]()
-    except ModuleNotFoundError as error:
-        raise UserError(f'--format {arguments.format} needs {error.name}. Run: pip install jinja2 matplotlib') from None
+    # A table is for this terminal, and the other formats are for files.
+    sys.stdout.reconfigure(encoding=None if arguments.format == 'table' else 'utf-8',  # type: ignore[union-attr]
+                           errors='backslashreplace')
+    if is_on_screen(arguments):
+        from eb_pytorch.report import screen
+        screen.show(document())
+        return
+    result = formats[arguments.format]()
     if not arguments.output:
-        sys.stdout.flush()
-        encoding = sys.stdout.encoding if arguments.format == 'table' else 'utf-8'
-        sys.stdout.buffer.write(result.encode(encoding, 'backslashreplace'))
+        sys.stdout.write(result)
         return
     try:
         Path(arguments.output).write_text(result, encoding='utf-8', errors='backslashreplace')

@@ -72,8 +72,11 @@ def _show_status(arguments: Namespace) -> bool:
         earlier = store.recent(run.header.name, estimate.RUNS_TO_READ)
         now = max(time.time() - (run.header.started or time.time()), run.end.wall_seconds or 0)
         statuses.append(forecast.status_of(run, now, _estimator(earlier, run.facts.cpu_model), earlier))
+    if arguments.watch and common.is_on_screen(arguments):
+        from eb_pytorch.report import screen
+        screen.clear()
     if arguments.watch and arguments.format == 'table':
-        print('\x1b[H\x1b[J' if sys.stdout.isatty() else '', time.strftime('%H:%M:%S'), sep='')
+        print(time.strftime('%H:%M:%S'))
     common.show(arguments, lambda: list(map(of_plans.status_data, statuses)),
                 lambda: of_plans.status_document(statuses))
     return bool(statuses)

@@ -40,6 +40,7 @@ FITS = {
 
 
 def _key(version: str) -> tuple[int, ...]:
+    """Its numbers, so that 23.08.1 can be taken as a 23.08. Empty for a name such as "main"."""
     match = re.match(r'v?(\d+(?:\.\d+)*)', version)
     return tuple(map(int, match[1].split('.'))) if match else ()
 

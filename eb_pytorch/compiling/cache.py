@@ -31,7 +31,8 @@ class Program(NamedTuple):
     """What it needs in order to start."""
 
     def works(self) -> bool:
-        version = re.search(r'version (\d+)\.(\d+)', self.output_of('--version') or '')
+        """Apart from its configuration, which gets a message of its own."""
+        version = re.search(r'version (\d+)\.(\d+)', self.output_of('--version', CCACHE_CONFIGPATH=os.devnull) or '')
         return version is not None and tuple(map(int, version.groups())) >= OLDEST
 
     def output_of(self, *arguments: str, **variables: str) -> str | None:

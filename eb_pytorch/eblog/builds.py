@@ -180,7 +180,7 @@ class _Build:
         facts = Facts(**self.facts, runner=None if self.recorded_as or not suites else 'stock',
                       gpu_build='CUDA' in self.name if self.name else None)
         yield ImportedRun(Run(header, end, facts, steps, suites, selected=output.stock_alone or None),
-                    self.recorded_as, self.log_file)
+                          self.recorded_as, self.log_file)
 
     def _ending(self, origin: float | None, suites: Iterable[model.Suite]) -> tuple[End, list[Step]]:
         last = max(filter(None, (self.last, self.output.last_time)), default=None)

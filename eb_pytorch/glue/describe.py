@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 from easybuild.tools.config import build_option
 from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.version import VERSION as EASYBUILD_VERSION
@@ -13,7 +14,7 @@ from easybuild.tools.version import VERSION as EASYBUILD_VERSION
 import eb_pytorch
 from eb_pytorch.compiling import identity, options
 from eb_pytorch.glue import given, stock, test_command
-from eb_pytorch.machine import cgroups, host, limits
+from eb_pytorch.machine import host, limits
 from eb_pytorch.machine.budget import Budget, Parallelism
 from eb_pytorch.planning.decisions import Situation
 from eb_pytorch.records.model import Facts
@@ -32,7 +33,10 @@ def is_gpu_build(block: Any) -> bool:
 
 
 def build_filesystem(block: Any) -> str | None:
-    return cgroups.filesystem(Path(block.builddir))
+    folder = Path(block.builddir).resolve()
+    holding = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    # Of two mounts on one point, the later hides the earlier.
+    return max(reversed(holding), key=lambda mount: len(mount.mountpoint)).fstype if holding else None
 
 
 def facts(block: Any, budget: Budget, acl: str) -> Facts:

@@ -1,9 +1,11 @@
-"""Find the cgroup folders of this process, and the file system of a path, from /proc."""
+"""Find the cgroup folders of this process, from /proc."""
 from __future__ import annotations
 
 import re
 from pathlib import Path
 from typing import NamedTuple
+
+from eb_pytorch.machine.kernel_files import read
 
 ROOT = Path('/')
 
@@ -21,14 +23,6 @@ class Cgroup(NamedTuple):
     """The process's own, then each ancestor that can be seen."""
 
 
-def read(path: Path) -> str | None:
-    try:
-        with path.open(encoding='utf-8', errors='surrogateescape') as file:
-            return file.read().strip()
-    except (OSError, ValueError):
-        return None
-
-
 def mounts(root: Path = ROOT) -> list[Mount]:
     found = []
     for line in (read(root / 'proc/self/mountinfo') or '').split('\n'):
@@ -38,13 +32,6 @@ def mounts(root: Path = ROOT) -> list[Mount]:
             mount_root, point = (re.sub(r'\\([0-3][0-7]{2})', lambda code: chr(int(code[1], 8)), p) for p in paths)
             found.append(Mount(mount_root, point, kind[0], kind[2].split(',')))
     return found
-
-
-def filesystem(path: Path) -> str | None:
-    real = path.resolve()
-    holding = [mount for mount in mounts() if real.is_relative_to(mount.point)]
-    # Of two mounts on one point, the later hides the earlier.
-    return max(reversed(holding), key=lambda mount: len(mount.point)).type if holding else None
 
 
 def find(controller: str, root: Path = ROOT) -> Cgroup:

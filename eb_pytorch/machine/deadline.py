@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+import psutil
+
 from eb_pytorch import units
 from eb_pytorch.errors import Say
 from eb_pytorch.machine import host
@@ -22,7 +24,7 @@ class Deadline:
         self._warn = warn
         self._job = None if time_limit else environ.get('SLURM_JOB_ID')
         self.origin = 'EB_PYTORCH_TIME_LIMIT' if time_limit else "the Slurm job's time limit"
-        left = time_limit - host.process_age() if time_limit else self._ask_slurm()
+        left = time_limit - (time.time() - psutil.Process().create_time()) if time_limit else self._ask_slurm()
         if left is None and self._job and environ.get('SLURM_JOB_END_TIME', '').isdecimal():
             left = int(environ['SLURM_JOB_END_TIME']) - time.time()
         self._end = math.inf if left is None else time.monotonic() + left

@@ -1,4 +1,4 @@
-"""Probes of the machine: who it is, whether a process lives, and the counters of what can slow a run."""
+"""Probes of the machine: who it is, what it has, and whether a process lives."""
 from __future__ import annotations
 
 import os
@@ -8,10 +8,9 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from eb_pytorch.machine import cgroups
-from eb_pytorch.machine.cgroups import read
+from eb_pytorch.machine.kernel_files import read
 
 if TYPE_CHECKING:
     import socket
@@ -33,14 +32,12 @@ def pid_space() -> str | None:
 
 
 def process_start(pid: int) -> int | None:
-    """The clock tick at which a living process began. With it, a reused pid is not taken for the old one."""
+    """The clock tick at which a living process began. With it, a reused pid is not taken for the old one.
+
+    Records hold this number. psutil's create_time() moves when the clock is set.
+    """
     fields = (read(Path(f'/proc/{pid}/stat')) or '').rpartition(') ')[2].split()
     return int(fields[19]) if len(fields) > 19 and fields[0] not in 'ZX' else None
-
-
-def process_age() -> float:
-    uptime = float((read(Path('/proc/uptime')) or '0').split()[0])
-    return max(0.0, uptime - (process_start(os.getpid()) or 0) / os.sysconf('SC_CLK_TCK'))
 
 
 def cpu_model() -> str:
@@ -115,52 +112,3 @@ def suites_that_ulimits_allow() -> int:
     tasks, files = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NPROC, resource.RLIMIT_NOFILE))
     allowed = [limit // each for limit, each in ((tasks, TASKS_FOR_A_SUITE), (files, FILES_FOR_A_SUITE)) if limit > 0]
     return max(3, min(allowed, default=sys.maxsize))
-
-
-def _number_in(path: Path, pattern: str) -> int | None:
-    match = re.search(pattern, read(path) or '', re.MULTILINE)
-    return int(match[1]) if match else None
-
-
-class Totals(NamedTuple):
-    """Running totals, in seconds but for the last."""
-    busy: float | None
-    throttled: float | None
-    io_pressure: float | None
-    memory_pressure: float | None
-    oom_kills: int | None
-
-
-class Counters:
-    """Reads the totals of this job's cgroup, or else of the machine."""
-
-    def __init__(self) -> None:
-        self._cpu, self._memory = cgroups.find('cpu'), cgroups.find('memory')
-
-    def read(self) -> Totals:
-        return Totals(self._busy(), self._throttled(), self._pressure('io'), self._pressure('memory'), self.oom_kills())
-
-    def oom_kills(self) -> int | None:
-        own = 'memory.events' if self._memory.version == 2 else 'memory.oom_control'
-        files = [*(folder / own for folder in self._memory.folders[:1]), Path('/proc/vmstat')]
-        return next((n for n in (_number_in(file, r'^oom_kill (\d+)') for file in files) if n is not None), None)
-
-    def _busy(self) -> float | None:
-        """Time that anyone, a hypervisor too, has used on the CPUs that we may use."""
-        ours = {f'cpu{number}' for number in os.sched_getaffinity(0)}
-        rows = [row for row in map(str.split, (read(Path('/proc/stat')) or '').splitlines()) if row[0] in ours]
-        ticks = sum(int(value) for row in rows for value in row[1:4] + row[6:9])
-        return ticks / os.sysconf('SC_CLK_TCK') if rows else None
-
-    def _throttled(self) -> float | None:
-        """The length of the periods in which a quota ran out, in the cgroup that has most of them."""
-        period_file = 'cpu.max' if self._cpu.version == 2 else 'cpu.cfs_period_us'
-        found = [(_number_in(folder / 'cpu.stat', r'^nr_throttled (\d+)'), _number_in(folder / period_file, r'(\d+)$'))
-                 for folder in self._cpu.folders]
-        return max((count * period / 1e6 for count, period in found if count is not None and period), default=None)
-
-    def _pressure(self, kind: str) -> float | None:
-        files = [*(folder / f'{kind}.pressure' for folder in self._memory.folders[:1]),
-                 Path('/proc/pressure', kind)]
-        totals = (_number_in(file, r'^some .*total=(\d+)') for file in files)
-        return next((microseconds / 1e6 for microseconds in totals if microseconds is not None), None)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch.errors import UserError
-from eb_pytorch.machine import cgroups
+from eb_pytorch.machine import cgroups, kernel_files
 from eb_pytorch.units import MIB
 
 
@@ -51,13 +51,13 @@ class _Reader:
         return None
 
     def file(self, path: Path) -> int | None:
-        return self.number(cgroups.read(path), path)
+        return self.number(kernel_files.read(path), path)
 
     def variable(self, name: str) -> int | None:
         return self.number(self.environ.get(name), name, unlimited=('', '0'))
 
     def field(self, path: Path, name: str) -> str | None:
-        match = re.search(rf'(?m)^{name}:?[ \t]+(\S+)', cgroups.read(path) or '')
+        match = re.search(rf'(?m)^{name}:?[ \t]+(\S+)', kernel_files.read(path) or '')
         return match[1] if match else None
 
     def affinity(self) -> int:
@@ -74,7 +74,7 @@ class _Reader:
         for folder in folders:
             if version == 1:
                 quota, period = self.file(folder / 'cpu.cfs_quota_us'), self.file(folder / 'cpu.cfs_period_us')
-            elif (text := cgroups.read(folder / 'cpu.max')) is not None:
+            elif (text := kernel_files.read(folder / 'cpu.max')) is not None:
                 first, _, second = text.partition(' ')
                 quota = self.number(first, folder / 'cpu.max')
                 period = quota and self.number(second or '100000', folder / 'cpu.max')

@@ -1,4 +1,4 @@
-"""CPU time and memory of process trees. The only module that uses psutil."""
+"""CPU time and memory of process trees."""
 from __future__ import annotations
 
 import os

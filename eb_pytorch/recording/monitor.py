@@ -6,7 +6,8 @@ import threading
 from typing import Callable
 
 from eb_pytorch.errors import Guard
-from eb_pytorch.machine import host, proctree
+from eb_pytorch.machine import proctree
+from eb_pytorch.machine.counters import Counters
 from eb_pytorch.records.model import Sample
 
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 1.0, 30.0
@@ -15,7 +16,7 @@ SHORTEST_INTERVAL, LONGEST_INTERVAL = 1.0, 30.0
 class Monitor:
     def __init__(self, clock: Callable[[], float], write: Callable[[Sample], None], guard: Guard) -> None:
         self._clock, self._write, self._guard = clock, write, guard
-        self._counters = host.Counters()
+        self._counters = Counters()
         self._pacer = proctree.Pacer(share=0.004, shortest=0.5, longest=LONGEST_INTERVAL)
         self._lock = threading.Lock()
         self._cpu = 0.0

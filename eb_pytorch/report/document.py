@@ -16,6 +16,8 @@ class Amount(NamedTuple):
 
 
 Cell = Union[str, Amount]
+# A cell with one of these stands out.
+ALARMS = frozenset({*model.BAD_ENDS, model.INTERRUPTED})
 
 
 class Table(NamedTuple):
@@ -24,6 +26,10 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[Cell]]
     """The most important first: a short format leaves out the last ones."""
     rows_on_a_terminal: int | None = None
+
+    def what_is_left_out(self) -> str:
+        left_out = len(self.rows) - len(self.rows[:self.rows_on_a_terminal])
+        return f'... and {left_out} more, which --format html and json have' if left_out else ''
 
 
 class Document(NamedTuple):

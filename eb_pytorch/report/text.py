@@ -1,4 +1,4 @@
-"""A document for a terminal, and for a GitHub comment."""
+"""A document as plain text for a pipe or a file, and as Markdown for a GitHub comment."""
 from __future__ import annotations
 
 import re
@@ -13,7 +13,8 @@ _MARKUP = re.compile(r'[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])')
 _ENTITIES = str.maketrans({'&': '&amp;', '<': '&lt;', '>': '&gt;', '@': '@&#8203;'})
 
 
-def terminal(document: Document) -> str:
+def plain(document: Document) -> str:
+    """One line for each row, however long: a script may read it. rich would wrap, and take ten times as long."""
     blocks = [[document.title] if document.title else [], document.sentences,
               *(list(_aligned(table)) for table in document.tables if table.rows), document.footnotes]
     return '\n\n'.join('\n'.join(map(text_of, block)) for block in blocks if block) + '\n'
@@ -29,8 +30,8 @@ def _aligned(table: Table) -> Iterator[str]:
         yield f'{table.title}:'
     for row in rows:
         yield layout.format(*row).rstrip()
-    if len(shown) < len(table.rows):
-        yield f'... and {len(table.rows) - len(shown)} more, which --format html, csv and json have'
+    if left_out := table.what_is_left_out():
+        yield left_out
 
 
 def markdown(document: Document) -> str:
@@ -41,21 +42,21 @@ def markdown(document: Document) -> str:
 
 
 def _markdown_lines(document: Document, most_rows: int) -> Iterator[str]:
-    yield f'### {_plain(document.title)}\n'
-    yield ' '.join(map(_plain, document.sentences)) + '\n'
+    yield f'### {_inert(document.title)}\n'
+    yield ' '.join(map(_inert, document.sentences)) + '\n'
     for table in document.tables:
         if table.rows:
             yield f'**{table.title}**\n'
             yield f'| {" | ".join(table.columns)} |'
             yield f'|{"|".join("--:" if isinstance(cell, Amount) else "---" for cell in table.rows[0])}|'
             for row in table.rows[:most_rows]:
-                yield f'| {" | ".join(_plain(text_of(cell)) for cell in row)} |'
+                yield f'| {" | ".join(_inert(text_of(cell)) for cell in row)} |'
             yield f'\n... and {len(table.rows) - most_rows} more.\n' if len(table.rows) > most_rows else ''
     for note in document.footnotes:
-        yield f'{_plain(note)}\n'
+        yield f'{_inert(note)}\n'
 
 
-def _plain(text: str) -> str:
+def _inert(text: str) -> str:
     """Text that makes no markup, link or mention."""
     text = text_of(text if len(text) <= _MARKDOWN_CELL else f'{text[:_MARKDOWN_CELL]}...')
     return _MARKUP.sub(r'\\\g<0>', text).translate(_ENTITIES).replace('://', ':&#8203;//')

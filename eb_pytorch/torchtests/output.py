@@ -71,7 +71,7 @@ def lines_of(chunk: bytes, take_all: Callable[[], bool], more_positions: Iterabl
             earliest = max(done, position - _BEFORE)
             start = chunk.rfind(b'\n', earliest, position) + 1 or earliest
             done = chunk.find(b'\n', position, position + _AFTER) + 1 or position + _AFTER
-            text = chunk[start:done].decode('utf-8', 'replace').rstrip().lstrip('\ufeff')
+            text = chunk[start:done].decode('utf-8-sig', 'replace').rstrip()
             yield _COLOUR.sub('', text) if '\x1b' in text else text
 
 

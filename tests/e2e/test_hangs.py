@@ -32,7 +32,8 @@ def test_a_suite_whose_retries_hang_too_times_out_and_the_others_go_on(site):
 
 
 def test_sigstop_to_the_group_of_eb_suspends_the_suites_and_is_no_hang(site):
-    process = site.start('--stop=test', suites='test_planted_patient', launcher=['setsid'], EB_PYTORCH_IDLE_TIMEOUT='9s')
+    process = site.start('--stop=test', suites='test_planted_patient', launcher=['setsid'],
+                         EB_PYTORCH_IDLE_TIMEOUT='9s')
     try:
         (suite,) = rig.wait_for(lambda: [child for child in psutil.Process(process.pid).children(recursive=True)
                                          if 'test_planted_patient.py' in rig.command_of(child)])

@@ -34,7 +34,8 @@ def test_a_file_with_a_fixed_port_runs_whole_and_is_not_split_next_time(site):
 def test_with_too_few_processes_fewer_suites_run_at_once(site, needs):
     needs('root and a pids cgroup', machine.may_limit('pids'))  # ulimit -u does not bind root
     names = [f'test_copy_{number}' for number in range(10)]
-    copy = f'--try-amend=pretestopts=tee {" ".join(f"test/{name}.py" for name in names)} < test/test_planted_pass.py && '
+    files = ' '.join(f'test/{name}.py' for name in names)
+    copy = f'--try-amend=pretestopts=tee {files} < test/test_planted_pass.py && '
     with machine.cgroup('pids', 24) as limited:
         assert site.eb('--stop=test', copy, suites=' '.join(names), launcher=limited, EASYBUILD_PARALLEL='16',
                        EB_PYTORCH_CPUS='16', EB_PYTORCH_MEMORY='64G', OPENBLAS_NUM_THREADS='1') == 0, site.output

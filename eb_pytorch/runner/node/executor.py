@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from eb_pytorch.machine import budget, host, proctree
+from eb_pytorch.machine import budget, proctree
+from eb_pytorch.machine.counters import Counters
 from eb_pytorch.machine.proctree import Process
 from eb_pytorch.planning.jobs import Job
 from eb_pytorch.runner import events
@@ -58,7 +59,7 @@ class Executor:
         seen = dict(selection.variables)
         self._folders = Folders(Path(selection.test_folder), seen.pop(protocol.REPORTS_VARIABLE, 'python-unittest'))
         self._set_by_the_command = {name: value for name, value in seen.items() if value != os.environ.get(name)}
-        self._counters = host.Counters()
+        self._counters = Counters()
         self._pacer = proctree.Pacer(share=0.008, shortest=0.2, longest=10)
         self._free_at_last_sample = 0
         self._awake_seconds, self._last_poll = 0.0, time.monotonic()

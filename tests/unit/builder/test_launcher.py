@@ -42,7 +42,8 @@ def test_what_native_means_is_part_of_the_key(compiles):
 def test_a_site_cannot_switch_the_checks_off(compiles, tmp_path):
     (tmp_path / 'system').mkdir()
     (tmp_path / 'a.c').write_text('#include <a.h>\n')
-    lax = {'CCACHE_SLOPPINESS': 'system_headers', 'CCACHE_COMPILERCHECK': 'none', 'C_INCLUDE_PATH': f'{tmp_path}/system'}
+    lax = {'CCACHE_SLOPPINESS': 'system_headers', 'CCACHE_COMPILERCHECK': 'none',
+           'C_INCLUDE_PATH': f'{tmp_path}/system'}
     for text in ('int a;', 'int b;'):
         (tmp_path / 'system/a.h').write_text(text)
         assert compiles(**lax)

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import random
 import re
 from datetime import datetime
 
@@ -99,7 +100,7 @@ def test_slurm_output_leads_to_its_log_or_gives_the_steps(command, log, tmp_path
 
 @pytest.mark.parametrize('content, complaint', [
     (samples.easybuild_text({}, name='zlib').encode(), 'no PyTorch tests'), (b'', 'is no log'),
-    (b'Dear all,\n', 'is no log'), (b'\x7fELF' + bytes(99), 'binary'), (b'\x1f\x8bnot gzip', 'is no log')],
+    (b'Dear all,\n', 'is no log'), (b'\x7fELF' + bytes(99), 'is no log'), (b'\x1f\x8bnot gzip', 'is no log')],
     ids=['other software', 'empty', 'text', 'binary', 'bad gzip'])
 def test_a_bad_file_gets_a_message_and_the_others_still_import(command, log, tmp_path, content, complaint):
     (tmp_path / 'bad').write_bytes(content)
@@ -115,7 +116,15 @@ def test_a_file_past_the_limit_is_refused(command, log):
 
 
 @pytest.mark.parametrize('pack', [gzip.compress, bz2.compress, lzma.compress])
-def test_a_compressed_file_past_the_limit_is_refused_before_its_end(command, log, pack):
-    log.write_bytes(pack(b'x' * 2**23) * 600 + b'damage that is never reached')
+def test_a_compressed_file_is_refused_only_once_it_is_past_the_limit(command, log, pack, monkeypatch):
+    monkeypatch.setattr(stream, 'LARGEST_LOG', 2**23)
+    log.write_bytes(pack(b'x' * 2**22) * 3 + b'damage that is never reached')
     result = command('import', log)
     assert 'more than 4.0 GiB' in result.err and 'damaged' not in result.err
+    # Its start packs a thousand times better than the rest.
+    log.write_bytes(pack(b'x' * 2**22 + random.Random(1).randbytes(2**17).hex().encode() + b'\n' + LOG.encode()))
+    assert times(command('report', log, '--format=json').json) == SUITES
+
+
+def test_the_content_tells_how_a_log_is_packed_and_not_its_name(command, log):
+    assert times(command('report', log.rename(log.with_suffix('.gz')), '--format=json').json) == SUITES

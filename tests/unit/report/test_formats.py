@@ -10,6 +10,8 @@ import samples
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+from eb_pytorch.cli import common
+
 HOSTILE = '=cmd|<img src=x onerror="document.title=1"></script>$\\frac{ @all \x1b[2J\n#1'
 
 
@@ -77,3 +79,14 @@ def test_the_command_starts_without_easybuild(runs):
             'for name in "list report compare plan advise status history budget".split(): assert main([name]) == 0\n'
             'assert not {"easybuild", "psutil", "matplotlib"} & set(sys.modules)')
     assert 'Likely causes' in rig.check(sys.executable, '-c', code)
+
+
+@pytest.mark.parametrize('name', ['report', 'compare', 'list', 'advise'])
+def test_on_a_terminal_tables_fit_its_width_and_names_stay_text(command, tmp_path, monkeypatch, name):
+    odd = '[red]:smile:\x1b[2J'
+    samples.stored(tmp_path, *(samples.run({'a/' * 50: 9, odd: seconds}, name=odd) for seconds in (50, 900)))
+    monkeypatch.setattr(common, 'is_on_screen', lambda arguments: True)
+    monkeypatch.setenv('COLUMNS', '100')
+    shown = command(name).out
+    assert r'[red]:smile:\x1b[2J' in shown and '\x1b' not in shown
+    assert max(map(len, shown[shown.index('\u2500'):].splitlines())) <= 100

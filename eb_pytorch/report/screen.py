@@ -1,0 +1,45 @@
+"""A document on a terminal: fitted to its width, with what went wrong in colour."""
+from __future__ import annotations
+
+from rich import box
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as Grid
+from rich.text import Text
+
+from eb_pytorch.report.document import ALARMS, Amount, Cell, Document, Table, text_of
+
+
+def show(document: Document) -> None:
+    """Everything goes in as Text, in which rich looks for no markup."""
+    console = Console()
+    if document.title:
+        console.print(Text(text_of(document.title), 'bold'), end='\n\n')
+    for sentence in document.sentences:
+        console.print(Text(text_of(sentence)), soft_wrap=True)  # a command must stay one line, to be pasted
+    for table in document.tables:
+        if table.rows:
+            console.line()
+            console.print(_grid(table))
+    for note in document.footnotes:
+        console.line()
+        console.print(Text(text_of(note), 'dim'))
+
+
+def clear() -> None:
+    Console().clear()
+
+
+def _grid(table: Table) -> Grid:
+    columns = (Column(Text(name), justify='right', no_wrap=True) if isinstance(cell, Amount) else
+               Column(Text(name), overflow='fold') for name, cell in zip(table.columns, table.rows[0]))
+    grid = Grid(*columns, title=Text(text_of(table.title), 'bold'), caption=Text(table.what_is_left_out(), 'dim'),
+                title_justify='left', caption_justify='left', box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False,
+                collapse_padding=True)
+    for row in table.rows[:table.rows_on_a_terminal]:
+        grid.add_row(*map(_cell, row))
+    return grid
+
+
+def _cell(cell: Cell) -> Text:
+    return Text(text_of(cell), 'red' if cell in ALARMS else '')
