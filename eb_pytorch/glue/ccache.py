@@ -29,7 +29,7 @@ def add_build_dependency(ec: Any) -> str | None:
     installed = set(modules_tool().available(f'{NAME}/'))
     chosen = max(usable, default=None, key=lambda found: (
         found.module in installed, not found.is_system, LooseVersion(found.version)))
-    eb_would_get_it = any(map(build_option, ('robot', 'dry_run', 'dry_run_short', 'missing_modules')))
+    eb_would_get_it = build_option('robot') or build_option('dry_run')
     if chosen and (chosen.module in installed or eb_would_get_it or not cache.in_path()):
         ec['builddependencies'] = [*ec.get_ref('builddependencies'), chosen.as_dependency()]
         return chosen.version

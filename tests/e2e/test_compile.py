@@ -197,5 +197,6 @@ def test_without_ccache_one_line_says_how_to_get_it_and_a_module_will_do(build):
 
 
 def test_on_adds_the_stock_easyconfig_of_the_toolchain(site):
-    status = site.eb('--dry-run', EB_PYTORCH_CCACHE='on', EASYBUILD_ROBOT_PATHS=str(rig.STOCK_EASYCONFIGS))
+    status = site.eb('--dry-run', '--robot', EB_PYTORCH_CCACHE='on',
+                     EASYBUILD_ROBOT_PATHS=str(rig.STOCK_EASYCONFIGS))
     assert status == 0 and 'ccache-4.10.2-GCCcore-13.3.0.eb' in site.output, site.output

@@ -243,5 +243,5 @@ def private_memory(top):
 
 def build_command(site):
     """The words of the command that eb ran in the build step."""
-    (command,) = re.findall(r'Running shell command in .*:\n\t(.*setup.py build.*)', site.log_file.read_text())
+    (command,) = re.findall(r'Running .*shell command in .*:\n\t(.*setup.py build.*)', site.log_file.read_text())
     return command.split()

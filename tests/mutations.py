@@ -1,0 +1,66 @@
+"""Break each rule that can change a verdict, in a copy of the project, and check that a fast test notices.
+
+usage: python tests/mutations.py      Exit status 1: a broken rule went unnoticed.
+"""
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parents[1]
+TESTS = ['tests/unit/runner', 'tests/unit/planning/test_schedule.py']
+# What is broken: the file, the text, and what takes its place.
+MUTATIONS = {
+    'the scheduler ignores locks': ('planning/schedule.py', 'held.isdisjoint(job.needs.locks)', 'True'),
+    'no job has a lock': ('planning/jobs.py', 'locks=traits.locks', 'locks=frozenset()'),
+    'no job runs alone': ('planning/schedule.py', 'not any(one.alone for one in needs)', 'True'),
+    'no limit on CPUs': ('planning/schedule.py', 'sum(one.cpus for one in needs) <=', '0 <='),
+    'no limit on memory': ('planning/schedule.py', 'sum(one.memory_bytes for one in needs) <=', '0 <='),
+    'nothing is split': ('planning/jobs.py', 'if count <= 1:', 'if True:'),
+    'everything is split': ('planning/jobs.py', '(splittable if can_split else fixed)', 'splittable'),
+    'a shard is left out': ('planning/jobs.py', 'range(1, count + 1)', 'range(1, count)'),
+    'no second attempt after an eviction': ('runner/policy.py', 'if conditions.evicted:', 'if False:'),
+    'none after the OOM killer': ('runner/policy.py', 'outcome.oom_killer_struck', 'False'),
+    'none for lack of processes': ('runner/policy.py', 'outcome.lacked_resources', 'False'),
+    'none after a split': ('runner/policy.py', 'job.tests.shards != selected.shards', 'False'),
+    'none after a hang': ('runner/policy.py', 'if outcome.hangs and (', 'if False and ('),
+    'none for what stock runs alone': ('runner/policy.py', 'if shared and selected.stock_alone:', 'if False:'),
+    'one for any failure in company': ('runner/policy.py', 'if shared and selected.stock_alone:', 'if shared:'),
+    "one under stock's own conditions": ('runner/dispatcher.py', 'shared=self._terms.is_our_order and', 'shared='),
+    'serial tests are left out': ('runner/policy.py', 'outcome.serial_cases > 0', 'False'),
+    'a replaced attempt counts': ('runner/events.py', 'not self.part.run_again_because', 'True'),
+    'fail-fast drops a second attempt': ('runner/dispatcher.py', 'in self._queue if job.is_second_attempt', 'in ()'),
+    'a killed suite is whole': ('runner/dispatcher.py', 'is_whole=ran_through and', 'is_whole='),
+    'an unpublished suite is not missed': ('runner/result.py', 'set(result.selected) -', 'set() -'),
+    'a dead runner is not noticed': ('runner/result.py', 'result.ending is not Ending.FINISHED', 'False'),
+    "stock's loop is not checked": ('runner/result.py', '(command) if command else', '(command) if False else'),
+}
+
+
+def is_noticed(copy, name, text, replacement):
+    file = copy / 'eb_pytorch' / name
+    original = file.read_text()
+    if original.count(text) != 1:
+        sys.exit(f'{name} no longer has {text!r} once')
+    file.write_text(original.replace(text, replacement))
+    status = subprocess.run([sys.executable, '-B', '-m', 'pytest', '-x', *TESTS], cwd=copy, capture_output=True,
+                            timeout=600).returncode
+    file.write_text(original)
+    return status == 1
+
+
+def main(copy):
+    shutil.copytree(PROJECT, copy, ignore=shutil.ignore_patterns('.*', '__pycache__'))
+    if is_noticed(copy, 'runner/policy.py', 'import annotations', 'import annotations'):
+        sys.exit('the tests fail with nothing broken')
+    noticed = []
+    for what, mutation in MUTATIONS.items():
+        noticed.append(is_noticed(copy, *mutation))
+        print('noticed:' if noticed[-1] else 'NOT NOTICED:', what, flush=True)
+    return int(not all(noticed))
+
+
+if __name__ == '__main__':
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(Path(folder, 'copy')))
