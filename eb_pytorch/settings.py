@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     resume: bool = False
     estimator: Path | None = None
     ccache: str | Path = 'auto'
+    requeue: int = 0
 
     @property
     def insists_on_ccache(self) -> bool:
@@ -54,6 +55,12 @@ def _positive_duration(text: str) -> float:
 
 def _duration_or_off(text: str) -> float:
     return float('inf') if text.strip().lower() == 'off' else _positive_duration(text)
+
+
+def _times(text: str) -> int:
+    if not re.fullmatch(r'[0-9]{1,4}', text.strip()):
+        raise ValueError('give a number of times, such as 3, or 0')
+    return int(text)
 
 
 def _path(text: str) -> Path:
@@ -113,7 +120,8 @@ TABLE = (
     Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What orders the suites: auto, parallel or stock'),
     Setting('idle_timeout', _duration_or_off, 'Time after which an idle test process is stopped, or off'),
     Setting('time_limit', _duration_or_off, "Time that eb may run, in place of the job's limit, or off"),
-    Setting('resume', _switch, 'Reuse the suites that passed in an unfinished run of the same build'),
+    Setting('resume', _switch, 'Reuse the tests that passed in an unfinished run of the same build'),
+    Setting('requeue', _times, 'How many times a Slurm job may queue itself again at its time limit'),
     Setting('estimator', _python_file, "Python file with the site's own estimates of suites", per_build=False),
 )
 

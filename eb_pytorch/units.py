@@ -75,6 +75,12 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
     return ', '.join(names[:limit]) + (f' and {len(names) - limit} more' if len(names) > limit else '')
 
 
+def headline(text: str, most: int = 300) -> str:
+    """The first line, cut between two words."""
+    line = next(iter(text.strip().splitlines()), '')
+    return line if len(line) <= most else f'{line[:most].rpartition(" ")[0] or line[:most]} ...'
+
+
 def printable(text: str) -> str:
     """Text that cannot move the cursor or start a line of its own."""
     return text if text.isprintable() else ''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -71,6 +71,10 @@ def answer(comparison: Comparison, causes: Sequence[Cause]) -> list[str]:
         sentences.append(f'The evidence does not tell why.{changed}')
     if comparison.newly_failing:
         sentences.append(f'Newly failing: {units.some_of(change.name for change in comparison.newly_failing)}.')
+    for how, cases in (('fail', comparison.newly_failing_cases), ('pass', comparison.newly_passing_cases)):
+        if cases:
+            names = (f'{one.suite} {one.finding.case}' for one in cases)
+            sentences.append(f'Cases that newly {how}: {units.some_of(names)}.')
     if comparison.missing:
         sentences.append(f'{units.plural(len(comparison.missing), "suite")} of the old run did not run in the new one. '
                          'That is no speed-up.')

@@ -1,13 +1,14 @@
 """The difference between two runs, by step and by suite, and in parts that add up to it."""
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from eb_pytorch.analysis import builds, noise
+from eb_pytorch.analysis import builds, noise, triage
 from eb_pytorch.analysis.change import Change, largest_first
+from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
-from eb_pytorch.records.model import CompiledFile, Run, Step, Suite
+from eb_pytorch.records.model import CompiledFile, Run, Step, Suite, SuiteFindings
 
 SLOWER, FASTER, ADDED, REMOVED = 'suites that got slower', 'suites that got faster', 'added suites', 'removed suites'
 RETRIED, CUT_SHORT = 'retries, hangs and new failures', 'reused or unfinished suites'
@@ -32,6 +33,8 @@ class Comparison(NamedTuple):
     """How many suites ran at once, on average. A suite's seconds, divided by it, are wall time."""
     noise_rule: str
     compile: builds.CompileComparison | None = None
+    newly_failing_cases: Sequence[Failure] = ()
+    newly_passing_cases: Sequence[Failure] = ()
 
     def plain_changes(self) -> list[Change]:
         return [change for change in self.suites if change.name not in self.retried]
@@ -76,9 +79,15 @@ def compare(old: Run, new: Run, earlier: Sequence[Run] = (),
     return comparison._replace(shares=_parts(comparison))
 
 
+def with_cases(comparison: Comparison, old: Mapping[str, SuiteFindings],
+               new: Mapping[str, SuiteFindings]) -> Comparison:
+    return comparison._replace(newly_failing_cases=triage.changes(old, new),
+                               newly_passing_cases=triage.changes(new, old))
+
+
 def _is_whole(suite: Suite) -> bool:
     return (suite.status not in (model.RUNNING, model.UNFINISHED) and suite.wall_seconds is not None
-            and not suite.reused_from)
+            and not suite.is_resumed)
 
 
 def _suite_change(name: str, before: Suite | None, after: Suite | None, threshold: float = float('inf')) -> Change:

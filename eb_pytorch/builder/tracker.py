@@ -24,7 +24,7 @@ class Tracker:
         self._lock = threading.Lock()
         self._recorded = self._shown = Compile(cache=cache)
         self._failure: Failure | None = None
-        self._has_news = False
+        self._has_news = self._is_interrupted = False
 
     def planned(self, outputs: Iterable[str]) -> None:
         with self._lock:
@@ -42,8 +42,17 @@ class Tracker:
 
     def failed(self, failure: Failure) -> None:
         with self._lock:
-            self._failure = self._failure or failure
+            self._failure = None if self._is_interrupted else self._failure or failure
             self._has_news = True
+
+    def interrupted(self) -> None:
+        with self._lock:
+            self._failure, self._is_interrupted, self._has_news = None, True, True
+
+    @property
+    def compiled(self) -> int:
+        with self._lock:
+            return self._progress.done - self._progress.cached
 
     def tick(self, now: float, running: Mapping[str, float]) -> None:
         """Dense at first, as the samples are."""

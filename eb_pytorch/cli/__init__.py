@@ -15,6 +15,7 @@ from eb_pytorch.errors import UserError
 
 _RUN_HELP = 'an id or a unique prefix of one, a record file, an install folder or a log'
 _PLAIN, _RICH = ('table', 'json'), ('table', 'json', 'markdown', 'html', 'csv', 'trace')
+_OTHER_NAMES = {'md': 'markdown', 'text': 'table', 'xml': 'junit'}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,8 +60,8 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(handler=handler, output=None)
         if formats:
             subparser.add_argument('--format', choices=formats, default='table',
-                                   type=lambda given: {'md': 'markdown', 'text': 'table'}.get(given, given))
-        if formats == _RICH:
+                                   type=lambda given: _OTHER_NAMES.get(given, given))
+        if len(formats) > len(_PLAIN):
             subparser.add_argument('-o', '--output', metavar='FILE', help='write to this file')
         return subparser.add_argument
 
@@ -75,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
     add('--cuda', action='store_true', help='for a GPU build')
     command('list', 'runs.list_runs', 'list the recorded runs, oldest first')
     add = command('report', 'runs.report', 'show what each step and suite of a run cost', _RICH)
+    add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
+    add = command('failures', 'runs.failures', 'name every test that did not simply pass, and the ways out',
+                  (*_PLAIN, 'markdown', 'junit'))
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
     add = command('compare', 'runs.compare_runs', 'explain the difference between two runs', _RICH)
     add('old', nargs='?', metavar='OLD', help=f'{_RUN_HELP}; default: the last two runs of the same easyconfig')

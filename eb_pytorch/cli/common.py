@@ -36,7 +36,8 @@ def find_run(store: Store, given: str | None) -> Run:
 def runs_at(store: Store, path: str) -> list[Run]:
     """The log of a run that the plugin recorded stands for that record, which knows more."""
     from eb_pytorch import eblog
-    return [store.find(found.recorded_as) if found.recorded_as and store.path(found.recorded_as).exists() else found.run
+    return [eblog.completed(store.find(found.recorded_as), found.run)
+            if found.recorded_as and store.path(found.recorded_as).exists() else found.run
             for found in eblog.read(Path(path), warn)]
 
 

@@ -1,4 +1,4 @@
-"""Commands on recorded runs: list, report, compare, history and import."""
+"""Commands on recorded runs: list, report, failures, compare, history and import."""
 from __future__ import annotations
 
 import json
@@ -25,13 +25,26 @@ def list_runs(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
+    from eb_pytorch.analysis import chain, triage
     from eb_pytorch.report import exports, of_run
-    run = common.find_run(common.open_store(), arguments.run)
+    store = common.open_store()
+    run = common.find_run(store, arguments.run)
     files = attachments.compiled_files(run)
-    common.show(arguments, lambda: of_run.data(run, files), lambda: of_run.document(run, files),
-                html=lambda: import_module('eb_pytorch.report.html').of_run(of_run.document(run, files), run, files),
+    details = of_run.Details(files, triage.failures_of(run, attachments.findings(run)), chain.up_to(store, run))
+    common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details),
+                html=lambda: import_module('eb_pytorch.report.html').of_run(of_run.document(run, details), run, files),
                 csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(of_run.suite_data, of_run.longest_first(run))),
                 trace=lambda: json.dumps(exports.trace([run], [files])))
+
+
+def failures(arguments: Namespace) -> None:
+    from eb_pytorch.analysis import triage
+    from eb_pytorch.report import of_failures
+    store = common.open_store()
+    run = common.find_run(store, arguments.run)
+    found = triage.in_the_store(store, run)
+    common.show(arguments, lambda: of_failures.data(found), lambda: of_failures.document(run, found),
+                junit=lambda: of_failures.junit(run, found))
 
 
 def compare_runs(arguments: Namespace) -> int:
@@ -47,7 +60,7 @@ def compare_runs(arguments: Namespace) -> int:
     earlier = [run for run in store.runs(islice(before, noise.MOST_EARLIER_RUNS), outcomes_only=True)
                if compare.is_like(run, old)]
     files = [attachments.compiled_files(run) for run in (old, new)]
-    result = compare.compare(old, new, earlier, files)
+    result = compare.with_cases(compare.compare(old, new, earlier, files), *map(attachments.findings, (old, new)))
     found = causes.find(result)
     common.show(arguments, lambda: of_comparison.data(result, found), lambda: of_comparison.document(result, found),
                 html=lambda: import_module('eb_pytorch.report.html').of_comparison(

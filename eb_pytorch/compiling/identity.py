@@ -9,8 +9,11 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
+
+from eb_pytorch import units
 
 Fingerprint = Mapping[str, Mapping[str, str]]
 """Digests by topic and name. Only equality matters, and a value may be a secret."""
@@ -82,13 +85,23 @@ def without_the_choice_of_suites(test_command: str) -> str:
     return before + runner + _CHOICE_OF_SUITES.sub('', arguments) if runner else test_command
 
 
-def of_files(top: Path, suffix: str = '') -> dict[str, str]:
-    """A digest for each entry of `top`, of the files below it that end in `suffix`. A hook can edit any of them."""
+def of_files(top: Path, is_left_out: Callable[[Path], bool]) -> dict[str, str]:
+    """A digest for each entry of `top`, of the files below it. A patch or a hook can edit any of them."""
     checksums: dict[str, hashlib._Hash] = {}
     for folder, subfolders, names in os.walk(top):
-        subfolders[:] = sorted(name for name in subfolders if name not in ('__pycache__', '.git', '.eb-pytorch'))
-        for path in (Path(folder, name) for name in sorted(names) if name.endswith(suffix)):
+        subfolders[:] = sorted(name for name in subfolders
+                               if name not in ('__pycache__', '.git') and not is_left_out(Path(folder, name)))
+        for path in filterfalse(is_left_out, (Path(folder, name) for name in sorted(names))):
             name = path.relative_to(top)
             checksum = checksums.setdefault(name.parts[0], hashlib.sha256())
             checksum.update(bytes(name) + b'\0' + (path.read_bytes() if path.is_file() else b''))
     return {entry: checksum.hexdigest() for entry, checksum in checksums.items()}
+
+
+def differences(earlier: Fingerprint, now: Fingerprint) -> str:
+    found = []
+    for topic, values in now.items():
+        before = earlier.get(topic, {})
+        if changed := sorted(name for name in {*values, *before} if values.get(name) != before.get(name)):
+            found.append(f'{topic} ({units.some_of(changed)})')
+    return ', '.join(found)

@@ -7,9 +7,10 @@ from pathlib import Path
 from eb_pytorch.eblog import builds, stream
 from eb_pytorch.eblog.builds import ImportedRun
 from eb_pytorch.errors import Say, UserError
-from eb_pytorch.records import record, store
+from eb_pytorch.records import attachments, record, store
+from eb_pytorch.records.model import Run
 
-__all__ = ['ImportedRun', 'read']
+__all__ = ['ImportedRun', 'completed', 'read']
 
 
 def read(path: Path, warn: Say) -> Iterator[ImportedRun]:
@@ -19,6 +20,11 @@ def read(path: Path, warn: Say) -> Iterator[ImportedRun]:
             yield from _read_file(file, warn, follow=True)
     except OSError as error:
         raise UserError(f'Cannot read {error.filename or path}: {error.strerror or error}.') from None
+
+
+def completed(recorded: Run, from_its_log: Run) -> Run:
+    """A record of an earlier release has no names of failed cases, and the log may."""
+    return recorded if attachments.findings(recorded) else recorded._replace(findings=from_its_log.findings)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -52,7 +58,7 @@ def _best_evidence(found: ImportedRun, path: Path, warn: Say, follow: bool) -> I
     beside = path.parent / f'{store.COPY_PREFIX}{found.recorded_as}{store.SUFFIX}'
     try:
         if found.recorded_as and beside.is_file():
-            found = ImportedRun(store.read(beside))
+            found = ImportedRun(completed(store.read(beside), found.run))
         elif follow and not found.run.suites and found.log_file and Path(found.log_file).is_file():
             # Slurm's output has the steps only, and names the log that has the suites.
             found = list(_read_file(Path(found.log_file), warn, follow=False))[-1]

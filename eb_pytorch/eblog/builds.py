@@ -3,12 +3,12 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from eb_pytorch.errors import UserError
 from eb_pytorch.records import model, store
-from eb_pytorch.records.model import End, Facts, Header, Run, Step
+from eb_pytorch.records.model import End, Facts, Header, Run, Step, SuiteFindings
 from eb_pytorch.torchtests.output import RunnerOutput, lines_of, parse_time
 
 # What eb calls each step on the terminal.
@@ -178,9 +178,18 @@ class _Build:
         end, steps = self._ending(origin, suites.values())
         header = Header(self._id(), self.name or 'run_test', origin, self.host, imported_from=source)
         facts = Facts(**self.facts, runner=None if self.recorded_as or not suites else 'stock',
-                      gpu_build='CUDA' in self.name if self.name else None)
-        yield ImportedRun(Run(header, end, facts, steps, suites, selected=output.stock_alone or None),
-                          self.recorded_as, self.log_file)
+                      gpu_build='CUDA' in self.name if self.name else None, max_failed_tests=output.failures.allowed)
+        run = Run(header, end, facts, steps, suites, selected=output.stock_alone or None,
+                  findings=self._findings(suites, source))
+        yield ImportedRun(run, self.recorded_as, self.log_file)
+
+    def _findings(self, suites: Mapping[str, model.Suite], log: str) -> dict[str, SuiteFindings]:
+        found = self.output.failures.as_the_verdict_counted(
+            [name for name, suite in suites.items() if suite.status != model.PASSED])
+        # A failed suite whose cases the log does not name tells nothing of them.
+        return {name: SuiteFindings(name, [finding._replace(log=log) for finding in found.get(name, ())],
+                                    is_whole=name in suites and suites[name].status != model.UNFINISHED)
+                for name in {**suites, **found} if name in found or suites[name].status == model.PASSED}
 
     def _ending(self, origin: float | None, suites: Iterable[model.Suite]) -> tuple[End, list[Step]]:
         last = max(filter(None, (self.last, self.output.last_time)), default=None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 import math
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ LAUNCHER_OPTIONS = ''.join(f' {name}="${LAUNCHER_VARIABLE}${{{name}:+;${name}}};
     'CMAKE_C_COMPILER_LAUNCHER', 'CMAKE_CXX_COMPILER_LAUNCHER', 'CMAKE_CUDA_COMPILER_LAUNCHER')) + ' '
 # Both `pip install` commands run Ninja again, and some easyconfigs compile only there.
 COMMAND_PREFIXES = ('prebuildopts', 'preinstallopts')
+# The exit codes of a build command that was told to end. Its compilers then fail through no fault of their files.
+STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 def passes_the_launcher_in_full(block: Any) -> bool:
@@ -56,6 +59,7 @@ class BuildStep:
         with guard('set up the compile cache', 'Every file is compiled'):
             if opened := self._open_cache(settings):
                 for_launcher = self._for_launcher(opened, build_folder, source_folder)
+        self._cache_is_writable = bool(opened and for_launcher and opened.is_writable)
         program = install_launcher(Path(tempfile.mkdtemp(prefix='eb-pytorch-')), budget.bound.amount, for_launcher)
         known = needs.latest_compiles(file for run in earlier for file in attachments.compiled_files(run))
         self._tracker = Tracker(Progress(known), str(opened.folder) if opened else None, recorder, console.say)
@@ -74,12 +78,18 @@ class BuildStep:
             yield
         except BaseException as error:  # in EasyBuild 5.2, a failed command is no Exception
             with self._guard('find out why the compile failed', "eb's log has the output"):
-                if failure := ninja.first_failure(getattr(error, 'output', None) or ''):
+                if isinstance(error, (SystemExit, KeyboardInterrupt)) or getattr(error, 'exit_code', 0) in STOPPED:
+                    self._tracker.interrupted()
+                elif failure := ninja.first_failure(getattr(error, 'output', None) or ''):
                     self._tracker.failed(failure)
             raise
         finally:
             with self._guard('show the compile', 'Its progress may be missing'):
                 self._tracker.sum_up()
+
+    @property
+    def has_added_to_the_cache(self) -> bool:
+        return self._cache_is_writable and self._tracker.compiled > 0
 
     def close(self) -> None:
         self._gate.close()

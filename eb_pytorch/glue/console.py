@@ -36,6 +36,12 @@ class Console:
             print_msg(units.printable(text), log=self._log)
             sys.stdout.flush()  # to a Slurm output file it would otherwise come hours late
 
+    def show(self, lines: str) -> None:
+        """With no "==" in front, so that they can be pasted."""
+        with suppress(OSError, ValueError):
+            print_msg(f'\n{lines}', log=self._log, prefix=False)
+            sys.stdout.flush()
+
     def warn(self, text: str) -> None:
         with suppress(OSError, ValueError):
             sys.stdout.flush()

@@ -2,6 +2,9 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,6 +52,15 @@ def facts(block: Any, budget: Budget, acl: str) -> Facts:
         build_filesystem=build_filesystem(block), job_id=host.job_id(os.environ), visible_cpus=budget.visible_cpus,
         cpus=budget.cpus.amount, memory_bytes=budget.memory.amount, parallel=budget.parallelism.actual,
         max_jobs=budget.max_jobs.amount)
+
+
+def terms_of_the_verdict(block: Any) -> Facts:
+    """And what it takes to try again."""
+    words = [word.partition('=')[0] + '=(hidden)' if any(map(identity.SECRET.search, word.split('=')[:-1]))
+             else word for word in sys.argv[1:]]
+    return Facts(command=shlex.join(['eb', *words]), easyconfig=os.path.basename(block.cfg.path),
+                 max_failed_tests=int(block.cfg['max_failed_tests']),
+                 has_excluded_tests=bool(re.search(r'(?m)^excluded_tests\s*=', block.cfg.rawtxt)))
 
 
 def situation(block: Any, environment: Mapping[str, str], compiles_one_by_one: bool) -> Situation:

@@ -14,21 +14,22 @@ from easybuild.tools.config import build_option, log_path
 from easybuild.tools.run import run_shell_cmd
 
 from eb_pytorch import units
+from eb_pytorch.analysis import chain
 from eb_pytorch.compiling import options
 from eb_pytorch.errors import Guard
-from eb_pytorch.glue import acl_build, build_step, ccache, describe, test_step
+from eb_pytorch.glue import acl_build, build_step, ccache, describe, summing_up, test_step
 from eb_pytorch.glue.build_step import BuildStep
 from eb_pytorch.glue.console import Console, as_easybuild_errors
+from eb_pytorch.glue.requeue import Requeue
+from eb_pytorch.glue.reuse import Reuse
 from eb_pytorch.glue.test_step import TestStep
-from eb_pytorch.glue.witness import Witness
-from eb_pytorch.machine import budget, host
+from eb_pytorch.machine import budget, host, slurm
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.planning import decisions, estimate
 from eb_pytorch.recording.recorder import Recorder, status_after
 from eb_pytorch.records import model, store
 from eb_pytorch.records.model import Facts, Run
 from eb_pytorch.runner.context import Context
-from eb_pytorch.runner.kept import KeptPasses
 
 
 class NoPlugin:
@@ -59,11 +60,13 @@ class Install:
         self._recorder = Recorder(self._guard)
         self._environment_at_start = dict(os.environ)
         self._decisions, self._acl = self._decide(compiles_one_by_one=True)
-        self._deadline = Deadline(self._decisions.settings.time_limit, os.environ, self._console.warn)
+        settings = self._decisions.settings
+        self._deadline = Deadline(settings.time_limit, os.environ, self._console.warn, bool(settings.requeue))
+        self._requeue = Requeue(settings.requeue, os.environ, self._deadline, self._has_progressed, self._console,
+                                self._guard)
+        self._reuse = Reuse(block, self._console.say, self._guard)
         self._estimates: estimate.Estimates = estimate.rough
         self._is_configured = False
-        self._witness: Witness | None = None
-        self._kept: KeptPasses | None = None
         self._build_step: BuildStep | None = None
         self._test_step: TestStep | None = None
 
@@ -83,10 +86,11 @@ class Install:
             if self._build_step:
                 self._build_step.close()
             self._recorder.end(status, reason)
-        with self._guard('remove the reports that it kept for resuming', 'They stay in the store'):
-            if self._kept:
-                self._kept.clear()
+            with self._guard('sum up the run', "eb's test report lacks our section; see 'eb-pytorch failures'"):
+                if self._recorder.path:
+                    summing_up.tell(self._block, store.read(self._recorder.path), self._console)
         if not self._block.cfg['stop']:
+            self._reuse.installed(self._store())
             self._recorder.copy_to(Path(self._block.installdir, log_path(ec=self._block.cfg)))
 
     @contextmanager
@@ -94,7 +98,8 @@ class Install:
         stop = None
         with self._recorder.step(name), as_easybuild_errors():
             try:
-                yield
+                with self._requeue.watching(name) if name in ('build', 'install') else nullcontext():
+                    yield
             except StopException as requested:  # --stop: the step went well
                 stop = requested
         if stop:
@@ -117,13 +122,8 @@ class Install:
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._build_step:
-                stack.enter_context(self._build_step.building())
-            with self._witnessing():
-                if self._witness:
-                    self._witness.look_at_the_source()
-                    stack.enter_context(self._witness.noting_the_build())
+        accompanied = self._build_step.building() if self._build_step else nullcontext()
+        with accompanied, self._reuse.building(self._decisions.settings):
             yield
 
     @contextmanager
@@ -131,19 +131,20 @@ class Install:
         if self._block.dry_run:
             yield
             return
-        with self._witnessing():
-            if self._witness:
-                self._witness.look_at_the_tests()
-        context = Context(self._decisions, self._deadline, self._estimates, self._open_kept_passes, self._recorder,
+        self._reuse.before_the_tests()
+        with self._guard('describe the build'):
+            self._recorder.add(describe.terms_of_the_verdict(self._block))
+        context = Context(self._decisions, self._deadline, self._estimates, recorder=self._recorder,
+                          open_kept_results=lambda: self._reuse.open(self._decisions.settings, self._recorder.id),
                           environment=dict(os.environ), say=self._console.say, warn=self._console.warn,
                           guard=self._guard)
-        self._test_step = TestStep(self._block, context, self._acl, self._console)
+        self._test_step = TestStep(self._block, context, self._acl, self._requeue, self._console)
         with self._test_step.verdict():
             yield
 
     def run_test_command(self, run: test_step.RunCommand) -> Any:
         def run_and_note() -> Any:
-            with self._witness.noting_the_tests() if self._witness else nullcontext():
+            with self._reuse.testing():
                 return run()
         return self._test_step.run_command(run_and_note) if self._test_step else run()
 
@@ -191,14 +192,26 @@ class Install:
             left = self._deadline.seconds_left()
             self._recorder.add(describe.facts(block, self._decisions.budget, self._acl.fact)._replace(
                 deadline=None if math.isinf(left) else max(0.0, self._recorder.now() + left)))
+        with self._guard('prepare to queue the job again', 'It may not be'):
+            self._requeue.check()
+            if slurm.restarts(os.environ) and (job := host.job_id(os.environ)):
+                self._recorder.add(Facts(continues=chain.last_run_of_job(self._store(), describe.name(block), job,
+                                                                         self._recorder.id)))
         with self._guard('estimate from the earlier runs', 'Rough estimates are used'):
             self._learn_from(self._earlier_runs(store.has_suites))
+
+    def _store(self) -> store.Store:
+        return store.Store(self._decisions.settings.store, self._block.log.warning)
+
+    def _has_progressed(self) -> bool:
+        """Whether another job would get further than this one began."""
+        return bool((self._build_step and self._build_step.has_added_to_the_cache)
+                    or (self._test_step and self._test_step.has_kept_results))
 
     def _earlier_runs(self, wanted: store.Filter) -> list[Run]:
         with self._guard('read the earlier runs', 'Rough estimates are used'):
             if self._recorder.id:
-                earlier = store.Store(self._decisions.settings.store, self._block.log.warning)
-                return earlier.recent(describe.name(self._block), estimate.RUNS_TO_READ, wanted)
+                return self._store().recent(describe.name(self._block), estimate.RUNS_TO_READ, wanted)
         return []
 
     def _learn_from(self, runs: list[Run]) -> None:
@@ -206,7 +219,8 @@ class Install:
         self._estimates = estimate.Estimator(estimate.from_runs(runs, host.cpu_model()), site, self._console.warn)
         name = describe.name(self._block)
         last = next((run for run in runs if run.header.name == name and run.end.status == model.SUCCESS), None)
-        if last and (took := last.end.wall_seconds or 0) > (left := self._deadline.seconds_left()):
+        took, left = (last and last.end.wall_seconds) or 0, self._deadline.seconds_left()
+        if took and took > left and not self._decisions.settings.requeue:
             self._console.warn(f'The last install of this took {units.duration(took)}, and '
                                f'{units.duration(max(0, left))} is left of {self._deadline.origin}. '
                                "'eb-pytorch advise' tells what to ask for.")
@@ -224,26 +238,8 @@ class Install:
         self._announce()
         with self._guard('describe the build'):
             self._recorder.add(describe.facts(block, self._decisions.budget, self._acl.fact))
-        with self._witnessing():
-            if self._recorder.id and self._decisions.mode != model.STOCK:
-                self._witness = Witness(block, self._acl.fact)
-
-    @contextmanager
-    def _witnessing(self) -> Iterator[None]:
-        """A build that was seen only in part has no identity."""
-        with self._guard('identify the build', 'Passed suites are neither kept nor reused'):
-            try:
-                yield
-            except Exception:
-                self._witness = None
-                raise
-
-    def _open_kept_passes(self) -> KeptPasses | None:
-        with self._witnessing():
-            if self._witness:
-                self._kept = KeptPasses(self._decisions.settings.store, describe.name(self._block),
-                                        self._witness.fingerprint(), self._witness.format_1_fingerprint)
-        return self._kept
+        if self._recorder.id and self._decisions.mode != model.STOCK:
+            self._reuse.begin(self._acl.fact)
 
     def _announce(self) -> None:
         settings, chosen, mode, why_this_mode = self._decisions

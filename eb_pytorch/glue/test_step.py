@@ -14,6 +14,7 @@ from easybuild.tools.config import build_option
 from eb_pytorch.errors import UserError
 from eb_pytorch.glue import acl_build, test_command
 from eb_pytorch.glue.console import Console, OutOfTime
+from eb_pytorch.glue.requeue import Requeue
 from eb_pytorch.machine import budget
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Facts
@@ -27,24 +28,30 @@ RunCommand = Callable[[], Any]
 """PythonPackage's test step: the trial install and the test command. It returns that one's output and exit status."""
 
 
+def excluded_tests(block: Any) -> list[str]:
+    architectures = ('', None, systemtools.get_cpu_architecture())
+    return [name for arch, listed in block.cfg['excluded_tests'].items() if arch in architectures for name in listed]
+
+
 def check_excluded_tests(block: Any) -> None:
     cfg = block.cfg
     command = ' '.join(str(cfg.get_ref(name)) for name in ('runtest', 'testopts'))
     tests_run = not (block.dry_run or build_option('skip_test_step') or 'test' in cfg['skipsteps']
                      or cfg['stop'] in ('configure', 'build'))
     if tests_run and '%(excluded_tests)s' in command and not test_command.why_no_shim(block):
-        architectures = ('', None, systemtools.get_cpu_architecture())
-        names = [name for arch, listed in cfg['excluded_tests'].items() if arch in architectures for name in listed]
         commands = ' '.join(str(cfg.get_ref(name)) for name in ('prebuildopts', 'pretestopts', 'runtest'))
-        exclusions.check(Path(block.start_dir), block.version, names, commands)
+        exclusions.check(Path(block.start_dir), block.version, excluded_tests(block), commands)
 
 
 class TestStep:
     """`verdict` goes around the stock test step, which calls `run_command` for the output that it judges."""
 
-    def __init__(self, block: Any, context: Context, acl: acl_build.AclBuild, console: Console) -> None:
+    def __init__(self, block: Any, context: Context, acl: acl_build.AclBuild, requeue: Requeue,
+                 console: Console) -> None:
         self._block, self._context, self._acl, self._console = block, context, acl, console
+        self._requeue = requeue
         self._shortfall: str | None = None
+        self.has_kept_results = False
         self.not_to_be_ignored: EasyBuildError | None = None
 
     @contextmanager
@@ -84,6 +91,7 @@ class TestStep:
                 returned = run()
             finally:
                 ended = session.finish() if session else ended
+                self.has_kept_results = ended.has_kept_results
                 self._stop_if_out_of_time(ended)  # also if it was the trial install that we stopped
         if files:
             self._judge_proof(files.proof)
@@ -101,12 +109,13 @@ class TestStep:
     def _way_on(self) -> str:
         if self._context.decisions.mode == model.STOCK:
             return 'The stock runner cannot resume, so the next run starts every suite again.'
-        return 'Run eb again with EB_PYTORCH_RESUME=1 to reuse the suites that passed.'
+        return 'Run eb again with EB_PYTORCH_RESUME=1 to reuse the tests that passed.'
 
     def _stop_if_out_of_time(self, ended: StepResult) -> None:
         if ended.ending is Ending.OUT_OF_TIME:
+            way_on = self._requeue.at_the_limit() or self._requeue.why_not() + self._way_on()
             self.not_to_be_ignored = OutOfTime('The tests were interrupted just before the end of %s. %s',
-                                               self._context.deadline.origin, self._way_on())
+                                               self._context.deadline.origin, way_on)
             raise self.not_to_be_ignored
 
     def _judge_proof(self, output: Path) -> None:

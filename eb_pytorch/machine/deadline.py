@@ -4,13 +4,11 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 import psutil
 
-from eb_pytorch import units
 from eb_pytorch.errors import Say
-from eb_pytorch.machine import host
+from eb_pytorch.machine import slurm
 
 # squeue rounds, so only this much more time is an extension.
 SLURM_SLACK_SECONDS = 10
@@ -19,17 +17,18 @@ SLURM_SLACK_SECONDS = 10
 class Deadline:
     """The moment at which to stop. A limit that this process has outlived is none: nobody enforces it."""
 
-    def __init__(self, time_limit: float | None, environ: Mapping[str, str], warn: Say) -> None:
+    def __init__(self, time_limit: float | None, environ: Mapping[str, str], warn: Say,
+                 will_requeue: bool = False) -> None:
         """`time_limit` counts from the start of this process. Without it, Slurm is asked."""
         self._warn = warn
-        self._job = None if time_limit else environ.get('SLURM_JOB_ID')
+        self._job = None if time_limit else slurm.job(environ)
         self.origin = 'EB_PYTORCH_TIME_LIMIT' if time_limit else "the Slurm job's time limit"
         left = time_limit - (time.time() - psutil.Process().create_time()) if time_limit else self._ask_slurm()
         if left is None and self._job and environ.get('SLURM_JOB_END_TIME', '').isdecimal():
             left = int(environ['SLURM_JOB_END_TIME']) - time.time()
         self._end = math.inf if left is None else time.monotonic() + left
         # Time to stop the suites and for eb to write its log.
-        self._margin = min(180.0, max(3.0, 0.05 * (time_limit or left or 0)))
+        self._margin = min(180.0, max(15.0 if will_requeue else 3.0, 0.05 * (time_limit or left or 0)))
         self._drop_if_outlived()
 
     def seconds_left(self) -> float:
@@ -52,10 +51,4 @@ class Deadline:
                        'outlived its job. That limit is ignored; EB_PYTORCH_TIME_LIMIT sets another.')
 
     def _ask_slurm(self) -> float | None:
-        if self._job:
-            answer = host.output_of('squeue', '--noheader', f'--jobs={self._job}', '--format=%L') or ''
-            if answer == 'UNLIMITED':
-                return math.inf
-            with suppress(ValueError):
-                return units.parse_duration(answer)
-        return None
+        return slurm.seconds_left(self._job) if self._job else None

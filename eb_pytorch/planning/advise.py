@@ -22,6 +22,7 @@ WORTH_IT = 0.2
 ROUGH_BUILD_CPU_SECONDS = {False: 10 * 3600, True: 40 * 3600}
 ROUGH_COMPILER_BYTES = {False: (GIB, 2 * GIB), True: (2 * GIB, 5 * GIB)}  # as a rule, and at most
 ROUGH_SERIAL_BUILD_SECONDS = 1800
+SHORT_QUEUE_SECONDS = 3600
 COMPILER_MARGIN, TIME_MARGIN, ROUGH_TIME_MARGIN = 1.2, 1.5, 3.0
 
 
@@ -88,7 +89,7 @@ def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estima
                                   f'{units.size(compilers.largest_bytes)} at most: {compilers.source}',
                'suites': ', '.join(f'{count} {source}' for source, count in test_sources.items())}
     return Advice(chosen, sizes, limit, max_jobs=chosen.cpus, sources=sources,
-                  notes=list(_notes(last, compilers)) if last else [])
+                  notes=[*_requeue_note(limit), *(_notes(last, compilers) if last else ())])
 
 
 def _build_work(runs: Sequence[Run], cpu_model: str | None, gpu: bool) -> tuple[float, float, str]:
@@ -141,6 +142,12 @@ def _ran_out_of_time(run: Run) -> bool:
     return run.end.status == model.INTERRUPTED and (run.end.wall_seconds or 0) > 0.95 * deadline
 
 
+def _requeue_note(limit: float) -> Iterator[str]:
+    if limit > SHORT_QUEUE_SECONDS:
+        yield (f'If your queue allows less time, set EB_PYTORCH_REQUEUE={math.ceil(limit / SHORT_QUEUE_SECONDS)}: the '
+               'job then queues itself again at its limit, and goes on. That number is enough for jobs of an hour.')
+
+
 def _notes(last: Run, compilers: Compilers) -> Iterator[str]:
     had = last.facts.memory_bytes
     if _ran_out_of_memory(last):
@@ -152,7 +159,8 @@ def _notes(last: Run, compilers: Compilers) -> Iterator[str]:
                f'{compilers.at_once(last.facts.cpus, had)} of the usual files compile at once.')
     if _ran_out_of_time(last):
         yield (f'Run {last.header.id} hit its time limit after {units.duration(last.end.wall_seconds)}. Ask for the '
-               'time above, and set EB_PYTORCH_RESUME=1 to reuse the suites that passed.')
+               'time above, and set EB_PYTORCH_RESUME=1 to reuse the tests that passed, or EB_PYTORCH_REQUEUE=3 to '
+               'have the job do that by itself.')
     if hung := [name for name, suite in last.suites.items() if suite.status == model.TIMEOUT]:
         yield (f'These suites hung until they were stopped: {units.some_of(hung)}. Add them to excluded_tests, or '
                'lower EB_PYTORCH_IDLE_TIMEOUT to lose less time on them.')

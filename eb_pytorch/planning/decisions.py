@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from eb_pytorch.compiling import options
-from eb_pytorch.machine import budget
+from eb_pytorch.machine import budget, slurm
 from eb_pytorch.machine.budget import Budget, Parallelism
 from eb_pytorch.machine.limits import Limits
 from eb_pytorch.records import model
@@ -38,7 +38,10 @@ def decide(situation: Situation) -> Decisions:
     chosen = budget.decide(situation.limits, situation.settings, situation.parallelism,
                            gpu_build=situation.is_gpu_build, build_folder_in_memory=situation.build_folder_in_memory,
                            given_max_jobs=given, one_by_one=situation.compiles_one_by_one)
-    return Decisions(situation.settings, chosen, *_mode(situation))
+    settings = situation.settings
+    if settings.requeue and slurm.restarts(situation.environment):
+        settings = settings._replace(resume=True)
+    return Decisions(settings, chosen, *_mode(situation))
 
 
 def _mode(situation: Situation) -> tuple[str, str | None]:

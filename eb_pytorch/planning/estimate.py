@@ -123,7 +123,7 @@ def _latest(runs: Iterable[Run]) -> dict[str, Estimate]:
 
 
 def _tells_its_cost(suite: Suite) -> bool:
-    if suite.hangs or suite.status not in (model.PASSED, model.FAILED):
+    if suite.hangs or suite.reused_cases or suite.status not in (model.PASSED, model.FAILED):
         return False
     got_past_its_import = (suite.counts or {}).get('passed') or (suite.wall_seconds or 0) > LONGEST_IMPORT_SECONDS
     return suite.status == model.PASSED or bool(got_past_its_import)

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from eb_pytorch import units
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import host
 from eb_pytorch.recording.monitor import Monitor
 from eb_pytorch.records import attachments, model, record, store
-from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Sample, Step
+from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Sample, Step, SuiteFindings
 
 
 class AppendOnly:
@@ -51,7 +52,7 @@ class Recorder:
         self.started = time.time()
         self._origin = time.monotonic()
         self._record: AppendOnly | None = None
-        self._compiled_files: AppendOnly | None = None
+        self._attachments: dict[str, AppendOnly] = {}
         self._steps = 0
         self._lock = threading.RLock()
         self._monitor: Monitor | None = None
@@ -73,13 +74,27 @@ class Recorder:
         with self.guard('write its record'):
             self._write(record.line_of(item))
 
-    def attach(self, file: CompiledFile) -> None:
+    @property
+    def path(self) -> Path | None:
+        return self._record.path if self._record else None
+
+    def attach(self, item: CompiledFile | SuiteFindings) -> None:
         with self.guard('write its record'), self._lock:
-            if self._record and not self._compiled_files:
-                (folder := attachments.folder_of(self._record.path)).mkdir(exist_ok=True)
-                self._compiled_files = AppendOnly(folder / attachments.COMPILED_FILES)
-            if self._compiled_files:
-                self._compiled_files.write(record.line_of(file))
+            name, line = ((attachments.COMPILED_FILES, record.line_of(item)) if isinstance(item, CompiledFile) else
+                          (attachments.FINDINGS, record.findings_line(item)))
+            if self._record:
+                if name not in self._attachments:
+                    (folder := attachments.folder_of(self._record.path)).mkdir(exist_ok=True)
+                    self._attachments[name] = AppendOnly(folder / name)
+                self._attachments[name].write(line)
+
+    def attach_file(self, name: str, content: bytes) -> str | None:
+        """Returns the name, if the file is there."""
+        with self.guard('keep a log', "eb's own log has it"):
+            if self._record:
+                store.write_whole(attachments.folder_of(self._record.path) / name, content)
+                return name
+        return None
 
     def selected(self, stock_alone: Mapping[str, bool]) -> None:
         with self.guard('write its record'):
@@ -114,8 +129,9 @@ class Recorder:
                 self._monitor.stop()
         with self.guard('write its record'), self._lock:
             if self._record:
-                self._write(record.line_of(End(status, self.now(), reason and reason[:300]), offset=self._record.size))
-            for file in filter(None, (self._record, self._compiled_files)):
+                end = End(status, self.now(), reason and units.headline(reason))
+                self._write(record.line_of(end, offset=self._record.size))
+            for file in filter(None, (self._record, *self._attachments.values())):
                 file.close()
 
     def copy_to(self, folder: Path) -> None:

@@ -1,14 +1,16 @@
 """Bulk data of a run. It lies in a folder beside the record, and is read only by the commands that show it."""
 from __future__ import annotations
 
+import os
 import shutil
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from eb_pytorch.records import record
-from eb_pytorch.records.model import CompiledFile, Run
+from eb_pytorch.records.model import CompiledFile, Run, SuiteFindings
 
-COMPILED_FILES = 'compile.jsonl'
+COMPILED_FILES, FINDINGS = 'compile.jsonl', 'findings.jsonl'
 
 
 def folder_of(record_path: Path) -> Path:
@@ -24,6 +26,37 @@ def compiled_files(run: Run) -> list[CompiledFile]:
                 with suppress(record.BadRecord):
                     files.append(record.parse_line(CompiledFile, line))
     return files
+
+
+def findings(run: Run) -> Mapping[str, SuiteFindings]:
+    """By suite, with whole paths of logs. Empty for a run that was recorded before findings were."""
+    if run.findings is not None or not run.path:
+        return run.findings or {}
+    return _parsed(Path(run.path), _findings_text(Path(run.path)).splitlines())
+
+
+def findings_of_some(record_path: Path, suites: Iterable[str]) -> dict[str, SuiteFindings]:
+    """Reads no other line, and not the record: this is asked of every run in the store."""
+    text = b'\n' + _findings_text(record_path) + b'\n'
+    starts = (text.rfind(b'\n' + record.findings_prefix(suite)) + 1 for suite in suites)
+    return _parsed(record_path, (text[start:text.index(b'\n', start)] for start in starts if start))
+
+
+def _findings_text(record_path: Path) -> bytes:
+    try:
+        return (folder_of(record_path) / FINDINGS).read_bytes()
+    except OSError:
+        return b''
+
+
+def _parsed(record_path: Path, lines: Iterable[bytes]) -> dict[str, SuiteFindings]:
+    """The last line of a suite counts."""
+    by_suite, folder = {}, os.path.abspath(folder_of(record_path))
+    for line in lines:
+        with suppress(record.BadRecord):
+            found = record.parse_findings(line, folder)
+            by_suite[found.suite] = found
+    return by_suite
 
 
 def copy(record_path: Path, copy_of_record: Path) -> list[Path]:

@@ -17,6 +17,9 @@ ALL_TESTS, SERIAL_TESTS, OTHER_TESTS = 'all', 'serial', 'not serial'
 PARALLEL, STOCK_ORDER, STOCK = 'parallel', 'stock-order', 'stock'
 # How a try at compiling a file ends, besides FAILED, KILLED and UNFINISHED. We stop one to keep within the memory.
 COMPILED, CACHED, STOPPED = 'compiled', 'cached', 'stopped'
+# What can be found of a case, besides PASSED and FAILED. A flaky one passed only on a later try.
+ERROR, SKIPPED, CRASHED, HUNG, FLAKY = 'error', 'skipped', 'crashed', 'hung', 'flaky'
+PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
 
 
 class Header(NamedTuple):
@@ -52,6 +55,12 @@ class Facts(NamedTuple):
     max_jobs: int | None = None
     runner: str | None = None
     deadline: float | None = None
+    command: str | None = None
+    easyconfig: str | None = None
+    max_failed_tests: int | None = None
+    has_excluded_tests: bool | None = None
+    continues: str | None = None
+    """The run of the Slurm job that queued this one."""
 
     @property
     def usable_cpus(self) -> int | None:
@@ -92,6 +101,8 @@ class Part(NamedTuple):
     reused_from: str | None = None
     alone_again: bool = True
     """Whether the attempt that replaced it had the machine to itself."""
+    reused_cases: int = 0
+    """Of its suite. They count from an earlier run, and did not run in this one."""
 
 
 class Sample(NamedTuple):
@@ -133,6 +144,35 @@ class CompiledFile(NamedTuple):
     """For memory, before its first try."""
 
 
+class CaseEnd(NamedTuple):
+    """How one case ended, for a resume. `case` is pytest's id without the file; None is the suite itself."""
+    case: str | None
+    outcome: str
+    seconds: float = 0.0
+
+
+class Finding(NamedTuple):
+    """A case that did not simply pass, by its name in the reports. None is a suite with no case to blame."""
+    case: str | None
+    status: str
+    message: str = ''
+    log: str | None = None
+    """A file among the run's attachments, or an absolute path."""
+    note: str | None = None
+
+    @property
+    def is_counted(self) -> bool:
+        """Against max_failed_tests."""
+        return self.case is not None and self.status in (FAILED, ERROR)
+
+
+class SuiteFindings(NamedTuple):
+    suite: str
+    findings: Sequence[Finding]
+    is_whole: bool
+    """Whether the suite has ended, so that its other cases have not failed."""
+
+
 class End(NamedTuple):
     status: str
     wall_seconds: float | None = None
@@ -153,6 +193,15 @@ class Suite(NamedTuple):
     @property
     def reused_from(self) -> str | None:
         return self.parts[0].reused_from
+
+    @property
+    def reused_cases(self) -> int:
+        return self.parts[0].reused_cases
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether its time is not that of all its tests in this run."""
+        return bool(self.reused_from or self.reused_cases)
 
     @property
     def second_chance(self) -> str | None:
@@ -180,8 +229,11 @@ class Suite(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """What can be read of a run without reading all of its record."""
     header: Header
     end: End
+    cpu_model: str | None = None
+    gpu: str | None = None
 
 
 class Run(NamedTuple):
@@ -196,6 +248,11 @@ class Run(NamedTuple):
     compile: Compile | None = None
     path: str | None = None
     """The file that it was read from, beside which its attachments lie."""
+    findings: Mapping[str, SuiteFindings] | None = None
+    """Of a run that was read from a log. Those of any other are among its attachments."""
+
+    def summary(self) -> Summary:
+        return Summary(self.header, self.end, self.facts.cpu_model, self.facts.gpu)
 
     def step_seconds(self, name: str) -> float | None:
         return total(step.wall_seconds for step in self.steps if step.name == name)

@@ -2,20 +2,21 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
+from eb_pytorch.records.model import CaseEnd, Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
 
 FORMAT = 1
 MAGIC = b'{"eb_pytorch_format":'
 ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
 _STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
 _EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end',
-                Compile: 'compile', CompiledFile: 'file'}
+                Compile: 'compile', CompiledFile: 'file', CaseEnd: 'case'}
 _BULK = (b'{"event":"sample"', b'{"event":"part"')
 _NUMBERS = (int, float)
 _JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict': (dict,),
@@ -95,6 +96,24 @@ def peek_start(head: bytes) -> float | None:
     return float(found[1]) if found else None
 
 
+def peek_machine(facts_line: bytes) -> tuple[str | None, str | None]:
+    """The CPU and the GPU, without parsing the dependencies and options before them."""
+    return _peek(facts_line, b'"cpu_model":"'), _peek(facts_line, b'"gpu":"')
+
+
+def _peek(text: bytes, key: bytes) -> str | None:
+    start = text.rfind(key)
+    return None if start < 0 else _string_at(text[start + len(key) - 1:].partition(b'",')[0])
+
+
+@cache
+def _string_at(text: bytes) -> str | None:
+    try:
+        return str(json.JSONDecoder().raw_decode(text.decode() + '"')[0])
+    except ValueError:
+        return None
+
+
 def parse_end(last_line: bytes, offset: int) -> End | None:
     """The end event, if this is one and it stands where it was written."""
     try:
@@ -108,6 +127,25 @@ def parse_line(cls: type[Item], text: bytes) -> Item:
     try:
         return _build(cls, json.loads(text))
     except (ValueError, TypeError, AttributeError, RecursionError):
+        raise BadRecord('is damaged') from None
+
+
+def findings_line(found: model.SuiteFindings) -> bytes:
+    return _dump({**found._asdict(), 'findings': list(map(_without_defaults, found.findings))})
+
+
+def findings_prefix(suite: str) -> bytes:
+    """What that suite's lines start with."""
+    return _dump({'suite': suite})[:-2] + b','
+
+
+def parse_findings(text: bytes, folder_of_logs: str) -> model.SuiteFindings:
+    try:
+        fields = json.loads(text)
+        found = [_build(model.Finding, {**one, 'log': one.get('log') and os.path.join(folder_of_logs, one['log'])})
+                 for one in fields['findings']]
+        return model.SuiteFindings(str(fields['suite']), found, bool(fields['is_whole']))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise BadRecord('is damaged') from None
 
 

@@ -71,13 +71,14 @@ def _is_live(header: Header, last_write: float) -> bool:
 
 
 def _summary(path: str) -> Summary:
-    """The first and last lines are enough for a run that has ended."""
+    """The first two lines and the last are enough for a run that has ended."""
     with open(path, 'rb', buffering=4096) as file:
         header = record.parse_header(file.readline(units.MIB))
+        machine = record.peek_machine(file.readline(units.MIB))
         tail_start = file.seek(max(0, os.fstat(file.fileno()).st_size - 2048))
         tail = file.read()
     last_line = tail.rfind(b'\n', 0, -1) + 1
-    return Summary(header, record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).end)
+    return Summary(header, record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).end, *machine)
 
 
 def _complaint(path: str, error: Exception) -> str:
@@ -138,6 +139,10 @@ class Store:
             raise UserError(f"{prefix!r} is neither a file nor a run in {self.folder}. See 'eb-pytorch list'.")
         return read(self.path(prefix if prefix in ids else ids[0]))
 
+    def is_running(self, run_id: str) -> bool:
+        summary = self._summary(str(self.path(run_id))) if self.path(run_id).exists() else None
+        return summary is not None and summary.end.status == model.RUNNING
+
     def latest(self) -> Run:
         for run in self.runs(self.newest_first()):
             return run
@@ -153,7 +158,10 @@ class Store:
     def add(self, run: Run) -> bool:
         """Store a run that has ended, unless it is there."""
         target = self.folder / f'{run.header.id}{SUFFIX}'
+        findings = attachments.folder_of(target) / attachments.FINDINGS
         try:
+            if run.findings and not findings.exists():  # also for a log that an earlier release has imported
+                write_whole(findings, b''.join(map(record.findings_line, run.findings.values())))
             if target.exists():
                 return False
             if run.path:

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple, Union
 
 from eb_pytorch import units
@@ -15,7 +16,18 @@ class Amount(NamedTuple):
     value: float | None
 
 
-Cell = Union[str, Amount]
+class Foldout(NamedTuple):
+    """A cell that a page can open, to show its details."""
+    text: str
+    details: Sequence[tuple[str, str]]
+    """Each is a line, and the text below it."""
+
+
+class Snippet(str):
+    """A sentence that is to be pasted, so it stands alone and as it is."""
+
+
+Cell = Union[str, Amount, Foldout]
 # A cell with one of these stands out.
 ALARMS = frozenset({*model.BAD_ENDS, model.INTERRUPTED})
 
@@ -37,6 +49,13 @@ class Document(NamedTuple):
     sentences: Sequence[str]
     tables: Sequence[Table] = ()
     footnotes: Sequence[str] = ()
+    entries: Sequence[Sequence[str]] = ()
+    """A list, after the sentences. Each entry is a heading and its lines."""
+
+
+def paragraphs(document: Document) -> list[list[str]]:
+    """The sentences, cut at each snippet."""
+    return [list(own) for _, own in groupby(document.sentences, lambda one: one if isinstance(one, Snippet) else None)]
 
 
 def text_of(cell: Cell) -> str:

@@ -9,7 +9,7 @@ import jinja2
 from eb_pytorch.analysis.compare import Comparison
 from eb_pytorch.records.model import CompiledFile, Run
 from eb_pytorch.report import charts
-from eb_pytorch.report.document import Amount, Document, text_of
+from eb_pytorch.report.document import ALARMS, Amount, Document, Foldout, text_of
 
 
 def of_run(document: Document, run: Run, files: Sequence[CompiledFile]) -> str:
@@ -30,4 +30,6 @@ def _page(document: Document, pictures: Sequence[tuple[str, str]]) -> str:
                                      trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters['text'] = text_of
     environment.tests['amount'] = lambda cell: isinstance(cell, Amount)
+    environment.tests['foldout'] = lambda cell: isinstance(cell, Foldout)
+    environment.tests['alarming'] = lambda row: any(text_of(cell) in ALARMS for cell in row)
     return environment.get_template('page.html').render(document=document, pictures=pictures)

@@ -16,6 +16,7 @@ CSV_COLUMNS = ('name', 'group', 'old_seconds', 'new_seconds', 'delta_seconds', '
                'significant', 'precision')
 _APART = {'newly_failing': 'Newly failing suites', 'added': 'New suites', 'missing': 'Missing suites',
           'not_compared': 'Suites that were reused or did not finish'}
+_CASES = {'newly_failing_cases': 'Newly failing cases', 'newly_passing_cases': 'Newly passing cases'}
 _COLUMNS = ('old', 'new', 'change', 'CPU change', 'significant')
 _SMALL_CHANGES_SHOWN, _FILES_SHOWN = 15, 10
 
@@ -30,6 +31,8 @@ def data(comparison: Comparison, found: Sequence[Cause]) -> dict[str, Any]:
         **{group: [_change_data(change) for change in getattr(comparison, group)]
            for group in ('steps', 'suites', *_APART)},
         'files': [_change_data(change) for change in _files(comparison)],
+        **{group: [{'suite': suite, 'case': finding.case, 'status': finding.status}
+                   for suite, finding, _ in getattr(comparison, group)] for group in _CASES},
         'noise_rule': comparison.noise_rule,
     }
 
@@ -71,6 +74,9 @@ def document(comparison: Comparison, found: Sequence[Cause]) -> Document:
         Table('Compiled files', ('file', *_COLUMNS), list(map(_row, _files(comparison))), _FILES_SHOWN),
         *(Table(title, ('suite', *_COLUMNS[:2]), [_row(change)[:3] for change in getattr(comparison, group)], 30)
           for group, title in _APART.items()),
+        *(Table(title, ('suite', 'case'), [(one.suite or '', one.finding.case or '')
+                                           for one in getattr(comparison, group)], 30)
+          for group, title in _CASES.items()),
         Table('Suites', ('suite', *_COLUMNS), list(map(_row, suites)), max(last_significant, _SMALL_CHANGES_SHOWN)),
     ]
     notes = [comparison.noise_rule]

@@ -3,16 +3,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run, Suite
-from eb_pytorch.report import of_compile
-from eb_pytorch.report.document import Document, Table, count, date, iso_date, marked, seconds, size
+from eb_pytorch.report import of_compile, of_history
+from eb_pytorch.report.document import Cell, Document, Foldout, Table, count, date, iso_date, marked, seconds, size
 
 CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',
                'failed_tests', 'second_attempt', 'reused_from')
+CASES_ON_A_PAGE = 100
 PRECISION_NOTE = ('Times marked ~ are not measurements. "minutes" is right to 30 s for each pass of a suite; '
                   '"estimated" is inferred from the times of other lines, or lacks a pass.')
 
@@ -25,7 +27,15 @@ def not_started(run: Run) -> list[str]:
     return [name for name in run.selected or () if name not in run.suites]
 
 
-def data(run: Run, files: Sequence[CompiledFile]) -> dict[str, Any]:
+class Details(NamedTuple):
+    """What is known of a run from outside its record."""
+    files: Sequence[CompiledFile]
+    failures: Sequence[Failure]
+    chain: Sequence[Run]
+    """The runs of the same install, up to this one."""
+
+
+def data(run: Run, details: Details) -> dict[str, Any]:
     return {
         'id': run.header.id, 'name': run.header.name, 'status': run.end.status, 'reason': run.end.reason,
         'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds, 'host': run.header.host,
@@ -33,7 +43,10 @@ def data(run: Run, files: Sequence[CompiledFile]) -> dict[str, Any]:
         'steps': [{'name': step.name, 'status': step.status, 'wall_seconds': step.wall_seconds,
                    'cpu_seconds': step.cpu_seconds, 'peak_memory_bytes': step.peak_memory_bytes} for step in run.steps],
         'suites': [suite_data(suite) for suite in longest_first(run)], 'not_started': not_started(run),
-        'compile': run.compile and of_compile.data(run.compile, files),
+        'compile': run.compile and of_compile.data(run.compile, details.files),
+        'chain': [of_history.summary_data(one.summary()) for one in details.chain],
+        'install_seconds': model.total(one.end.wall_seconds for one in details.chain),
+        'passed_on_resume': [{'suite': suite, 'case': finding.case} for suite, finding, _ in _recovered(details)],
     }
 
 
@@ -46,33 +59,61 @@ def suite_data(suite: Suite) -> dict[str, Any]:
         'failed_tests': counts.get('failed', 0) + counts.get('errors', 0) if counts else None,
         'skipped_tests': counts.get('skipped') if counts else None, 'max_jobs': suite.parts[0].max_jobs,
         'shards': max(part.shards for part in suite.parts), 'hangs': suite.hangs,
-        'second_attempt': suite.second_chance, 'reused_from': suite.reused_from,
+        'second_attempt': suite.second_chance, 'reused_from': suite.reused_from, 'reused_cases': suite.reused_cases,
     }
 
 
-def document(run: Run, files: Sequence[CompiledFile]) -> Document:
+def document(run: Run, details: Details) -> Document:
     steps = Table('Steps', ('step', 'wall', 'CPU', 'peak memory', 'status'), [
         (step.name, seconds(step.wall_seconds), seconds(step.cpu_seconds), size(step.peak_memory_bytes), step.status)
         for step in run.steps])
+    by_suite: dict[str | None, list[Failure]] = {}
+    for failure in details.failures:
+        by_suite.setdefault(failure.suite, []).append(failure)
     ordered = sorted(longest_first(run), key=lambda suite: suite.status == model.PASSED)
     suites = Table('Suites', ('suite', 'status', 'wall', 'CPU', 'peak memory', 'tests', 'notes'), [
-        (suite.name, suite.status, marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds),
+        (_with_its_cases(suite.name, by_suite.get(suite.name, [])), suite.status,
+         marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds),
          size(suite.peak_memory_bytes), count((suite.counts or {}).get('tests')), ', '.join(_notes(suite)))
         for suite in ordered])
     facts = Table('Build and machine', ('what', 'value'), list(_facts(run)))
     imprecise = any(suite.precision != model.MEASURED and suite.wall_seconds is not None for suite in ordered)
-    return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, files)),
-                    [steps, suites, of_compile.table(files), facts],
+    return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, details)),
+                    [_chain_table(details.chain), steps, suites, of_compile.table(details.files), facts],
                     [PRECISION_NOTE] if imprecise else [])
 
 
-def _answer(run: Run, files: Sequence[CompiledFile]) -> Iterator[str]:
+def _with_its_cases(suite: str, failures: Sequence[Failure]) -> Cell:
+    shown = [(f'{finding.status}: {finding.case or "the suite as a whole"}',
+              '\n'.join(filter(None, (finding.message, finding.note, finding.log))))
+             for _, finding, _ in failures[:CASES_ON_A_PAGE]]
+    rest = [(f'... and {len(failures) - len(shown)} more', "'eb-pytorch failures' has them.")]
+    return Foldout(suite, shown + rest * (len(failures) > len(shown))) if failures else suite
+
+
+def _recovered(details: Details) -> list[Failure]:
+    return [one for one in details.failures if one.finding.note == model.PASSED_ON_RESUME]
+
+
+def _chain_table(chain: Sequence[Run]) -> Table:
+    return Table('Jobs of this install', ('run', 'status', 'wall', 'files compiled', 'suites ended', 'host'), [
+        (run.header.id, run.end.status, seconds(run.end.wall_seconds),
+         count(run.compile and run.compile.done - run.compile.cached),
+         count(sum(suite.status != model.UNFINISHED and not suite.reused_from for suite in run.suites.values())),
+         run.header.host or '-') for run in chain if len(chain) > 1])
+
+
+def _answer(run: Run, details: Details) -> Iterator[str]:
     end, tests = run.end, run.step_seconds('test')
+    if len(details.chain) > 1:
+        in_all = model.total(one.end.wall_seconds for one in details.chain)
+        yield (f'This install took {len(details.chain)} Slurm jobs, and {units.duration(in_all)} in them together. '
+               'What follows is of the last.')
     yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
            + (f', of which {units.duration(tests)} in the test step' if tests else '')
-           + (f': {end.reason.rstrip(".")}.' if end.reason else '.'))
+           + (f': {units.headline(end.reason).rstrip(".:")}.' if end.reason else '.'))
     if run.compile:
-        yield from of_compile.sentences(run.compile, files)
+        yield from of_compile.sentences(run.compile, details.files)
     suites = longest_first(run)
     if suites:
         tally = Counter(suite.status for suite in suites).most_common()
@@ -80,13 +121,17 @@ def _answer(run: Run, files: Sequence[CompiledFile]) -> Iterator[str]:
     for label, names in (
             ('Did not pass', [suite.name for suite in suites if suite.status in model.BAD_ENDS]),
             ('Not started', not_started(run)),
-            ('Reused from an earlier run', [suite.name for suite in suites if suite.reused_from])):
+            ('Reused from an earlier run', [suite.name for suite in suites if suite.reused_from]),
+            ('Failed in an earlier run, and passed on this resume',
+             [f'{suite} {finding.case or "as a whole"}' for suite, finding, _ in _recovered(details)])):
         if names:
             yield f'{label}: {units.some_of(names, 8)}.'
     lucky = [suite for suite in suites if suite.second_chance and suite.status == model.PASSED]
     for how in dict.fromkeys(suite.how_run_again for suite in lucky):
         names = [suite.name for suite in lucky if suite.how_run_again == how]
         yield f'Passed only on a second attempt, {how}: {", ".join(names)}.'
+    if details.failures:
+        yield f"'eb-pytorch failures {run.header.id}' has the cases, with their messages and logs."
 
 
 def _notes(suite: Suite) -> Iterator[str]:
@@ -102,6 +147,8 @@ def _notes(suite: Suite) -> Iterator[str]:
         yield f'second attempt: {suite.second_chance}'
     if suite.reused_from:
         yield f'reused from {suite.reused_from}'
+    elif suite.reused_cases:
+        yield f'{units.plural(suite.reused_cases, "case")} reused'
 
 
 def _facts(run: Run) -> Iterator[tuple[str, str]]:

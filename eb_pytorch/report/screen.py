@@ -7,7 +7,7 @@ from rich.table import Column
 from rich.table import Table as Grid
 from rich.text import Text
 
-from eb_pytorch.report.document import ALARMS, Amount, Cell, Document, Table, text_of
+from eb_pytorch.report.document import ALARMS, Amount, Cell, Document, Snippet, Table, paragraphs, text_of
 
 
 def show(document: Document) -> None:
@@ -15,8 +15,12 @@ def show(document: Document) -> None:
     console = Console()
     if document.title:
         console.print(Text(text_of(document.title), 'bold'), end='\n\n')
-    for sentence in document.sentences:
-        console.print(Text(text_of(sentence)), soft_wrap=True)  # a command must stay one line, to be pasted
+    # A command or a path must stay one line, to be pasted.
+    console.print(Text('\n\n').join(Text('\n'.join(map(text_of, own)), 'cyan' if isinstance(own[0], Snippet) else '')
+                                    for own in paragraphs(document)), soft_wrap=True)
+    for heading, *lines in document.entries:
+        console.print(Text.assemble('\n', (text_of(heading), 'bold'), *(f'\n    {text_of(line)}' for line in lines)),
+                      soft_wrap=True)
     for table in document.tables:
         if table.rows:
             console.line()
@@ -42,4 +46,4 @@ def _grid(table: Table) -> Grid:
 
 
 def _cell(cell: Cell) -> Text:
-    return Text(text_of(cell), 'red' if cell in ALARMS else '')
+    return Text(text_of(cell), 'red' if text_of(cell) in ALARMS else '')

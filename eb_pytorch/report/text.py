@@ -4,7 +4,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from eb_pytorch.report.document import Amount, Document, Table, text_of
+from eb_pytorch.report.document import Amount, Document, Snippet, Table, paragraphs, text_of
 
 GITHUB_COMMENT_LIMIT = 65_536
 _MARKDOWN_ROWS, _MARKDOWN_CELL = 40, 400
@@ -15,7 +15,8 @@ _ENTITIES = str.maketrans({'&': '&amp;', '<': '&lt;', '>': '&gt;', '@': '@&#8203
 
 def plain(document: Document) -> str:
     """One line for each row, however long: a script may read it. rich would wrap, and take ten times as long."""
-    blocks = [[document.title] if document.title else [], document.sentences,
+    entries = ([heading, *(f'    {line}' for line in lines)] for heading, *lines in document.entries)
+    blocks = [[document.title] if document.title else [], *paragraphs(document), *entries,
               *(list(_aligned(table)) for table in document.tables if table.rows), document.footnotes]
     return '\n\n'.join('\n'.join(map(text_of, block)) for block in blocks if block) + '\n'
 
@@ -43,7 +44,15 @@ def markdown(document: Document) -> str:
 
 def _markdown_lines(document: Document, most_rows: int) -> Iterator[str]:
     yield f'### {_inert(document.title)}\n'
-    yield ' '.join(map(_inert, document.sentences)) + '\n'
+    for paragraph in paragraphs(document):
+        is_code = isinstance(paragraph[0], Snippet)
+        yield f'    {text_of(paragraph[0])}\n' if is_code else ' '.join(map(_inert, paragraph)) + '\n'
+    for heading, *lines in document.entries[:most_rows]:
+        yield f'- {_inert(heading)}'
+        yield from (f'  - {_inert(line)}' for line in lines[:5 * most_rows])
+        yield from [f'  - ... and {len(lines) - 5 * most_rows} more'] * (len(lines) > 5 * most_rows)
+    if document.entries:
+        yield f'\n... and {len(document.entries) - most_rows} more.\n' if len(document.entries) > most_rows else ''
     for table in document.tables:
         if table.rows:
             yield f'**{table.title}**\n'

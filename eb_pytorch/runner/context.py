@@ -9,14 +9,14 @@ from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.planning.decisions import Decisions
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.recording.recorder import Recorder
-from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.runner.kept import KeptResults
 
 
 class Context(NamedTuple):
     decisions: Decisions
     deadline: Deadline
     estimates: Estimates
-    open_kept_passes: Callable[[], KeptPasses | None]
+    open_kept_results: Callable[[], KeptResults | None]
     """Call once the test command runs: that command is part of what names them."""
     recorder: Recorder
     environment: Mapping[str, str]

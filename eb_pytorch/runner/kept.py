@@ -1,4 +1,13 @@
-"""Keep the reports of passed suites outside the build folder, so that a later run of the same build can reuse them."""
+"""Keep test results outside the build folder, so that a later run of the same build need not run those tests again.
+
+    passed-UID/EASYCONFIG/BUILD/                 BUILD is the digest of build.json, the build's fingerprint
+        suite-NAME@SOURCES/                      the reports of a suite that has passed in full
+        cases-NAME@SOURCES/RUN.jsonl             the cases of any other suite, as they end
+        runs/RUN                                 each run that may still want all this, and where it installs
+
+SOURCES is the digest of the test files that can affect the suite. Passes of format 1 lie in passed/, under a coarser
+fingerprint and with no SOURCES. They are still read, and never written.
+"""
 from __future__ import annotations
 
 import hashlib
@@ -6,19 +15,28 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import quote
+from typing import Callable, NamedTuple
+from urllib.parse import quote, unquote
 
-from eb_pytorch import units
 from eb_pytorch.compiling import identity
 from eb_pytorch.compiling.identity import Fingerprint
 from eb_pytorch.records import model, record
-from eb_pytorch.records.model import Header, Part
+from eb_pytorch.records.model import CaseEnd, Header, Part
 
 FORGET_AFTER_SECONDS = 60 * 86400
+BUILD, BEFORE_THE_COMPILE = 'build.json', 'before-the-compile.json'
+
+
+class Identity(NamedTuple):
+    """What the results of a run are results of."""
+    build: Fingerprint
+    before_the_compile: Fingerprint
+    """What was known of the build by then."""
+    format_1: Fingerprint
+    sources_of: Callable[[str], str]
 
 
 class KeptSuite(NamedTuple):
@@ -26,57 +44,104 @@ class KeptSuite(NamedTuple):
     reports: list[Path]
 
 
-def _sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+class KeptCases(NamedTuple):
+    done: dict[str, CaseEnd]
+    """Those that passed or were skipped, by id."""
+    failed: set[str | None]
+    """None stands for a failure with no case to blame."""
 
 
-def _text(fingerprint: Fingerprint) -> str:
-    return json.dumps(fingerprint, sort_keys=True, indent=1)
+def builds_folder(store: Path, name: str) -> Path:
+    """One for each user, who can then write to it in any store that is shared."""
+    return store / f'passed-{os.getuid()}' / quote(name, safe='')
 
 
-class KeptPasses:
-    """A folder for each build, named by its fingerprint, with a folder for each suite that has passed in it.
+def format_1_folder(store: Path, name: str, fingerprint: Fingerprint) -> Path:
+    return store / 'passed' / quote(name, safe='') / identity.digest(_text(fingerprint))
 
-    Passes of format 1 lie under the coarser fingerprint of that time. They are still read, and never written.
-    """
 
-    def __init__(self, store: Path, name: str, fingerprint: Fingerprint, format_1_fingerprint: Fingerprint) -> None:
-        self._fingerprint = fingerprint
-        self._builds = store / 'passed' / quote(name, safe='')
-        self._folder, self._format_1_folder = (self._builds / identity.digest(_text(one))
-                                               for one in (fingerprint, format_1_fingerprint))
+def entries(build: Path, kind: str) -> Iterable[tuple[str, str, Path]]:
+    """The suite, its sources and the folder of each entry of one kind, `suite` or `cases`."""
+    for folder in build.glob(f'{kind}-*'):
+        suite, _, sources = folder.name.removeprefix(f'{kind}-').partition('@')
+        yield unquote(suite), sources, folder
+
+
+def read_cases(folder: Path) -> KeptCases:
+    """The last word on a case counts. A line that is cut or damaged only makes its case run again."""
+    kept = KeptCases({}, set())
+    with suppress(OSError):
+        for line in (line for file in sorted(folder.glob('*.jsonl'), key=os.path.getmtime)
+                     for line in file.read_bytes().splitlines()):
+            with suppress(record.BadRecord):
+                ended = record.parse_line(CaseEnd, line)
+                if ended.case is None:  # any of the cases before may have been the cause
+                    kept.done.clear()
+                if ended.case and ended.outcome in (model.PASSED, model.SKIPPED):
+                    kept.done[ended.case] = ended
+                    kept.failed.discard(ended.case)
+                else:
+                    kept.done.pop(ended.case or '', None)
+                    kept.failed.add(ended.case)
+    return kept
+
+
+class KeptResults:
+    """Those of one build. Making it tells other runs that this one may want them."""
+
+    def __init__(self, store: Path, name: str, built: Identity, run_id: str, install_folder: str) -> None:
+        self._sources_of, self._run_id, self._install_folder = built.sources_of, run_id, install_folder
+        self._builds = builds_folder(store, name)
+        self._folder = self._builds / identity.digest(_text(built.build))
+        self._format_1_folder = format_1_folder(store, name, built.format_1)
         self._has_used_format_1 = False
+        self.why_new = None if self._folder.exists() else why_none_fits(self._builds, BUILD, built.build)
+        """Why nothing of this build had been kept, if so."""
+        (self._folder / 'runs').mkdir(parents=True, exist_ok=True)
+        (self._folder / 'runs' / run_id).write_text(install_folder)
+        (self._folder / BUILD).write_text(_text(built.build))
+        (self._folder / BEFORE_THE_COMPILE).write_text(_text(built.before_the_compile))
 
-    def keep(self, run_id: str, parts: Sequence[Part], reports: Sequence[Path], reports_folder: Path) -> None:
-        self.drop(parts[0].suite)
+    def keep(self, parts: Sequence[Part], reports: Sequence[Path], reports_folder: Path) -> None:
+        suite = parts[0].suite
+        self.drop(suite)
         if not reports:
             return
-        target = _suite_folder(self._folder, parts[0].suite)
-        draft = self._folder / f'.{os.urandom(4).hex()}.tmp'
+        target, draft = self._entry('suite', suite), self._folder / f'.{os.urandom(4).hex()}.tmp'
         try:
-            draft.mkdir(parents=True)
-            (self._folder / 'build.json').write_text(_text(self._fingerprint))
             sums = {str(file.relative_to(reports_folder)): _sha256(file) for file in reports}
             for name in sums:
                 _copy(reports_folder / name, draft / 'reports' / name)
             (draft / 'sha256.json').write_text(json.dumps(sums))
-            (draft / 'parts').write_bytes(record.header_line(Header(run_id, '')) + b''.join(map(record.line_of, parts)))
+            (draft / 'parts').write_bytes(
+                record.header_line(Header(self._run_id, '')) + b''.join(map(record.line_of, parts)))
             draft.rename(target)
         except OSError:
-            # Another job with the same build may have kept this suite first, or have succeeded and cleared all.
-            if draft.exists() and not target.exists() or not self._builds.exists():
+            if not target.exists():  # else another job with the same build has kept this suite first
                 raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(self._entry('cases', suite), ignore_errors=True)
 
     def drop(self, suite: str) -> None:
-        for build in (self._folder, self._format_1_folder):
-            shutil.rmtree(_suite_folder(build, suite), ignore_errors=True)
+        """It has not passed in full. Its single cases stay."""
+        for folder in (self._entry('suite', suite), self._format_1_entry(suite)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def add_cases(self, suite: str, ended: Sequence[CaseEnd]) -> None:
+        if any(one.outcome == model.FAILED for one in ended):
+            self.drop(suite)
+        (folder := self._entry('cases', suite)).mkdir(parents=True, exist_ok=True)
+        with (folder / f'{self._run_id}.jsonl').open('ab') as file:
+            file.writelines(map(record.line_of, ended))
+
+    def cases(self, suite: str) -> KeptCases:
+        return read_cases(self._entry('cases', suite))
 
     def restore(self, suite: str, reports_folder: Path) -> KeptSuite | None:
         """Put a suite's reports where the verdict reads them. None if anything of them is missing or changed."""
-        build = self._folder if _suite_folder(self._folder, suite).exists() else self._format_1_folder
-        folder, restored = _suite_folder(build, suite), []
+        own, restored = self._entry('suite', suite), []
+        folder = own if own.exists() or self._entry('cases', suite).exists() else self._format_1_entry(suite)
         try:
             sums = json.loads((folder / 'sha256.json').read_text())
             kept = record.RecordReader((folder / 'parts').read_bytes())
@@ -93,7 +158,7 @@ class KeptPasses:
             for file in restored:
                 file.unlink()
             return None
-        self._has_used_format_1 |= build == self._format_1_folder
+        self._has_used_format_1 |= folder != own
         return KeptSuite([part._replace(start=None, reused_from=kept.header.id) for part in kept.parts], restored)
 
     def caveat(self) -> str:
@@ -101,35 +166,46 @@ class KeptPasses:
         return ('. An earlier release kept them, which did not note hooks or the environment: if those have changed '
                 'since, run without EB_PYTORCH_RESUME' if self._has_used_format_1 else '')
 
-    def why_nothing_is_kept(self) -> str:
-        others = sorted(self._builds.glob('*/build.json'), key=os.path.getmtime)
-        if self._folder.exists():
-            return 'no suite of this build has been kept whole'
-        with suppress(IndexError, OSError, ValueError, AttributeError):
-            differences = self._differences(json.loads(others[-1].read_text()))
-            return f'this build differs from the unfinished one in {differences}'
-        return 'the store has no unfinished run of this build'
-
-    def clear(self) -> None:
-        """The install has succeeded. Builds for other CPUs or options keep theirs, for a while."""
-        for folder in list(self._builds.glob('*')):
+    def clear(self, is_running: Callable[[str], bool]) -> None:
+        """The install has succeeded. Another that runs, or that has yet to succeed elsewhere, keeps the results."""
+        for claim in list(self._folder.glob('runs/*')):
+            if claim.read_text() == self._install_folder and not is_running(claim.name):
+                claim.unlink()
+        unwanted = [] if any(self._folder.glob('runs/*')) else [self._folder, self._format_1_folder]
+        for folder in (*self._builds.glob('*'), *self._format_1_folder.parent.glob('*')):
             with suppress(OSError):
-                is_ours = folder in (self._folder, self._format_1_folder)
-                if is_ours or time.time() - folder.stat().st_mtime > FORGET_AFTER_SECONDS:
+                if folder in unwanted or time.time() - folder.stat().st_mtime > FORGET_AFTER_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def _differences(self, earlier: Fingerprint) -> str:
-        found = []
-        for topic, values in self._fingerprint.items():
-            before = earlier.get(topic, {})
-            changed = sorted(name for name in {*values, *before} if values.get(name) != before.get(name))
-            if changed:
-                found.append(f'{topic} ({units.some_of(changed)})')
-        return ', '.join(found)
+    def _entry(self, kind: str, suite: str) -> Path:
+        return self._folder / f'{kind}-{quote(suite, safe="")}@{self._sources_of(suite)}'
+
+    def _format_1_entry(self, suite: str) -> Path:
+        return self._format_1_folder / f'suite-{quote(suite, safe="")}'
 
 
-def _suite_folder(build: Path, suite: str) -> Path:
-    return build / f'suite-{quote(suite, safe="")}'
+def fingerprints(builds: Path, which: str) -> dict[Path, Fingerprint]:
+    """Of each build that has results, the latest first."""
+    found: dict[Path, Fingerprint] = {}
+    for file in sorted(builds.glob(f'*/{which}'), key=os.path.getmtime, reverse=True):
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            if any(file.parent.glob('*@*')):
+                found[file.parent] = {topic: dict(values) for topic, values in json.loads(file.read_text()).items()}
+    return found
+
+
+def why_none_fits(builds: Path, which: str, fingerprint: Fingerprint) -> str:
+    for latest in fingerprints(builds, which).values():
+        return f'this build differs from the unfinished one in {identity.differences(latest, fingerprint)}'
+    return 'the store has no results of an unfinished run of this build'
+
+
+def _sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _text(fingerprint: Fingerprint) -> str:
+    return json.dumps(fingerprint, sort_keys=True, indent=1)
 
 
 def _copy(source: Path, target: Path) -> Path:

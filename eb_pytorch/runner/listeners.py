@@ -1,7 +1,7 @@
-"""Those who are told how the suites go, and decide nothing: the record, the terminal and the kept passes."""
+"""Those who are told how the suites go, and decide nothing: the record, the terminal and the kept results."""
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Callable, NamedTuple
 
@@ -9,11 +9,19 @@ from eb_pytorch import units
 from eb_pytorch.errors import Guard, Say
 from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Facts, Part
-from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.records.model import CaseEnd, Facts, Finding, Part
+from eb_pytorch.runner.kept import KeptResults
 from eb_pytorch.torchtests import junit
 
 SILENCE_SECONDS = 600
+
+
+class AttemptEnd(NamedTuple):
+    number: int
+    suite: str
+    findings: Sequence[Finding]
+    tracebacks: str
+    logs: Sequence[Path]
 
 
 class SuiteEnd(NamedTuple):
@@ -21,6 +29,7 @@ class SuiteEnd(NamedTuple):
     parts: Sequence[Part]
     reports: Sequence[Path]
     reports_folder: Path
+    passed_on_resume: Sequence[str | None] = ()
 
     @property
     def passed(self) -> bool:
@@ -48,6 +57,12 @@ class Listener:
     def attempt_changed(self, part: Part) -> None:
         pass
 
+    def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
+        pass
+
+    def attempt_ended(self, end: AttemptEnd) -> None:
+        pass
+
     def suite_ended(self, end: SuiteEnd) -> None:
         pass
 
@@ -59,7 +74,10 @@ class Listeners:
     """Tells each in turn. One that fails keeps nothing from the others, or from the tests."""
 
     def __init__(self, listeners: Sequence[Listener], guard: Guard) -> None:
-        self._listeners, self._guard = listeners, guard
+        self._listeners, self._guard = list(listeners), guard
+
+    def add(self, listener: Listener) -> None:
+        self._listeners.append(listener)
 
     def tell(self, news: Callable[[Listener], None]) -> None:
         for listener in self._listeners:
@@ -108,6 +126,9 @@ class Terminal(Listener):
             suite = end.as_suite()
             attempt = ' on its second attempt' if suite.second_chance else ''
             self._line(f'{suite.name}: {suite.status}{attempt} ({units.duration(suite.wall_seconds)})')
+        if end.passed_on_resume:
+            cases = units.some_of((case or 'the suite as a whole' for case in end.passed_on_resume), 20)
+            self._say(f'{end.suite}: {model.PASSED_ON_RESUME}: {cases}')
 
     def still_running(self, labels: Iterable[str]) -> None:
         if self._clock() - self._last_line > SILENCE_SECONDS:
@@ -118,15 +139,24 @@ class Terminal(Listener):
         self._say(f'[{len(self._done)}/{self._total or "?"}] {text}')
 
 
-class Passes(Listener):
-    """Keeps what has passed for a later resume, and forgets what has not."""
-    activity, loss = 'keep the reports of a passed suite', 'A resume would run it again'
+class ForAResume(Listener):
+    """Keeps results for a later resume. A suite with a handler of its own is kept whole or not at all."""
+    activity, loss = 'keep test results', 'A resume would run those tests again'
 
-    def __init__(self, kept: KeptPasses, run_id: str) -> None:
-        self._kept, self._run_id = kept, run_id
+    def __init__(self, kept: KeptResults, with_own_handler: Collection[str]) -> None:
+        self._kept, self._with_own_handler = kept, with_own_handler
+        self.has_kept_any = False
+
+    def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
+        if suite not in self._with_own_handler:
+            self._kept.add_cases(suite, ended)
+            self.has_kept_any |= any(one.outcome != model.FAILED for one in ended)
 
     def suite_ended(self, end: SuiteEnd) -> None:
-        if not end.passed:
+        if end.passed and not end.is_reused:
+            self._kept.keep(end.parts, end.reports, end.reports_folder)
+            self.has_kept_any |= bool(end.reports)
+        elif not end.passed and end.suite in self._with_own_handler:
+            self._kept.add_cases(end.suite, [CaseEnd(None, model.FAILED)])
+        elif not end.passed:
             self._kept.drop(end.suite)
-        elif not end.is_reused:
-            self._kept.keep(self._run_id, end.parts, end.reports, end.reports_folder)

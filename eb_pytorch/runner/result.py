@@ -30,6 +30,8 @@ class StepResult(NamedTuple):
     """The suites that our loop has handed to the verdict, each with whether all of it ran."""
     second_attempts: Mapping[str, list[str]] = {}
     """The suites that passed only then, with the reason, by how that attempt ran."""
+    has_kept_results: bool = False
+    """New ones, so that a resume would get further."""
 
 
 class CommandEnd(NamedTuple):

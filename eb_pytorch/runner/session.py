@@ -12,6 +12,7 @@ from eb_pytorch.machine.proctree import Command
 from eb_pytorch.records import model
 from eb_pytorch.runner import listeners
 from eb_pytorch.runner.context import Context
+from eb_pytorch.runner.evidence import Evidence
 from eb_pytorch.runner.node.executor import Executor, ShimTookOver
 from eb_pytorch.runner.node.link import POLL_SECONDS, Link
 from eb_pytorch.runner.result import Ending, StepResult
@@ -37,7 +38,8 @@ class Session:
             for program in paths.TORCH_SIDE.glob('eb_pytorch_*.py'):
                 shutil.copyfile(program, private_folder / program.name)
             self._link = Link(private_folder)
-        self._audience = [listeners.Record(context.recorder), listeners.Terminal(context.say, context.recorder.now)]
+        self._audience = [listeners.Record(context.recorder), listeners.Terminal(context.say, context.recorder.now),
+                          Evidence(context.recorder)]
         self._command = Command()
         self._result = StepResult(Ending.STOCK_LOOP)
         self._thread = threading.Thread(target=self._run, name='eb-pytorch tests', daemon=True)
@@ -79,7 +81,8 @@ class Session:
                         return result._replace(ending=first)
                     supervisor = Supervisor(self._context, first, self._audience)
                     terms = terms_for(self._context, first)
-                    executor = Executor(link, first, terms, self._context, self._audience)
+                    executor = Executor(link, first, terms, self._context, supervisor.listeners,
+                                        supervisor.reused.done_in)
                     return supervisor.result(supervisor.run(terms, executor, self._must_stop))
                 except ShimTookOver as reason:
                     self._context.say(f'the tests run the stock way, with MAX_JOBS='

@@ -1,6 +1,7 @@
 """Record the suites of PyTorch's own loop from the outside: by its output and its processes."""
 from __future__ import annotations
 
+import glob
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -11,10 +12,10 @@ from eb_pytorch.machine.proctree import Process
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part
 from eb_pytorch.runner.context import Context
-from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
+from eb_pytorch.runner.listeners import AttemptEnd, Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.node.tail import Tail
 from eb_pytorch.runner.node.watch import SuiteWatch
-from eb_pytorch.torchtests import junit
+from eb_pytorch.torchtests import findings, junit
 from eb_pytorch.torchtests.output import Launch, RunnerOutput
 
 # "X failed!" follows "Finished X" by a moment.
@@ -76,8 +77,21 @@ class StockWatcher:
             own[one.number] = part
             self._listeners.tell(lambda listener: listener.attempt_changed(part))
             if self._output.is_done(one.suite) and all(other.status != model.RUNNING for other in own.values()):
-                end = SuiteEnd(one.suite, list(own.values()), junit.of_suite(self._reports, one.suite), self._reports)
-                self._listeners.tell(lambda listener: listener.suite_ended(end))
+                self._end_suite(SuiteEnd(one.suite, list(own.values()), junit.of_suite(self._reports, one.suite),
+                                         self._reports))
+
+    def _end_suite(self, end: SuiteEnd) -> None:
+        cases, status = junit.read(end.reports), end.as_suite().status
+        told = self._output.failures.of_suite(end.suite)
+        found = list(findings.of_cases(cases, (finding for finding in told if not finding.is_counted)))
+        # With --pipe-logs, the runner leaves the output of each launch here.
+        logs = sorted(self._reports.glob(f'{glob.escape(end.suite.replace("/", "."))}_[0-9]*.[0-9]*_*.log'),
+                      key=os.path.getmtime)
+        if not end.passed and all(finding.status == model.FLAKY for finding in found):
+            found.append(findings.of_the_suite(status, logs[-1].read_text(errors='replace') if logs else ''))
+        attempt = AttemptEnd(end.parts[0].number, end.suite, found, findings.tracebacks(cases), logs)
+        self._listeners.tell(lambda listener: listener.attempt_ended(attempt))
+        self._listeners.tell(lambda listener: listener.suite_ended(end))
 
     def _sample(self, now: float) -> None:
         running = [one for one in self._watches if not one.ended]

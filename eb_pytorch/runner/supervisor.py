@@ -8,17 +8,21 @@ from typing import Callable, Protocol
 from eb_pytorch import units
 from eb_pytorch.machine import host
 from eb_pytorch.planning import jobs, schedule
+from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.planning.jobs import Capacity
 from eb_pytorch.records import model
 from eb_pytorch.runner import events, listeners, policy
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Event, Order
-from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.runner.kept import KeptResults
 from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.result import Ending, StepResult
+from eb_pytorch.runner.resume import ReusedCases
 from eb_pytorch.torch_side.eb_pytorch_protocol import Selected, SelectedSuite
 from eb_pytorch.torchtests import rules
+
+HANDED_OVER = "our scheduler failed, and PyTorch's own loop ran it"
 
 
 class Executor(Protocol):
@@ -56,15 +60,19 @@ class Supervisor:
     """One test step under our loop. It owns the account of what has reached the verdict, which outlives a fault."""
 
     def __init__(self, context: Context, selection: Selected, audience: list[Listener]) -> None:
-        self._context, self._selection, self._audience = context, selection, list(audience)
-        self._listeners = Listeners(self._audience, context.guard)
+        self._context, self._selection = context, selection
+        self.reused = ReusedCases()
+        self.listeners = Listeners([*audience, self.reused], context.guard)
+        self._for_a_resume: listeners.ForAResume | None = None
         self._selected = {one.suite: one for one in selection.suites}
+        self._parts: dict[int, model.Part] = {}
         self._published: dict[str, bool] = {}
         self._second_attempts: dict[str, list[str]] = {}
         self.numbers = count()
 
     def result(self, ending: Ending) -> StepResult:
-        return StepResult(ending, list(self._selected), dict(self._published), self._second_attempts)
+        return StepResult(ending, list(self._selected), dict(self._published), self._second_attempts,
+                          has_kept_results=bool(self._for_a_resume and self._for_a_resume.has_kept_any))
 
     def run(self, terms: Terms, executor: Executor, must_stop: Callable[[], Ending | None]) -> Ending:
         try:
@@ -74,6 +82,10 @@ class Supervisor:
             finally:
                 for part in dispatcher.unfinished():
                     self._record(part)
+        except Exception:
+            for part in [part for part in self._parts.values() if part.suite not in self._published]:
+                self._record(part._replace(run_again_because=HANDED_OVER, alone_again=False))
+            raise
         finally:
             executor.close()
 
@@ -103,21 +115,27 @@ class Supervisor:
             elif isinstance(order, events.Announce):
                 self._context.say(order.text)
             elif isinstance(order, events.Publish):
-                parts = [attempt.part for attempt in order.attempts]
-                self._end_suite(SuiteEnd(order.suite, parts, executor.publish(order), executor.reports_folder),
-                                order.is_whole)
+                self._publish(order, executor)
             else:
                 executor.finish()
                 return True
         return False
 
+    def _publish(self, order: events.Publish, executor: Executor) -> None:
+        folder = executor.reports_folder
+        reports = [*self.reused.write_report(order.suite, folder), *executor.publish(order)]
+        end = SuiteEnd(order.suite, [attempt.part for attempt in order.attempts], reports, folder)
+        self._end_suite(end._replace(passed_on_resume=self.reused.passed_now(end.suite, end.passed)), order.is_whole)
+
     def _record(self, part: model.Part) -> None:
-        self._listeners.tell(lambda listener: listener.attempt_changed(part))
+        self._parts[part.number] = told = part._replace(
+            reused_cases=part.reused_cases or self.reused.count(part.suite))
+        self.listeners.tell(lambda listener: listener.attempt_changed(told))
 
     def _end_suite(self, end: SuiteEnd, is_whole: bool) -> None:
         self._published[end.suite] = is_whole
         if is_whole or not end.passed:
-            self._listeners.tell(lambda listener: listener.suite_ended(end))
+            self.listeners.tell(lambda listener: listener.suite_ended(end))
         if is_whole and (suite := end.as_suite()).second_chance and end.passed:
             self._second_attempts.setdefault(suite.how_run_again, []).append(f'{end.suite} ({suite.second_chance})')
 
@@ -130,45 +148,51 @@ class Supervisor:
             context.say(f'eb-pytorch has not been run with {selection.unknown_runner}, whose run_tests() it replaces '
                         'and which may do more there. EB_PYTORCH_RUNNER=stock keeps it.')
         mode = model.PARALLEL if terms.is_our_order else model.STOCK_ORDER
-        self._listeners.tell(lambda listener: listener.began(mode))
+        self.listeners.tell(lambda listener: listener.began(mode))
         stock_alone = {suite: one.stock_alone for suite, one in self._selected.items()}
-        self._listeners.tell(lambda listener: listener.selected(stock_alone))
-        kept = context.open_kept_passes()
-        if kept and context.recorder.id:
-            self._audience.append(listeners.Passes(kept, context.recorder.id))
+        self.listeners.tell(lambda listener: listener.selected(stock_alone))
+        if kept := context.open_kept_results():
+            self._for_a_resume = listeners.ForAResume(kept, {one.suite for one in selection.suites if one.own_handler})
+            self.listeners.add(self._for_a_resume)
         if context.decisions.settings.resume:
             with context.guard('reuse the suites that passed before', 'The others run again'):
                 self._reuse(kept, executor)
         to_run = [one for one in selection.suites if one.suite not in self._published]
-        queue = (jobs.our_jobs(to_run, context.estimates, terms.capacity) if terms.is_our_order
-                 else jobs.stock_jobs(to_run, context.estimates))
+        estimates = self.reused.shortened(context.estimates)
+        queue = (jobs.our_jobs(to_run, estimates, terms.capacity) if terms.is_our_order
+                 else jobs.stock_jobs(to_run, estimates))
         with context.guard('estimate the test step', 'There is no forecast'):
-            self._forecast(to_run, terms)
+            self._forecast(to_run, estimates, terms)
         return Dispatcher(queue, self._selected, terms, context.recorder.now, self.numbers)
 
-    def _reuse(self, kept: KeptPasses | None, executor: Executor) -> None:
+    def _reuse(self, kept: KeptResults | None, executor: Executor) -> None:
+        if not kept:
+            self._context.say('not resuming, so every suite runs: the build could not be identified')
+            return
         for suite in self._selected:
-            if kept and (found := kept.restore(suite, executor.reports_folder)):
+            if found := kept.restore(suite, executor.reports_folder):
                 executor.publish(events.Publish(suite, [], is_whole=True))
                 parts = [part._replace(number=next(self.numbers)) for part in found.parts]
                 for part in parts:
                     self._record(part)
                 self._end_suite(SuiteEnd(suite, parts, found.reports, executor.reports_folder), is_whole=True)
-        if kept and self._published:
-            self._context.say(f'resuming: {len(self._published)} of {len(self._selected)} suites passed before, '
-                              f'and their reports are reused{kept.caveat()}')
+            else:
+                self.reused.add(suite, kept.cases(suite))
+        cases = sum(map(self.reused.count, self._selected))
+        if self._published or cases:
+            self._context.say(f'resuming: {len(self._published)} of {len(self._selected)} suites passed before, and '
+                              f'{units.plural(cases, "case")} of the others; their reports are reused{kept.caveat()}')
         else:
-            reason = kept.why_nothing_is_kept() if kept else 'the build could not be identified'
-            self._context.say(f'not resuming, so every suite runs: {reason}')
+            self._context.say(f'not resuming, so every suite runs: {kept.why_new or "none of their results is kept"}')
 
-    def _forecast(self, to_run: list[SelectedSuite], terms: Terms) -> None:
+    def _forecast(self, to_run: list[SelectedSuite], estimates: Estimates, terms: Terms) -> None:
         context = self._context
-        plan = schedule.plan(to_run, context.estimates, terms.capacity)
+        plan = schedule.plan(to_run, estimates, terms.capacity)
         seconds = plan.predicted_seconds if terms.is_our_order else plan.stock_seconds
         source = max(plan.sources, key=plan.sources.__getitem__, default='nothing to run')
         context.say(f'running {units.plural(len(to_run), "suite")}, up to {terms.capacity.cpus} at once: '
                     f'about {units.duration(seconds)} ({source})')
-        if seconds > (left := context.deadline.seconds_left()):
+        if seconds > (left := context.deadline.seconds_left()) and not context.decisions.settings.requeue:
             context.warn(f'The tests need about {units.duration(seconds)}, and {units.duration(max(0, left))} is '
                          f'left of {context.deadline.origin}. If they do not fit, eb stops just before the end. '
                          'Run it again with EB_PYTORCH_RESUME=1 to go on from there.')

@@ -1,31 +1,91 @@
-"""Find and count a suite's XML reports."""
+"""Read a suite's XML reports as the stock verdict does, and write one for cases that an earlier run has finished."""
 from __future__ import annotations
 
 import glob
 import xml.etree.ElementTree as ET
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from eb_pytorch.records.model import ERROR, FAILED, PASSED, SKIPPED
 
 # As in the stock verdict, a test that passed on any try has passed.
-_BEST_FIRST = ('passed', 'failed', 'errors', 'skipped')
-_OUTCOME_OF_TAG = {'failure': 'failed', 'error': 'errors', 'skipped': 'skipped'}
+_BEST_FIRST = (PASSED, FAILED, ERROR, SKIPPED)
+_OUTCOME_OF_TAG = {'failure': FAILED, 'error': ERROR, 'skipped': SKIPPED}
+
+
+class Case(NamedTuple):
+    outcome: str
+    message: str = ''
+    """Why it failed or was skipped. If it passed, why an earlier try did not."""
+    traceback: str = ''
 
 
 def of_suite(reports: Path, suite: str) -> list[Path]:
     return list(reports.glob(f'*/{glob.escape(suite.replace("/", "."))}/*.xml'))
 
 
-def count(files: Iterable[Path]) -> dict[str, int] | None:
-    outcomes: dict[tuple[str | None, ...], str] = {}
+def read(files: Iterable[Path]) -> dict[str, Case]:
+    """By name, as `Class.test`. The same test under another backend is another case."""
+    cases: dict[str, Case] = {}
     for file in files:
+        folder, backend = file.parent.name, file.parent.parent.name
+        suffix = '' if backend in ('python-pytest', 'python-unittest') else f' ({backend})'
         with suppress(ET.ParseError):  # cut by a kill; the verdict will speak of it
             for _, element in ET.iterparse(file):
-                if element.tag == 'testcase' and element.get('name'):
-                    case = (file.parent.parent.name, element.get('classname'), element.get('name'))
-                    outcome = next((_OUTCOME_OF_TAG[c.tag] for c in element if c.tag in _OUTCOME_OF_TAG), 'passed')
-                    outcomes[case] = min(outcome, outcomes.get(case, outcome), key=_BEST_FIRST.index)
+                if element.tag == 'testcase' and element.get('name') and folder != '-c':
+                    # A process that is stopped has no time to shorten its class names.
+                    owner = element.get('classname', '').removeprefix(f'test.{folder}.')
+                    name, case = f'{owner}.{element.get("name")}{suffix}', _case(element)
+                    cases[name] = _merged(cases[name], case) if name in cases else case
                     element.clear()
-    counted = Counter(outcomes.values())
-    return {'tests': len(outcomes), **{name: counted[name] for name in _BEST_FIRST}} if outcomes else None
+    return cases
+
+
+def _case(element: ET.Element) -> Case:
+    for tag in (*_OUTCOME_OF_TAG, 'rerun'):
+        if (mark := element.find(tag)) is not None and mark.get('type') != 'pytest.xfail':
+            text = mark.text or ''
+            return Case(_OUTCOME_OF_TAG.get(tag, PASSED), mark.get('message') or text or tag,
+                        '' if tag == 'skipped' else text)
+    return Case(PASSED)
+
+
+def _merged(one: Case, other: Case) -> Case:
+    best, worse = sorted((one, other), key=lambda case: _BEST_FIRST.index(case.outcome))
+    return best if best.message or worse.outcome == SKIPPED else worse._replace(outcome=best.outcome)
+
+
+def count(files: Iterable[Path]) -> dict[str, int] | None:
+    counted = Counter(case.outcome for case in read(files).values())
+    return {'tests': sum(counted.values()), 'passed': counted[PASSED], 'failed': counted[FAILED],
+            'errors': counted[ERROR], 'skipped': counted[SKIPPED]} if counted else None
+
+
+def class_and_test(suite: str, case_id: str) -> tuple[str, str]:
+    """As the reports have them. `case_id` is pytest's, without the file: `Class::test[parameters]`."""
+    path, bracket, parameters = case_id.partition('[')
+    *owners, test = suite.rpartition('/')[2], *path.split('::')
+    return owners[-1], test + bracket + parameters
+
+
+def name_of(suite: str, case_id: str) -> str:
+    return '.'.join(class_and_test(suite, case_id))
+
+
+def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str]) -> Path:
+    """`outcomes` says of each case id whether it passed or was skipped."""
+    skipped = sum(outcome == SKIPPED for outcome in outcomes.values())
+    root = ET.Element('testsuite', name='kept by eb-pytorch', tests=str(len(outcomes)), errors='0', failures='0',
+                      skipped=str(skipped))
+    # The verdict refuses a name that comes twice, and two nested classes can share one.
+    for (owner, test), outcome in {class_and_test(suite, case_id): one for case_id, one in outcomes.items()}.items():
+        element = ET.SubElement(root, 'testcase', classname=owner, name=test)
+        if outcome == SKIPPED:
+            ET.SubElement(element, 'skipped')
+    folder = suite.replace('/', '.')
+    (path := reports / 'python-pytest' / folder / f'{folder}-kept.xml').parent.mkdir(parents=True, exist_ok=True)
+    ET.ElementTree(root).write(path)
+    return path

@@ -9,14 +9,15 @@ from typing import Callable
 from eb_pytorch.errors import UserError
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part
+from eb_pytorch.torchtests import failure_lines
 
 MOST_LAUNCHES = 100_000  # a full run has about 1,100
 # Output is searched for these, and only the lines around them are parsed. That is what makes a 1 GB log quick.
 NEEDLES = (b' ... [', b'Finished ', b' was successful, full logs', b' failed!', b'PRINTING LOG FILE of ',
-           b'Got exit code ', b'Running test batch ', b'Name: tests to run')
+           b'Got exit code ', b'Running test batch ', *failure_lines.NEEDLES, b'Name: tests to run')
 _LISTING = NEEDLES[-1]
 # Lines reach 450,000 characters, and processes that share the output glue theirs together.
-_BEFORE, _AFTER = 1500, 4000
+_BEFORE, _AFTER, _AFTER_A_LIST = 1500, 4000, 2**21
 
 _COLOUR = re.compile(r'\x1b\[[0-9;?]*[A-Za-z]')
 _TIME = r'\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?'
@@ -70,7 +71,8 @@ def lines_of(chunk: bytes, take_all: Callable[[], bool], more_positions: Iterabl
         if position >= done:
             earliest = max(done, position - _BEFORE)
             start = chunk.rfind(b'\n', earliest, position) + 1 or earliest
-            done = chunk.find(b'\n', position, position + _AFTER) + 1 or position + _AFTER
+            latest = position + (_AFTER_A_LIST if chunk.startswith(failure_lines.STOCK_LIST, position) else _AFTER)
+            done = chunk.find(b'\n', position, latest) + 1 or latest
             text = chunk[start:done].decode('utf-8-sig', 'replace').rstrip()
             yield _COLOUR.sub('', text) if '\x1b' in text else text
 
@@ -130,6 +132,7 @@ class RunnerOutput:
 
     def __init__(self) -> None:
         self.launches: list[Launch] = []
+        self.failures = failure_lines.FailureLines()
         self._changed: set[Launch] = set()
         self.listed: dict[str, set[tuple[int, int]]] = {}
         self.stock_alone: dict[str, bool] = {}
@@ -160,6 +163,8 @@ class RunnerOutput:
             self._listing = ''
         elif self._listing is None or not self._list(line):
             self._listing = None
+            owner = self._owner()
+            self.failures.feed(line, owner.suite if owner else None)
             for found in _ANY_EVENT.finditer(line):
                 event = _PATTERNS[found.lastgroup or ''].match(line, found.start())
                 if event and (found.lastgroup == 'running' or not self._repeating):
@@ -282,9 +287,12 @@ class RunnerOutput:
         if at_end:
             self._end(self._find(suite, shard), now)
 
+    def _owner(self) -> Launch | None:
+        """Whose output this is, if that can be told."""
+        return self._printing or (self._open[0] if len(self._open) == 1 else None)
+
     def _on_exit(self, _: object, code: str) -> None:
-        owner = self._printing or (self._open[0] if len(self._open) == 1 else None)
-        if owner and int(code):
+        if (owner := self._owner()) and int(code):
             owner.retries += 1
             owner.signalled |= int(code) < 0
 

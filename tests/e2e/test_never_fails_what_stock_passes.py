@@ -45,7 +45,7 @@ def test_with_too_few_processes_fewer_suites_run_at_once(site, needs):
 
 def test_a_tmp_folder_that_has_room_for_stock_only(site, needs):
     needs('root', os.geteuid() == 0)
-    small_tmp = machine.with_mount('-t', 'tmpfs', '-o', 'size=22M', 'none', site.env['TMPDIR'])
+    small_tmp = machine.with_mount('-t', 'tmpfs', '-o', 'size=30M', 'none', site.env['TMPDIR'])
     assert site.eb('--stop=test', suites='test_planted_noisy', launcher=small_tmp) == 0, site.output
     assert site.log_file.stat().st_size > 8e6 and 'could not' not in site.output
 

@@ -5,23 +5,27 @@ import errno
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Callable
 
 from eb_pytorch.machine import budget, proctree
 from eb_pytorch.machine.counters import Counters
 from eb_pytorch.machine.proctree import Process
 from eb_pytorch.planning.jobs import Job
-from eb_pytorch.runner import events
+from eb_pytorch.records import model
+from eb_pytorch.runner import events, policy
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Terms
 from eb_pytorch.runner.events import Event, Outcome, Usage
-from eb_pytorch.runner.listeners import Listener, Listeners
+from eb_pytorch.runner.listeners import Listeners
+from eb_pytorch.runner.node import autopsy
 from eb_pytorch.runner.node.hangs import HangWatch
+from eb_pytorch.runner.node.journal import Journal
 from eb_pytorch.runner.node.link import Link
 from eb_pytorch.runner.node.watch import SuiteWatch
-from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, LogFindings, Workspace
+from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, FromTheLog, Workspace
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 from eb_pytorch.torchtests import output
@@ -40,8 +44,13 @@ class _Watched:
     workspace: Workspace
     watch: SuiteWatch
     hangs: HangWatch
+    journal: Journal
     oom_kills_before: int | None
     keeper_pid: int | None = None
+
+    def close(self) -> None:
+        self.watch.close()
+        self.journal.close()
 
 
 def _refusal(number: int, reason: str) -> events.Refused:
@@ -52,9 +61,11 @@ class Executor:
     """Knows the pids and paths of the attempts that run on this node, and decides nothing about them."""
 
     def __init__(self, link: Link, selection: protocol.Selected, terms: Terms, context: Context,
-                 audience: Sequence[Listener]) -> None:
+                 listeners: Listeners, done_in: Callable[[str], Iterable[str]]) -> None:
+        """`done_in` gives the cases of a suite that count from an earlier run."""
         self._link, self._terms, self._context = link, terms, context
-        self._listeners = Listeners(audience, context.guard)
+        self._listeners, self._done_in = listeners, done_in
+        self._hung_cases: dict[str, set[str]] = {}
         self._shim_pid = selection.pid
         seen = dict(selection.variables)
         self._folders = Folders(Path(selection.test_folder), seen.pop(protocol.REPORTS_VARIABLE, 'python-unittest'))
@@ -75,7 +86,8 @@ class Executor:
         job, say, now = order.job, self._context.say, self._awake_seconds
         workspace = Workspace(self._folders, order.number, job)
         try:
-            workspace.create()
+            workspace.create(without=self._done_in(job.suite))
+            journal = Journal(workspace.journal)
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
@@ -83,8 +95,9 @@ class Executor:
             return
         watch = SuiteWatch(str(job), now, say)
         watch.follow(str(workspace.log))
-        hangs = HangWatch(watch, self._context.decisions.settings.idle_timeout, now, say)
-        self._watched[order.number] = _Watched(job, workspace, watch, hangs, self._counters.oom_kills())
+        hangs = HangWatch(watch, self._context.decisions.settings.idle_timeout, now, say,
+                          hung_cases=self._hung_cases.setdefault(job.suite, set()))
+        self._watched[order.number] = _Watched(job, workspace, watch, hangs, journal, self._counters.oom_kills())
         self._link.send(protocol.Start(
             order.number, job.suite, job.tests.shard, job.tests.shards, arguments=workspace.arguments(),
             variables={**workspace.variables(), **self._variables(job), **self._set_by_the_command},
@@ -124,7 +137,9 @@ class Executor:
 
     def close(self) -> None:
         for watched in self._watched.values():
-            watched.watch.close()
+            with self._context.guard('keep the last cases', 'A resume would run them again'):
+                self._pass_on_cases(watched)
+            watched.close()
 
     def _variables(self, job: Job) -> dict[str, str]:
         environment = self._context.environment
@@ -140,7 +155,7 @@ class Executor:
             self._watched[message.number].keeper_pid = message.keeper_pid
             return events.Started(message.number)
         if isinstance(message, protocol.Refused):
-            self._watched.pop(message.number).watch.close()
+            self._watched.pop(message.number).close()
             return _refusal(message.number, message.reason)
         if isinstance(message, protocol.Ended):
             return events.Ended(message.number, self._outcome(self._watched.pop(message.number), message))
@@ -149,20 +164,34 @@ class Executor:
         raise TypeError(message)
 
     def _outcome(self, watched: _Watched, ended: protocol.Ended) -> Outcome:
-        watched.watch.close()
+        suite, journal = watched.job.suite, watched.journal
+        watched.close()
         watched.workspace.tidy_up()
         failure = ended.failure if ended.ran_to_its_end else f'{watched.job} failed! Received signal: SIGKILL'
-        found = LogFindings()
+        logged = FromTheLog()
         with self._context.guard("read a suite's output", 'A crash may be taken for a plain failure'):
-            found = watched.workspace.read_log()
-        return Outcome(
+            logged = watched.workspace.read_log()
+        outcome = Outcome(
             ended.wall_seconds, failure, ended.ran_to_its_end, cpu_seconds=ended.cpu_seconds,
             peak_memory_bytes=max(watched.watch.peak_memory_bytes, ended.largest_process_bytes),
-            hangs=watched.hangs.hangs, retries=found.retries,
-            was_signalled=found.was_signalled or 'Received signal' in (failure or ''),
+            hangs=watched.hangs.hangs, retries=logged.retries,
+            was_signalled=logged.was_signalled or 'Received signal' in (failure or ''),
             oom_killer_struck=self._counters.oom_kills() != watched.oom_kills_before,
-            lacked_resources=found.lacked_resources or bool(LACK_OF_RESOURCES.search(os.fsencode(failure or ''))),
-            serial_cases=watched.workspace.serial_cases())
+            lacked_resources=logged.lacked_resources or bool(LACK_OF_RESOURCES.search(os.fsencode(failure or ''))),
+            serial_cases=journal.serial_cases)
+        with self._context.guard("read a suite's reports", "'eb-pytorch failures' may lack its cases"):
+            found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, policy.status_of(outcome),
+                                    was_stopped=not (ended.ran_to_its_end or watched.hangs.given_up))
+            is_unexplained = any(finding.case is None for finding in found.findings)
+            cases = [*journal.take_ended(), *[model.CaseEnd(None, model.FAILED)] * is_unexplained]
+            self._listeners.tell(lambda listener: listener.cases_ended(suite, cases))
+            self._listeners.tell(lambda listener: listener.attempt_ended(found))
+        return outcome
+
+    def _pass_on_cases(self, watched: _Watched) -> None:
+        watched.journal.read()
+        if ended := list(watched.journal.take_ended()):
+            self._listeners.tell(lambda listener: listener.cases_ended(watched.job.suite, ended))
 
     def _watch(self) -> list[Event]:
         for watched in self._watched.values():
@@ -187,7 +216,8 @@ class Executor:
         watch, hangs = watched.watch, watched.hangs
         watch.observe(self._awake_seconds, test_processes, cpu_seconds=proctree.cpu_seconds([keeper]),
                       memory_bytes=proctree.memory_bytes(keeper.children))
-        hangs.check(self._awake_seconds, test_processes)
+        self._pass_on_cases(watched)
+        hangs.check(self._awake_seconds, test_processes, watched.journal.current)
         return Usage(watch.memory_bytes, watch.peak_memory_bytes, watch.cpu_seconds, is_idle=watch.idle,
                      hangs=hangs.hangs, is_given_up=hangs.given_up)
 

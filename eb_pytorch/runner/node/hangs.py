@@ -10,16 +10,23 @@ from eb_pytorch.machine import proctree
 from eb_pytorch.machine.proctree import Process
 from eb_pytorch.runner.node.watch import IdleTimer, SuiteWatch
 
-# PyTorch tries a test three times. After two tests' worth of hangs, the file is given up.
-MOST_HANGS = 6
+# A file is given up after this many whole idle periods. The retries of a case that has hung get a short one.
+MOST_PERIODS = 6
 STACK_SECONDS, GRACE_SECONDS = 0.5, 5.0
+
+
+def short_period(timeout: float) -> float:
+    """2 minutes for the default of 30."""
+    return max(timeout / 15, min(timeout / 3, 5.0))
 
 
 class HangWatch:
     """Counts the hangs of one attempt, and ends each: a stack dump, then SIGINT, then SIGKILL."""
 
-    def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say) -> None:
-        self._watch, self._say = watch, say
+    def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say, hung_cases: set[str]) -> None:
+        """`hung_cases` is shared by all attempts of the suite."""
+        self._watch, self._say, self._timeout, self._hung_cases = watch, say, timeout, hung_cases
+        self._whole_periods = 0
         self._idle = IdleTimer(timeout, now)
         self._silent = IdleTimer(timeout, now)
         self._silence_reported = False
@@ -29,23 +36,28 @@ class HangWatch:
         self.hangs = 0
         self.given_up = False
 
-    def check(self, now: float, test_processes: Sequence[Process]) -> None:
-        """Begin to stop the test process if it has been idle for the whole timeout. Call after each sample."""
+    def check(self, now: float, test_processes: Sequence[Process], case: str | None) -> None:
+        """Begin to stop the test process if it has been idle for a whole period. Call after each sample."""
+        is_a_retry = case in self._hung_cases
+        self._idle.window = short_period(self._timeout) if is_a_retry else self._timeout
         watch, waited = self._watch, units.duration(min(self._idle.window, 1e9))
         if self._hung or self.given_up:
             return
         if self._idle.update(now, watch.cpu_seconds or 0.0, watch.log_bytes):
             self.hangs += 1
             watch.expect_signals()
-            self.given_up = self.hangs > MOST_HANGS or not test_processes
-            self._say(f'{watch.label} has been idle for {waited}: '
+            self._whole_periods += not is_a_retry
+            self._hung_cases.update(filter(None, [case]))
+            self.given_up = self._whole_periods > MOST_PERIODS or not test_processes
+            self._say(f'{watch.label} has been idle for {waited}{f" in {case}" if case else ""}: '
                       + ('giving it up' if self.given_up else 'stopping its test process'))
             if not self.given_up:
                 self._hung, self._hung_since, self._interrupted = _running_the_test(test_processes), now, False
                 proctree.send(self._hung, signal.SIGURG)  # our pytest plugin dumps the stack
         elif self._silent.update(now, 0.0, watch.log_bytes) and not watch.idle and not self._silence_reported:
             self._silence_reported = True
-            self._say(f'{watch.label} has printed nothing for {waited}, but it is using the CPU, so it goes on')
+            self._say(f'{watch.label} has printed nothing for {units.duration(self._timeout)}, but it is using the '
+                      'CPU, so it goes on')
 
     def go_on_stopping(self, now: float) -> None:
         """Send the next signal when it is due. Call often. SIGINT lets pytest write its report."""

@@ -5,11 +5,13 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch.planning.jobs import Job
 from eb_pytorch.records import model
+from eb_pytorch.records.model import Finding
 from eb_pytorch.runner.node.tail import Tail
 from eb_pytorch.torch_side.eb_pytorch_protocol import REPORTS_VARIABLE
 from eb_pytorch.torchtests import junit, rules
@@ -20,6 +22,7 @@ from eb_pytorch.torchtests.output import RunnerOutput
 LACK_OF_RESOURCES = re.compile(
     rb"(?:failed!|BlockingIOError:) \[Errno 11\]|failed! \[Errno 24\]|open files in system|can't start new thread"
     rb'|fork: (?:retry: )?Resource temp|Thread creation failed|pthread_create failed')
+LAST_BYTES = 20_000
 
 
 class Folders(NamedTuple):
@@ -36,30 +39,34 @@ class Folders(NamedTuple):
         return self.tests / '.eb-pytorch'
 
 
-class LogFindings(NamedTuple):
+class FromTheLog(NamedTuple):
     retries: int = 0
     was_signalled: bool = False
     lacked_resources: bool = False
+    told: Sequence[Finding] = ()
+    last_lines: str = ''
 
 
 class Workspace:
     def __init__(self, folders: Folders, number: int, job: Job) -> None:
         self._folders, self._job = folders, job
         self._folder = folders.attempts / str(number)
-        self.log = self._folder / 'output.log'
+        self.log, self.journal = self._folder / 'output.log', self._folder / 'journal'
 
-    def create(self) -> None:
+    def create(self, without: Iterable[str]) -> None:
+        """`without` are the cases that need not run."""
         self._folder.mkdir(parents=True)
         self.log.touch()
-        if self._job.tests.cases is not None:
-            (self._folder / 'cases.json').write_text(json.dumps(sorted(self._job.tests.cases)))
+        self.journal.touch()
+        only = self._job.tests.cases
+        (self._folder / 'cases.json').write_text(
+            json.dumps({'only': None if only is None else sorted(only), 'without': list(without)}))
 
     def arguments(self) -> list[str]:
         """For pytest."""
-        tests = self._job.tests
-        marker = [] if tests.marker == model.ALL_TESTS else ['-m', tests.marker]
-        cases = [] if tests.cases is None else [f'--eb-pytorch-cases={self._folder / "cases.json"}']
-        return [*marker, '-p', 'eb_pytorch_probe', f'--eb-pytorch-probe={self._folder / "probe"}', *cases]
+        marker = self._job.tests.marker
+        return [*([] if marker == model.ALL_TESTS else ['-m', marker]), '-p', 'eb_pytorch_probe',
+                f'--eb-pytorch-cases={self._folder / "cases.json"}', f'--eb-pytorch-journal={self.journal}']
 
     def variables(self) -> dict[str, str]:
         variables = {'TORCH_EXTENSIONS_DIR': str(self._folder / 'extensions')}
@@ -75,24 +82,27 @@ class Workspace:
             _move(stray, self._folder / 'reports' / stray.relative_to(self._folders.reports))
         shutil.rmtree(self._folder / 'extensions', ignore_errors=True)
 
-    def serial_cases(self) -> int | None:
-        try:
-            return max(map(int, (self._folder / 'probe').read_text().split()))
-        except (FileNotFoundError, ValueError):
-            return None
-
-    def read_log(self) -> LogFindings:
-        output, tail, lacked_resources = RunnerOutput(), Tail(self.log), False
+    def read_log(self) -> FromTheLog:
+        output, tail, lacked_resources, last = RunnerOutput(), Tail(self.log), False, b''
         for chunk in tail.chunks():
             output.feed(chunk)
             lacked_resources |= bool(LACK_OF_RESOURCES.search(chunk))
+            last = (last + chunk)[-LAST_BYTES:]
         tail.close()
-        return LogFindings(retries=sum(one.retries for one in output.launches), lacked_resources=lacked_resources,
-                           was_signalled=any(one.signalled for one in output.launches))
+        return FromTheLog(retries=sum(one.retries for one in output.launches), lacked_resources=lacked_resources,
+                          was_signalled=any(one.signalled for one in output.launches),
+                          told=output.failures.of_suite(self._job.suite), last_lines=last.decode(errors='replace'))
+
+    def add_to_log(self, text: str) -> None:
+        with self.log.open('a', errors='replace') as file:
+            file.write(text)
+
+    def reports(self) -> list[Path]:
+        return list((self._folder / 'reports').rglob('*.xml'))
 
     def publish_reports(self) -> list[Path]:
-        own = self._folder / 'reports'
-        return [_move(file, self._folders.reports / file.relative_to(own)) for file in list(own.rglob('*.xml'))]
+        return [_move(file, self._folders.reports / file.relative_to(self._folder / 'reports'))
+                for file in self.reports()]
 
 
 def _move(source: Path, target: Path) -> Path:

@@ -1,4 +1,5 @@
 """The session, the supervisor and the executor, with this test in the place of the shim."""
+import json
 import os
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from eb_pytorch.records import store
 from eb_pytorch.runner import listeners
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher
-from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.runner.kept import Identity, KeptResults
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.runner.session import Session
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
@@ -34,7 +35,7 @@ class Shim:
         self.recorder = Recorder(guard)
         self.recorder.begin(chosen.store, 'PyTorch')
         self.deadline = Deadline(None, {}, pytest.fail)
-        kept = KeptPasses(chosen.store, 'PyTorch', {}, {'format': {'1': ''}})
+        kept = KeptResults(chosen.store, 'PyTorch', Identity({}, {}, {}, str), self.recorder.id, 'install')
         context = Context(decided, self.deadline, estimate.rough, lambda: kept, self.recorder,
                           dict(environment), self.said.append, self.said.append, guard)
         self.session = Session(context, folder, folder / 'output', self.tests / 'test-reports')
@@ -49,12 +50,13 @@ class Shim:
         assert self.channel.connection.poll(30)
         return self.channel.receive()
 
-    def run(self, order, failure=None, log=''):
+    def run(self, order, failure=None, log='', journal=(), cases='<testcase name="a"/>'):
         reports = self.tests / 'test-reports' / order.variables[protocol.REPORTS_VARIABLE] / order.suite
         os.makedirs(reports := os.path.normpath(reports))
-        Path(reports, f'{order.number}.xml').write_text('<testsuite><testcase name="a"/></testsuite>')
+        Path(reports, f'{order.number}.xml').write_text(f'<testsuite>{cases}</testsuite>')
         Path(order.log).write_text(log)
-        Path(order.arguments[-1].partition('=')[2]).write_text('0')
+        Path(order.arguments[-1].partition('=')[2]).write_text(''.join(
+            f'{json.dumps(line) if isinstance(line, list) else line}\n' for line in [['collected', 0], *journal]))
         self.channel.send(protocol.Started(order.number, 1))
         self.channel.send(protocol.Ended(order.number, 1.0, 1.0, 0, True, failure))
 

@@ -1,0 +1,27 @@
+"""The runs of a Slurm job that queued itself again, which together are one install."""
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import islice
+
+from eb_pytorch.errors import UserError
+from eb_pytorch.records.model import Run
+from eb_pytorch.records.store import Store
+
+RUNS_TO_SEARCH = 50
+
+
+def last_run_of_job(store: Store, name: str, job_id: str, but_for: str | None) -> str | None:
+    others = (one for one in store.newest_first() if one.header.name == name and one.header.id != but_for)
+    runs = store.runs(islice(others, RUNS_TO_SEARCH), outcomes_only=True)
+    return next((run.header.id for run in runs if run.facts.job_id == job_id), None)
+
+
+def up_to(store: Store, run: Run) -> list[Run]:
+    """Oldest first, as far back as the store has them."""
+    runs = {run.header.id: run}
+    with suppress(UserError):
+        while run.facts.continues and run.facts.continues not in runs:
+            earlier = store.find(run.facts.continues)
+            runs[run.facts.continues], run = earlier, earlier
+    return list(runs.values())[::-1]

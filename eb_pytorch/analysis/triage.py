@@ -1,0 +1,139 @@
+"""A run's failures, each judged against the other runs of the store, and grouped by cause."""
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from eb_pytorch.records import attachments, model
+from eb_pytorch.records.model import Finding, Run, SuiteFindings
+from eb_pytorch.records.store import Store
+from eb_pytorch.torchtests import findings
+
+NEW, ALWAYS, FLAKY = 'new', 'always fails here', 'flaky'
+ONLY_THIS_CPU, ONLY_THIS_GPU = 'fails only on some CPUs', 'fails only on some GPUs'
+MOST_OTHER_RUNS = 100
+_WORST_FIRST = (model.CRASHED, model.HUNG, model.ERROR, model.FAILED, model.FLAKY)
+# Where PyTorch's generators begin to add to the name of a test.
+_VARIANT = re.compile(
+    r'\[.*|_(?:cpu|cuda|meta|xpu|mps|b?float\d+|u?int\d+|complex\d+|bool|True|False|\d+)(?![a-zA-Z0-9]).*')
+_TELLS_NOTHING = re.compile(r'(AssertionError(: (Tensor-likes|Scalars|False is not|True is not|# != #).*)?)?$')
+
+
+class Failure(NamedTuple):
+    suite: str | None
+    """None if a log names the case and not its suite."""
+    finding: Finding
+    history: str | None = None
+    """None if no other run tells."""
+
+
+class OtherRun(NamedTuple):
+    is_earlier: bool
+    cpu_model: str | None
+    gpu: str | None
+    suites: Mapping[str, SuiteFindings]
+
+
+def failures_of(run: Run, found: Mapping[str, SuiteFindings]) -> list[Failure]:
+    """Every suite that did not pass has at least one."""
+    failures = [Failure(name or None, finding) for name, suite in found.items() for finding in suite.findings]
+    explained = {one.suite for one in failures if one.finding.status != model.FLAKY}
+    failures += [Failure(name, findings.of_the_suite(suite.status)._replace(log=run.header.imported_from))
+                 for name, suite in run.suites.items() if suite.status in model.BAD_ENDS and name not in explained]
+    return sorted(failures, key=lambda one: (one.suite or '', one.finding.case or ''))
+
+
+def in_the_store(store: Store, run: Run) -> list[Failure]:
+    """With their history, and with the flaky cases of the suites that the run took over from earlier ones."""
+    failures = failures_of(run, attachments.findings(run))
+    for source in {suite.reused_from or '' for suite in run.suites.values()} - {''}:
+        reused = [name for name, suite in run.suites.items() if suite.reused_from == source]
+        earlier = attachments.findings_of_some(store.path(source), reused)
+        failures += [Failure(name, finding) for name, suite in earlier.items() for finding in suite.findings]
+    suites = {one.suite for one in failures if one.suite}
+    return with_history(run, failures, list(_other_runs(store, run, suites)) if suites else [])
+
+
+def _other_runs(store: Store, run: Run, suites: set[str]) -> Iterator[OtherRun]:
+    """Of the same easyconfig, oldest first."""
+    summaries = [one for one in store.summaries()
+                 if one.header.name == run.header.name and one.header.id != run.header.id]
+    for other in summaries[-MOST_OTHER_RUNS:]:
+        yield OtherRun((other.header.started or 0) <= (run.header.started or 0), other.cpu_model, other.gpu,
+                       attachments.findings_of_some(store.path(other.header.id), suites))
+
+
+def with_history(run: Run, failures: Sequence[Failure], others: Sequence[OtherRun]) -> list[Failure]:
+    statuses = [{(name, finding.case): finding.status for name, suite in other.suites.items()
+                 for finding in suite.findings} for other in others]
+    judged = []
+    for failure in failures:
+        suite, case = failure.suite or '', failure.finding.case
+        # A suite that failed with no case to blame may never have got to this one.
+        seen = [(other, status.get((suite, case), model.PASSED)) for other, status in zip(others, statuses)
+                if (suite, case) in status or (suite in other.suites and other.suites[suite].is_whole
+                                               and status.get((suite, None), model.FLAKY) == model.FLAKY)]
+        judged.append(failure._replace(history=_history(run, failure.finding.status, seen)))
+    return judged
+
+
+def _history(run: Run, status: str, seen: Sequence[tuple[OtherRun, str]]) -> str | None:
+    def is_here(other: OtherRun) -> bool:
+        """The log of a failed install does not tell its CPU."""
+        return other.cpu_model is None or run.facts.cpu_model is None or (
+            (other.cpu_model, other.gpu) == (run.facts.cpu_model, run.facts.gpu))
+
+    here = [(other.is_earlier, its_status) for other, its_status in seen if is_here(other)]
+    if model.FLAKY in (status, *(its_status for _, its_status in here)):
+        return FLAKY
+    if any(its_status == model.PASSED for _, its_status in here):
+        passed = [its_status == model.PASSED for is_earlier, its_status in here if is_earlier]
+        passed_later = any(its_status == model.PASSED for is_earlier, its_status in here if not is_earlier)
+        return NEW if passed == sorted(passed, reverse=True) and not passed_later else FLAKY
+    failing = {(other.cpu_model, other.gpu) for other, its_status in seen if its_status != model.PASSED}
+    if passing := {(other.cpu_model, other.gpu) for other, _ in seen} - failing:
+        return ONLY_THIS_CPU if any(gpu == run.facts.gpu for _, gpu in passing) else ONLY_THIS_GPU
+    return ALWAYS if seen else None
+
+
+def first_line(finding: Finding) -> str:
+    """Of a stack, the place where it stands."""
+    lines = finding.message.strip().splitlines()
+    return next((line.strip() for line in lines if line.startswith('  File ')), lines[0]) if (
+        lines and lines[0].endswith('(most recent call first):')) else next(iter(lines), '')
+
+
+def groups(failures: Sequence[Failure]) -> list[list[Failure]]:
+    """Within a suite, cases belong together if they are variants of one test, or fail with the same telling words."""
+    by_cause: dict[tuple[object, ...], list[Failure]] = {}
+    found: list[list[Failure]] = []
+    for failure in failures:
+        finding = failure.finding
+        words = re.sub(r'0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[+-]?\d+)?', '#', first_line(finding))
+        test = _VARIANT.sub('', (finding.case or '').partition('.')[2] or finding.case or '')
+        causes: list[tuple[object, ...]] = [(failure.suite, finding.status, test, words.partition(':')[0])]
+        if not _TELLS_NOTHING.match(words):
+            causes.append((failure.suite, finding.status, words))
+        group = next((by_cause[cause] for cause in causes if cause in by_cause), None)
+        if group is None:
+            found.append(group := [])
+        group.append(failure)
+        for cause in causes:
+            by_cause.setdefault(cause, group)
+    return sorted(found, key=lambda group: (_severity(group[0].finding.status), -len(group)))
+
+
+def _severity(status: str) -> int:
+    return _WORST_FIRST.index(status) if status in _WORST_FIRST else 0
+
+
+def changes(old: Mapping[str, SuiteFindings], new: Mapping[str, SuiteFindings]) -> list[Failure]:
+    """The cases that fail in `new` and did not in `old`, in suites that ran to their end there."""
+    changed = []
+    for name, suite in new.items():
+        if suite.findings and name in old and old[name].is_whole:
+            failed_before = {finding.case for finding in old[name].findings if finding.status != model.FLAKY}
+            changed += [Failure(name, finding) for finding in suite.findings if None not in failed_before
+                        and finding.case and finding.status != model.FLAKY and finding.case not in failed_before]
+    return changed

@@ -1,0 +1,104 @@
+"""Why a run's test step ended as it did, in plain words, and the ways from there to an installed module."""
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from eb_pytorch import units
+from eb_pytorch.analysis.triage import Failure
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Run
+
+_NO_REPORT = {model.CRASHED: 'crashed', model.HUNG: 'hung'}
+
+
+class WayOut(NamedTuple):
+    what: str
+    to_paste: str
+
+
+class Tally(NamedTuple):
+    counted: Counter[str | None]
+    """The failed tests of each suite, as the stock verdict counts them."""
+    uncounted: dict[str, str]
+    """The suites that failed with no such test, each with its status."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.counted.values())
+
+
+def tally(run: Run, failures: Sequence[Failure]) -> Tally:
+    counted = Counter(one.suite for one in failures if one.finding.is_counted)
+    for name, suite in run.suites.items():  # a record of an earlier release has the counts and no names
+        if name not in counted and (count := sum((suite.counts or {}).get(key, 0) for key in ('failed', 'errors'))):
+            counted[name] = count
+    # Names without a suite may belong to any that failed.
+    return Tally(counted, {one.suite: one.finding.status for one in failures if one.suite and one.suite not in counted
+                           and one.finding.status != model.FLAKY and None not in counted})
+
+
+def reasons(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
+    found, allowed = tally(run, failures), run.facts.max_failed_tests
+    if run.compile and run.compile.error_file:
+        yield f'The compile failed in {run.compile.error_file}: {run.compile.error_text}'
+    if found.total:
+        limit = '' if allowed is None else f' and {allowed} {"is" if allowed == 1 else "are"} allowed'
+        yield f'{units.plural(found.total, "test")} failed{limit}.'
+    for status in dict.fromkeys(found.uncounted.values()):
+        names = [name for name, its_status in found.uncounted.items() if its_status == status]
+        yield (f'{units.some_of(names)} {_NO_REPORT.get(status, "failed")} and left no report of a failed test. '
+               'EasyBuild cannot count such a suite, and by default allows none.')
+    if unfinished := _unfinished(run):
+        yield (f'{units.plural(len(unfinished), "suite")} did not run to the end ({units.some_of(unfinished)}), and a '
+               'half-run never passes.')
+    if run.suites and not (found.total or found.uncounted or unfinished):
+        yield 'No test failed.'
+    if run.end.reason and run.end.status != model.SUCCESS and not _has_failed_by_its_tests(run, found):
+        yield f'The run ended so: {units.headline(run.end.reason)}'
+
+
+def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
+    found, allowed, command = tally(run, failures), run.facts.max_failed_tests or 0, run.facts.command
+    if not _has_failed_by_its_tests(run, found) and not _unfinished(run):
+        return []
+    easyconfig = run.facts.easyconfig or f'{run.header.name}.eb'
+    command = f'EB_PYTORCH_RESUME=1 {command or f"eb {easyconfig}"}'
+    can_resume = run.facts.runner in (model.PARALLEL, model.STOCK_ORDER)
+    ways = [WayOut('To try again' + (', with only what failed or was not reached,' if can_resume else '')
+                   + ' run this in the same environment:', command)]
+    if to_exclude := _fewest_to_exclude(found, allowed):
+        names = ', '.join(map(repr, to_exclude))
+        also = [name for name in run.selected or () if name not in to_exclude and name.startswith(tuple(to_exclude))]
+        ways.append(WayOut(
+            f'To leave out what failed, add this to the end of {easyconfig}, and then run that command'
+            + (f' (it also leaves out {units.some_of(also)}, as names match by their start):' if also else ':'),
+            f"excluded_tests = {{'': [{names}]}}" if run.facts.has_excluded_tests is False else
+            f"excluded_tests.setdefault('', []).extend([{names}])"))
+    if found.total > allowed and not found.uncounted:
+        ways.append(WayOut('To allow that many failed tests, add this instead:', f'max_failed_tests = {found.total}'))
+    if _has_failed_by_its_tests(run, found):
+        ways.append(WayOut('To install whatever the tests say:', f'{command} --ignore-test-failure'))
+    return ways
+
+
+def _unfinished(run: Run) -> list[str]:
+    if run.end.status == model.RUNNING:
+        return []
+    return [name for name in {**(run.selected or {}), **run.suites}
+            if name not in run.suites or run.suites[name].status == model.UNFINISHED]
+
+
+def _has_failed_by_its_tests(run: Run, found: Tally) -> bool:
+    stopped_there = bool(run.steps) and run.steps[-1].name == 'test' and run.end.status != model.SUCCESS
+    return stopped_there and bool(found.uncounted or found.total > (run.facts.max_failed_tests or 0))
+
+
+def _fewest_to_exclude(found: Tally, allowed: int) -> list[str]:
+    names, left = list(found.uncounted), found.total
+    for name, count in found.counted.most_common():
+        if name and left > allowed:
+            names.append(name)
+            left -= count
+    return sorted(names) if left <= allowed else []

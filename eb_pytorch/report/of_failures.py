@@ -1,0 +1,79 @@
+"""What `failures` says. eb prints its opening when the test step fails."""
+from __future__ import annotations
+
+import re
+import xml.etree.ElementTree as ET
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from eb_pytorch import units
+from eb_pytorch.analysis import triage, verdict
+from eb_pytorch.analysis.triage import Failure
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Run
+from eb_pytorch.report.document import Document, Snippet
+
+LONGEST_LINE, NAMES_SHOWN, GROUPS_SHOWN = 200, 3, 100
+_JUNIT_TAGS = {model.FAILED: 'failure', model.FLAKY: 'flakyFailure'}
+
+
+def data(failures: Sequence[Failure]) -> list[dict[str, Any]]:
+    return [{'suite': one.suite, **one.finding._asdict(), 'message': one.finding.message or None,
+             'history': one.history, 'group': number}
+            for number, group in enumerate(triage.groups(failures)) for one in group]
+
+
+def opening(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
+    yield from verdict.reasons(run, failures)
+    for way in verdict.ways_out(run, failures):
+        yield way.what
+        yield Snippet(way.to_paste)
+
+
+def document(run: Run, failures: Sequence[Failure]) -> Document:
+    groups = triage.groups(failures)
+    notes = [f'... and {len(groups) - GROUPS_SHOWN} more causes.'] * (len(groups) > GROUPS_SHOWN)
+    if len(groups) > GROUPS_SHOWN or any(len(group) > NAMES_SHOWN for group in groups):
+        notes.append('--format json has every case, with its whole message.')
+    return Document(f'{run.header.name}, run {run.header.id}: {run.end.status}',
+                    list(opening(run, failures)) or ['The run has no test results.'],
+                    entries=[list(_entry(group)) for group in groups[:GROUPS_SHOWN]], footnotes=notes)
+
+
+def _entry(group: Sequence[Failure]) -> Iterator[str]:
+    suite, finding, _ = group[0]
+    histories = Counter(one.history for one in group if one.history and one.history != finding.status)
+    history = ', '.join(text if count == len(group) else f'{count} {text}' for text, count in histories.most_common())
+    cases = f'{len(group)} cases' if len(group) > 1 else finding.case or 'the suite as a whole'
+    yield f'{finding.status}: {suite or "in a suite that the log does not name"}, {cases}' + (
+        f' ({history})' if history else '')
+    if len(group) > 1:
+        yield units.some_of((one.finding.case or 'the suite as a whole' for one in group), NAMES_SHOWN)
+    yield from filter(None, (units.headline(triage.first_line(finding), LONGEST_LINE), finding.note))
+    if finding.log:
+        yield f'log: {finding.log}'
+
+
+def junit(run: Run, failures: Sequence[Failure]) -> str:
+    """A flaky case passes, and has the element that Maven's Surefire gives it."""
+    root = ET.Element('testsuites', name=_legal(run.header.name))
+    suites: dict[str | None, ET.Element] = {}
+    for suite, finding, _ in failures:
+        if suite not in suites:
+            suites[suite] = ET.SubElement(root, 'testsuite', name=_legal(suite or 'unknown'))
+        case = ET.SubElement(suites[suite], 'testcase', classname=_legal(suite or 'unknown'),
+                             name=_legal(finding.case or suite or ''))
+        mark = ET.SubElement(case, _JUNIT_TAGS.get(finding.status, 'error'), type=_legal(finding.status),
+                             message=_legal(triage.first_line(finding)))
+        mark.text = _legal('\n'.join(filter(None, (finding.message, finding.note, finding.log))))
+    for element in (root, *root):
+        for attribute, tag in (('tests', 'testcase'), ('failures', 'failure'), ('errors', 'error')):
+            element.set(attribute, str(len(element.findall(f'.//{tag}'))))
+    ET.indent(root)
+    return ET.tostring(root, encoding='unicode') + '\n'
+
+
+def _legal(text: str) -> str:
+    """XML has no way to write most control characters."""
+    return re.sub(r'[^\n]+', lambda line: units.printable(line[0]), text)

@@ -1,0 +1,75 @@
+"""The listener that keeps what went wrong beside the record, where it outlives the build folder."""
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from pathlib import Path
+from urllib.parse import quote
+
+from eb_pytorch import units
+from eb_pytorch.recording.recorder import Recorder
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Finding, SuiteFindings
+from eb_pytorch.runner.listeners import AttemptEnd, Listener, SuiteEnd
+
+LARGEST_LOG, ALL_LOGS = units.MIB, 64 * units.MIB
+LONG_MESSAGES, LONG_MESSAGE, SHORT_MESSAGE = 200, 4000, 200
+
+
+class Evidence(Listener):
+    activity, loss = 'keep what went wrong in a suite', "'eb-pytorch failures' may lack it; eb's log has it"
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._by_attempt: dict[int, list[Finding]] = {}
+        self._so_far: dict[str, list[Finding]] = {}
+        self._bytes_left = ALL_LOGS
+
+    def attempt_ended(self, end: AttemptEnd) -> None:
+        """A suite may end hours later, after its `serial` tests, or never."""
+        if end.findings:
+            log = self._keep_log(end)
+            lengths = chain([LONG_MESSAGE] * LONG_MESSAGES, repeat(SHORT_MESSAGE))
+            self._by_attempt[end.number] = found = [finding._replace(log=log, message=finding.message[:length])
+                                                    for finding, length in zip(end.findings, lengths)]
+            self._so_far.setdefault(end.suite, []).extend(found)
+            self._recorder.attach(SuiteFindings(end.suite, self._so_far[end.suite], is_whole=False))
+
+    def suite_ended(self, end: SuiteEnd) -> None:
+        self._so_far.pop(end.suite, None)
+        if not end.is_reused:
+            self._recorder.attach(SuiteFindings(end.suite, list(self._sum_up(end)), is_whole=True))
+
+    def _sum_up(self, end: SuiteEnd) -> Iterator[Finding]:
+        """Each case once. An attempt that was replaced only tells of cases that the last one passed."""
+        seen: set[str | None] = set()
+        for part in sorted(end.parts, key=lambda one: bool(one.run_again_because)):
+            for finding in self._by_attempt.pop(part.number, ()):
+                if finding.case not in seen and (finding.case or end.passed or not part.run_again_because):
+                    seen.add(finding.case)
+                    yield finding if not part.run_again_because else finding._replace(
+                        status=model.FLAKY, note=f'passed on our second attempt: {part.run_again_because}')
+        for case in end.passed_on_resume:
+            if case not in seen:
+                yield Finding(case, model.FLAKY, note=model.PASSED_ON_RESUME)
+
+    def _keep_log(self, end: AttemptEnd) -> str | None:
+        if self._bytes_left < LARGEST_LOG:
+            return None
+        content = end.tracebacks.encode(errors='replace')[:LARGEST_LOG // 4]
+        content += _head_and_tail(end.logs, LARGEST_LOG - len(content))
+        self._bytes_left -= len(content)
+        return self._recorder.attach_file(f'{quote(end.suite, safe="")}-{end.number}.log', content)
+
+
+def _head_and_tail(files: Sequence[Path], most: int) -> bytes:
+    gap, pieces = b'\n[eb-pytorch has left out the middle]\n', []
+    share = most // max(1, len(files)) - len(gap)
+    for path in files:
+        with path.open('rb') as file:
+            if os.fstat(file.fileno()).st_size > share:
+                pieces += [file.read(share // 4), gap]
+                file.seek(-(share - share // 4), os.SEEK_END)
+            pieces.append(file.read(share))
+    return b''.join(pieces)

@@ -1,0 +1,59 @@
+"""Follow the journal that the probe keeps in the test processes of one attempt.
+
+    ["collected", SERIAL_CASES]    ["start", CASE]    ["end", CASE, OUTCOME, SECONDS]    and the lines of stack dumps
+"""
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from eb_pytorch.records import model
+from eb_pytorch.records.model import CaseEnd
+from eb_pytorch.runner.node.tail import Tail
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._tail = Tail(path)
+        self._ended: list[CaseEnd] = []
+        self._stack: list[str] = []
+        self.current: str | None = None
+        """The case that has started and not ended."""
+        self.serial_cases: int | None = None
+        self.cut_short: dict[str, str] = {}
+        """Each case that a process never ended, with its stack if it hung."""
+
+    def read(self) -> None:
+        for chunk in self._tail.chunks():
+            for line in chunk.decode(errors='replace').splitlines():
+                try:
+                    self._apply(*json.loads(line))
+                except (ValueError, TypeError):
+                    self._stack.append(line)
+
+    def take_ended(self) -> Iterator[CaseEnd]:
+        """Those since the last call."""
+        ended, self._ended = self._ended, []
+        return iter(ended)
+
+    def close(self) -> None:
+        self.read()
+        self._process_has_ended()
+        self._tail.close()
+
+    def _apply(self, kind: str, first: str | int, outcome: str = '', seconds: float = 0.0) -> None:
+        if kind == 'collected':
+            self._process_has_ended()
+            self.serial_cases = max(int(first), self.serial_cases or 0)
+        elif kind == 'start':
+            self.current, self._stack = str(first), []
+        else:
+            self._ended.append(CaseEnd(str(first), outcome, seconds))
+            self.current = None
+
+    def _process_has_ended(self) -> None:
+        if self.current is not None:
+            self.cut_short[self.current] = '\n'.join(self._stack) or self.cut_short.get(self.current, '')
+            self._ended.append(CaseEnd(self.current, model.FAILED))
+        self.current = None
