@@ -8,6 +8,7 @@ import argparse
 import json
 import re
 import shutil
+import signal
 import sys
 import tempfile
 from datetime import datetime
@@ -17,6 +18,7 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests/support'))
 import rig
 
+CASES_BEFORE_A_KILL = 50
 SHORT_SUITES = """
     distributed/test_fake_pg dynamo/test_nops dynamo/test_view export/test_verifier functorch/test_rearrange
     inductor/test_config nn/test_dropout nn/test_lazy_modules test_autocast test_comparison_utils test_complex
@@ -27,7 +29,8 @@ SHORT_SUITES = """
 
 def install(site, suites, **env):
     """The seconds of the test step, the exit status of eb, and its count of failed tests."""
-    status = site.eb('--stop=test', suites=' '.join(suites), timeout=None, PLANTED_ON_TORCH='1', **env)
+    status = site.eb('--stop=test', '--ignore-locks', suites=' '.join(suites), timeout=None, PLANTED_ON_TORCH='1',
+                     **env)
     log = site.log_file.read_text(errors='replace')
     step = log[log.index('INFO Starting test step') - 60:]
     start, end = (datetime.strptime(re.search(rf'== (\S+ \S+) \S+ INFO {text}', step)[1], '%Y-%m-%d %H:%M:%S,%f')
@@ -55,7 +58,12 @@ def one_round(arguments, world, folder):
         env['EB_PYTORCH_ESTIMATOR'] = str(folder / 'estimator.py')
         (folder / 'estimator.py').write_text(
             f'def estimate(suite, default):\n    return {{"seconds": 1e5}} if suite in {arguments.split} else None\n')
-    ours, report = install(site, suites, **env), site.command('report')
+    for _ in range(arguments.kills):
+        site.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=signal.SIGKILL, after_cases=CASES_BEFORE_A_KILL,
+                               suites=' '.join(suites), PLANTED_ON_TORCH='1', **env)
+        print('killed in', *(name for name, suite in site.suites().items() if suite['status'] == 'unfinished'))
+    ours = install(site, suites, EB_PYTORCH_RESUME=str(bool(arguments.kills)), **env)
+    report = site.command('report')
     floor = sum(suite['cpu_seconds'] for suite in report['suites']) / report['facts']['cpus']
     print(f'ours:  {ours["seconds"]:.1f} s, verdict {ours["verdict"]}, with an empty store')
     print(f"floor: {floor:.1f} s, the suites' CPU time divided by the CPUs")
@@ -90,6 +98,7 @@ if __name__ == '__main__':
     parser.add_argument('--runs', type=int, default=1, help='how often to run both; the medians are given')
     parser.add_argument('--again', action='store_true', help='also check the prediction of plan against a next run')
     parser.add_argument('--split', nargs='+', default=[], metavar='SUITE', help='make our run shard these suites')
+    parser.add_argument('--kills', type=int, default=0, help='kill and resume our run so often, which spoils its time')
     parser.add_argument('--folder', type=Path, help="keep the builds here; stock's run is then reused")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

@@ -18,13 +18,14 @@ _SUMMED_UP = re.compile(r'following tests failed (consistently|and then succeede
 _STOCK = re.compile(r'Found \d+ individual tests (that exited with an error|with failed assertions): (.*)')
 # pytest's own after SIGINT, and that of the runner's time-out.
 _HUNG_EXIT_CODES = (2, 124)
+_SIGNAL_NAMES = {one.value: one.name for one in signal.Signals}
 
 
 def crash_message(exit_code: int | None) -> str:
     if exit_code is None:
         return 'its process ended in the middle of the test'
-    if -signal.SIGRTMIN < exit_code < 0:
-        return f'its process got {signal.Signals(-exit_code).name} (signal {-exit_code})'
+    if name := _SIGNAL_NAMES.get(-exit_code):
+        return f'its process got {name} (signal {-exit_code})'
     return f'its process exited with status {exit_code} in the middle of the test'
 
 

@@ -23,10 +23,13 @@ def test_a_one_off_hang_a_leftover_child_and_a_busy_silence_all_pass(site):
     assert len(site.hung_processes()) == 2 and not any(map(psutil.pid_exists, site.hung_processes()))
 
 
-def test_a_suite_whose_retries_hang_too_times_out_and_the_others_go_on(site):
+def test_a_case_that_always_hangs_gets_short_retries_and_the_rest_of_its_file_runs(site):
     status = site.eb('--stop=test', suites='test_planted_hang test_planted_pass', EB_PYTORCH_IDLE_TIMEOUT='3s',
                      PLANTED_HANGS='99', EB_PYTORCH_CPUS='1')
-    assert status != 0
+    assert status != 0 and 'has been idle for 1.0 s in TestPlanted::test_hangs' in site.output
+    assert len(site.notes()['after the hang']) == 1
+    (hung,) = site.command('failures')
+    assert (hung['case'], hung['status']) == ('TestPlanted.test_hangs', 'hung') and 'in hang' in hung['message']
     assert {name: (suite['status'], suite['hangs']) for name, suite in site.suites().items()} == {
         'test_planted_hang': ('timeout', len(site.hung_processes())), 'test_planted_pass': ('passed', 0)}
 

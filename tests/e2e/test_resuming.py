@@ -1,4 +1,7 @@
 """Time limits, and what a resume may reuse."""
+import re
+import signal
+
 import pytest
 import rig
 from rig import TWO_CPUS
@@ -43,19 +46,22 @@ def run_out_of_time(site, condition, **keywords):
 
 def test_the_time_limit_and_then_a_resume(site):
     suites = 'test_planted_pass test_planted_pass_too test_planted_serial test_planted_fail test_planted_hang'
-    run_out_of_time(site, lambda: site.output.count(': passed') == 2 and 'shared' in site.notes(), suites=suites)
+    run_out_of_time(site, lambda: site.output.count(': passed') == 2 and 'test_shared' in str(site.kept_cases()),
+                    suites=suites)
     assert 'The tests need about' in site.output and 'hit its time limit' in site.command('advise')['notes'][-1]
     first = site.command('report')
 
     # The serial test of test_planted_serial had to wait for the machine, so that suite has not passed in full.
     assert sorted(name for name, suite in site.suites().items() if suite['status'] == 'passed') == [
         'test_planted_pass', 'test_planted_pass_too']
+    assert 'Run eb again with EB_PYTORCH_RESUME=1' in site.output
     for report in site.store.rglob('test_planted_pass_too-*.xml'):
         report.write_text('<testsuites/>')
     assert site.eb(f'--buildpath={site.folder}/another', suites=suites, EB_PYTORCH_RESUME='1', EB_PYTORCH_CPUS='1') == 0
     assert {name for name, s in site.suites().items() if s['reused_from'] == first['id']} == {'test_planted_pass'}
     assert (len(site.notes()['pass']), len(site.notes()['pass_too'])) == (1, 2)
-    assert '1 test failure, 0 test errors (out of 8)' in site.output  # the reused test counts
+    assert (len(site.notes()['shared']), len(site.notes()['marked'])) == (1, 1)
+    assert '1 test failure, 0 test errors (out of 9)' in site.output  # the reused test counts
     assert not list(site.store.rglob('*.xml'))
 
 
@@ -90,7 +96,21 @@ def test_only_the_same_build_reuses_a_pass(unfinished):
             ({'ATEN_CPU_CAPABILITY': 'default', 'CUDA_VISIBLE_DEVICES': '0,1'},
              'environment (ATEN_CPU_CAPABILITY), hardware (GPU)')]:
         site = unfinished(**changes)
-        assert f'differs from the unfinished one in {difference}' in site.output, site.output
+        assert difference in re.search('so every suite runs: this build differs.*', site.output)[0]
         assert not site.suites()['test_planted_pass']['reused_from']
     site = unfinished(suites='test_planted_import test_planted_pass test_planted_pass_too')
     assert site.suites()['test_planted_pass']['reused_from'] and len(site.notes()['pass']) == 5
+
+
+def test_killed_three_times_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path):
+    stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', rig.PLUGIN)
+    (tmp_path / 'split.py').write_text("estimate = lambda suite, _: {'seconds': 9000} if 'prom' in suite else None\n")
+    given = {'suites': 'test_type_promotion test_planted_serial', 'EB_PYTORCH_ESTIMATOR': str(tmp_path / 'split.py'),
+             **TWO_CPUS}
+    assert stock.eb('--stop=test', **given) == 0
+    for stop in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
+        ours.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=stop, after_cases=20, **given)
+        assert ours.suites()['test_type_promotion']['status'] == 'unfinished'
+    assert ours.eb('--stop=test', '--ignore-locks', EB_PYTORCH_RESUME='1', **given) == 0, ours.output
+    assert ours.test_cases() == stock.test_cases() and len(ours.test_cases()) > 300
+    assert ours.suites()['test_type_promotion']['reused_cases'] >= 60

@@ -1,5 +1,6 @@
 """eb --job on a real Slurm of one node, in a network namespace of its own."""
 import os
+import re
 import shutil
 import subprocess
 
@@ -7,10 +8,13 @@ import psutil
 import pytest
 import rig
 
+from eb_pytorch import paths
+
 CONFIGURATION = """ClusterName=test
 SlurmctldHost=node(127.0.0.2)
 AuthType=auth/none
 CredType=cred/none
+AuthInfo=cred_expire=5
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -85,3 +89,15 @@ def test_a_job_killed_at_its_time_limit_is_resumed_by_the_next(site, cluster):
     rig.wait_for(lambda: state(2) in ('COMPLETED', 'FAILED'))
     assert [run['status'] for run in site.command('list')] == ['interrupted', 'success']
     assert site.suites()['test_planted_pass']['reused_from'] and len(site.notes()['pass']) == 1
+
+
+def test_an_install_that_needs_three_jobs_finishes_from_one_submission(site, cluster):
+    command = (f'eb {rig.EASYCONFIG} --include-easyblocks={paths.EASYBLOCK} --hooks={paths.HOOKS} '
+               '"--try-amend=testopts=-i test_planted_long"')
+    rig.check(*cluster, 'sbatch', '--time=2', '--no-requeue', '--open-mode=append', f'--output={site.output_file}',
+              f'--wrap={command}', env={**site.env, 'EB_PYTORCH_REQUEUE': '5'}, cwd=site.folder)
+    rig.wait_for(lambda: site.output_file.exists() and re.search('COMPLETED|not queued again', site.output), 600)
+    report = site.command('report')
+    assert [run['status'] for run in report['chain']] == ['interrupted', 'interrupted', 'success'], site.output
+    assert {name: len(notes) for name, notes in site.notes().items()} == {'job 0': 1, 'job 1': 1, 'job 2': 1}
+    assert report['suites'][0]['tests'] == 3 and 'This install took 3 Slurm jobs' in site.command_text('report')

@@ -174,7 +174,27 @@ class Site:
 
     def command(self, *arguments):
         """What `eb-pytorch ... --format json` gives for this site's store."""
-        return json.loads(check(sys.executable, '-m', 'eb_pytorch', *arguments, '--format=json', env=self.env))
+        return json.loads(self.command_text(*arguments, '--format=json'))
+
+    def command_text(self, *arguments):
+        return check(sys.executable, '-m', 'eb_pytorch', *arguments, env=self.env)
+
+    def kept_cases(self):
+        """The lines that a resume would read."""
+        with suppress(FileNotFoundError):  # a suite has just passed in full
+            return [line for file in self.store.glob('passed-*/*/*/cases-*/*.jsonl') for line in file.open()]
+        return []
+
+    def kill_in_mid_suite(self, *options, stop, after_cases, **keywords):
+        """Resume, and stop all of eb when a suite that has not ended has kept that many new cases."""
+        before = set(self.kept_cases())
+        process = self.start(*options, launcher=['setsid'], EB_PYTORCH_RESUME='1', **keywords)
+        try:
+            wait_for(lambda: len(set(self.kept_cases()) - before) >= after_cases, 3600)
+        finally:
+            os.killpg(process.pid, stop)
+        process.wait(60)
+        wait_for(lambda: not processes_in(self.folder), 30)
 
     def suites(self, *run):
         return {suite['name']: suite for suite in self.command('report', *run)['suites']}

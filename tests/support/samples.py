@@ -3,7 +3,19 @@ from datetime import datetime, timedelta
 from itertools import count
 
 from eb_pytorch.records import attachments, model, record
-from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
+from eb_pytorch.records.model import (
+    Compile,
+    CompiledFile,
+    End,
+    Facts,
+    Finding,
+    Header,
+    Part,
+    Run,
+    Sample,
+    Step,
+    SuiteFindings,
+)
 from eb_pytorch.records.store import Store
 
 NAME = 'PyTorch-2.9.1-foss-2024a'
@@ -44,6 +56,16 @@ def with_files(folder, one, files, lanes=1):
     (attachments.folder_of(path) / attachments.COMPILED_FILES).write_bytes(b''.join(map(record.line_of, compiled)))
     hits = sum(file.status == model.CACHED for file in compiled)
     return one._replace(compile=Compile(max(free), len(files), len(files), hits, cache='/cache'), path=str(path))
+
+
+def with_failures(one, failures):
+    """`failures` maps a suite to its findings, each a Finding or a case that has failed. The suites have ended."""
+    found = {suite: [Finding(case, model.FAILED) if isinstance(case, str) else case for case in failures.get(suite, ())]
+             for suite in one.suites}
+    suites = {name: suite._replace(status=model.FAILED, parts=[suite.parts[0]._replace(status=model.FAILED)])
+              if any(finding.status != model.FLAKY for finding in found[name]) else suite
+              for name, suite in one.suites.items()}
+    return one._replace(suites=suites, findings={name: SuiteFindings(name, own, True) for name, own in found.items()})
 
 
 def stored(folder, *runs):

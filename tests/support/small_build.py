@@ -27,7 +27,7 @@ class SmallBuild(rig.Site):
             'torch/testing/_internal/common_utils.py': '# default=_get_test_report_path() if IS_CI else None\n',
             'first/README': '', 'second/value.h': '#define VALUE 1\n', 'src/plain.c': 'int plain(void) { return 0; }\n'}
         self.add_files('light', 4)
-        self.easyconfig = EASYCONFIG_TEXT
+        self.easyconfig, self.tree = EASYCONFIG_TEXT, None
         (folder / 'helpers').mkdir()
         real = rig.check('g++', '-print-prog-name=cc1plus').strip()
         rig.write_program(folder / 'helpers/cc1plus',
@@ -38,9 +38,14 @@ class SmallBuild(rig.Site):
     def add_files(self, kind, count, comment=''):
         self.files.update({f'src/{kind}_{n}.cpp': source_file(f'{kind}_{n}', comment) for n in range(count)})
 
+    def add_tests(self):
+        """PyTorch's real runner, and the planted suites."""
+        self.tree = self.world.prebuilt.tree
+        self.files.update(rig.PLANTED)
+
     def start(self, *options, stop='build', **keywords):
         (self.folder / 'sources').mkdir(exist_ok=True)
-        demo.sandbox.pack(self.folder / 'sources', demo.VERSION, self.files)
+        demo.sandbox.pack(self.folder / 'sources', demo.VERSION, self.files, self.tree)
         (self.folder / EASYCONFIG).write_text(self.easyconfig)
         (self.folder / 'notes/compiles').write_text('')
         return super().start('--rpath', *([f'--stop={stop}'] if stop else []), *options, easyconfig=EASYCONFIG,

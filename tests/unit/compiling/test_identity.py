@@ -38,13 +38,17 @@ def test_the_choice_of_suites_is_no_part_of_it_but_a_choice_of_cases_is(argument
 
 
 def test_an_edit_of_any_file_shows_under_its_top_folder(tmp_path):
-    for name in ('aten/a.cpp', 'test/test_a.py', 'test/__pycache__/a.pyc'):
+    def digests():
+        return identity.of_files(tmp_path, lambda path: path.name == 'test_a.py')
+
+    names = ('aten/a.cpp', 'test/test_a.py', 'test/__pycache__/a.pyc', 'test/data.json')
+    for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text('')
-    before = identity.of_files(tmp_path)
-    for name in ('aten/a.cpp', 'test/__pycache__/a.pyc'):
+    before = digests()
+    for name in names[:-1]:
         (tmp_path / name).write_text('edited')
-    assert [name for name, digest in identity.of_files(tmp_path).items() if digest != before[name]] == ['aten']
+    assert [name for name, digest in digests().items() if digest != before[name]] == ['aten']
 
 
 def test_the_kinds_of_the_visible_gpus_count_and_not_their_numbers(monkeypatch):

@@ -36,6 +36,14 @@ def test_when_the_limit_is_reached(slurm, now, answer, reached):
     assert deadline.reached() is reached
 
 
+@pytest.mark.parametrize('environ, answers', [
+    ({'SLURM_ARRAY_JOB_ID': '7', 'SLURM_ARRAY_TASK_ID': '2'}, {'--jobs=7': '0:30\n1:00:00', '--jobs=7_2': '1:00:00'}),
+    ({}, {'--jobs=7': 'UNLIMITED\n1:00:00\n2:00:00'})], ids=['array', 'heterogeneous'])
+def test_the_limit_of_a_job_with_several_lines(slurm, monkeypatch, environ, answers):
+    monkeypatch.setattr(host, 'output_of', lambda *command: answers[command[2]])
+    assert Deadline(None, {'SLURM_JOB_ID': '7', **environ}, pytest.fail).seconds_left() == 3600 - 180
+
+
 def test_the_limit_can_be_switched_off(slurm):
     slurm['answer'] = '0:01'
     limit = settings.load({'EB_PYTORCH_TIME_LIMIT': 'off'}).time_limit

@@ -1,50 +1,115 @@
 import json
+import os
 import shutil
 
 import pytest
 import rig
 
-from eb_pytorch.records.model import Part
-from eb_pytorch.runner.kept import KeptPasses
+from eb_pytorch.records.model import CaseEnd, Part
+from eb_pytorch.runner import preview
+from eb_pytorch.runner.kept import Identity, KeptResults
 
-BUILD, OLD = {'options': {'A': '1'}}, {'options': {'A': 'old'}}
+BUILD = {'options': {'A': '1'}}
+SAME = Identity(BUILD, BUILD, {}, lambda suite: 'sources')
+OTHER = SAME._replace(build={**BUILD, 'environment': {'DEBUG': '1'}}, before_the_compile={'options': {'A': '2'}})
+PATCHED = SAME._replace(sources_of=lambda suite: 'patched' if suite == 'test_a' else 'sources')
+
+
+def opened(store, run='run2', built=SAME, install_folder='/software'):
+    return KeptResults(store, 'PyTorch', built, run, install_folder)
 
 
 @pytest.fixture
 def kept(tmp_path):
+    """test_a has passed in full. Of test_b, one case has passed and one has failed."""
     (report := tmp_path / 'first/python-pytest/test_a/1.xml').parent.mkdir(parents=True)
     report.write_text('<testsuite/>')
-    passes = KeptPasses(tmp_path, 'PyTorch', BUILD, OLD)
-    passes.keep('run1', [Part(0, 'test_a', status='passed', start=5.0)], [report], tmp_path / 'first')
-    return passes
+    results = opened(tmp_path, 'run1')
+    results.keep([Part(0, 'test_a', status='passed', start=5.0)], [report], tmp_path / 'first')
+    results.add_cases('test_b', [CaseEnd('T::good', 'passed'), CaseEnd('T::bad', 'failed')])
+    return results
 
 
 def test_a_pass_comes_back_with_its_reports(kept, tmp_path):
-    found = kept.restore('test_a', tmp_path / 'second')
+    found = opened(tmp_path).restore('test_a', tmp_path / 'second')
     assert found.parts == [Part(0, 'test_a', status='passed', reused_from='run1')] and not kept.caveat()
     assert [file.read_text() for file in tmp_path.glob('second/python-pytest/test_a/1.xml')] == ['<testsuite/>']
 
 
 def test_another_build_gets_nothing_and_is_told_what_differs(kept, tmp_path):
-    other = KeptPasses(tmp_path, 'PyTorch', {'options': {'A': '1'}, 'environment': {'DEBUG': '1'}}, OLD)
-    assert other.restore('test_a', tmp_path / 'second') is None
-    assert other.why_nothing_is_kept().endswith('in environment (DEBUG)')
+    other = opened(tmp_path, built=OTHER)
+    assert other.restore('test_a', tmp_path / 'second') is None and not other.cases('test_b').done
+    assert other.why_new.endswith('in environment (DEBUG)')
+
+
+def test_a_patch_of_one_suite_costs_only_that_suite(kept, tmp_path):
+    patched = opened(tmp_path, built=PATCHED)
+    assert patched.restore('test_a', tmp_path / 'second') is None and list(patched.cases('test_b').done) == ['T::good']
 
 
 @pytest.mark.parametrize('name, damage', [('1.xml', lambda text: ''), ('sha256.json', lambda text: '{}'),
                                           ('parts', lambda text: text.replace('passed', 'failed'))])
 def test_a_damaged_pass_leaves_nothing_for_the_verdict(kept, tmp_path, name, damage):
-    (file,) = tmp_path.glob(f'passed/**/{name}')
+    (file,) = tmp_path.glob(f'passed-*/**/{name}')
     file.write_text(damage(file.read_text()))
     assert kept.restore('test_a', tmp_path / 'second') is None and not list(tmp_path.glob('second/**/*.xml'))
+
+
+@pytest.mark.parametrize('later, done, failed', [
+    (CaseEnd('T::good', 'failed'), set(), {'T::good', 'T::bad'}),
+    (CaseEnd('T::bad', 'passed'), {'T::good', 'T::bad'}, set()),
+    (CaseEnd(None, 'failed'), set(), {None, 'T::bad'})], ids=['fails now', 'passes now', 'no case to blame'])
+def test_the_last_word_on_a_case_counts(kept, later, done, failed):
+    kept.add_cases('test_b', [later])
+    assert (set(kept.cases('test_b').done), kept.cases('test_b').failed) == (done, failed)
+
+
+def test_a_suite_that_fails_later_loses_its_earlier_pass(kept, tmp_path):
+    opened(tmp_path).add_cases('test_a', [CaseEnd('T::a', 'failed')])
+    assert kept.restore('test_a', tmp_path / 'second') is None
+
+
+def test_a_line_cut_by_a_kill_costs_only_its_case(kept, tmp_path):
+    kept.add_cases('test_b', [CaseEnd('T::last', 'passed')])
+    (file,) = tmp_path.glob('passed-*/**/run1.jsonl')
+    file.write_bytes(file.read_bytes()[:-5])
+    assert list(kept.cases('test_b').done) == ['T::good']
+
+
+@pytest.mark.parametrize('running, install_folder, stays', [
+    ([], '/software', False), (['run1'], '/software', True), ([], '/elsewhere', True)],
+    ids=['its own', 'a live run', 'another install that has yet to succeed'])
+def test_a_success_clears_only_what_no_other_run_wants(kept, tmp_path, running, install_folder, stays):
+    opened(tmp_path, install_folder=install_folder).clear(running.__contains__)
+    assert bool(kept.cases('test_b').done) is stays
+
+
+def test_each_user_of_a_shared_store_has_a_folder(kept, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, 'getuid', lambda: 4242)
+    (second := opened(tmp_path)).add_cases('test_c', [CaseEnd('T::c', 'passed')])
+    assert [file.parts[-5] for file in tmp_path.glob('**/run2.jsonl')] == ['passed-4242']
+    second.clear(lambda run: False)
+    assert kept.cases('test_b').done
+
+
+@pytest.mark.parametrize('built, excluded, resume, said', [
+    (SAME, [], True, ['will reuse 1 passed suite and 1 case', 'was not reached runs of test_b']),
+    (SAME, ['test_b'], True, ['1 passed suite and 0 cases', 'do not count: test_b']),
+    (PATCHED, [], True, ['0 passed suites and 1 case', 'runs of test_b', 'so these run again: test_a']),
+    (OTHER, [], True, ['every test will run: this build differs from the unfinished one in options (A)']),
+    (SAME, [], False, ['which EB_PYTORCH_RESUME=1 would reuse']), (OTHER, [], False, ['test results are kept in'])])
+def test_what_is_said_before_the_compile(kept, tmp_path, built, excluded, resume, said):
+    lines = list(preview.lines(tmp_path, 'PyTorch', built, excluded, resume))
+    assert len(lines) == len(said) and all(map(str.__contains__, lines, said)), lines
 
 
 def test_passes_of_format_1_are_still_reused_and_then_cleared(tmp_path):
     shutil.copytree(rig.PROJECT / 'tests/data/format-1-passed', tmp_path / 'passed')
     (build,) = tmp_path.glob('passed/*/*/build.json')
-    passes = KeptPasses(tmp_path, build.parents[1].name, BUILD, json.loads(build.read_text()))
-    found = passes.restore('test_planted_pass', tmp_path / 'reports')
+    results = KeptResults(tmp_path, build.parents[1].name, SAME._replace(format_1=json.loads(build.read_text())),
+                          'run2', '/software')
+    found = results.restore('test_planted_pass', tmp_path / 'reports')
     assert [part.status for part in found.parts] == ['passed'] and 'test_pass' in found.reports[0].read_text()
-    assert 'An earlier release' in passes.caveat()
-    passes.clear()
+    assert 'An earlier release' in results.caveat()
+    results.clear(lambda run: False)
     assert not build.exists()

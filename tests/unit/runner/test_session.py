@@ -12,7 +12,7 @@ from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.machine.limits import Limit, Limits
 from eb_pytorch.planning import decisions, estimate, jobs
 from eb_pytorch.recording.recorder import Recorder
-from eb_pytorch.records import store
+from eb_pytorch.records import attachments, store
 from eb_pytorch.runner import listeners
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher
@@ -120,6 +120,69 @@ def test_a_resume_runs_only_what_has_not_passed(tmp_path):
     assert shim.record().suites['test_a'].reused_from and len(list(shim.tests.glob('test-reports/**/*.xml'))) == 2
 
 
+def ended(case, outcome='passed'):
+    return [['start', case], ['end', case, outcome, 1.0]]
+
+
+def left_out(order):
+    return json.loads(Path(order.arguments[-2].partition('=')[2]).read_text())['without']
+
+
+def findings(shim):
+    return [(one.case, one.status, one.message, one.note)
+            for suite in attachments.findings(shim.record()).values() for one in suite.findings]
+
+
+@pytest.mark.parametrize('suite, without', [('test_a', ['T::good']), ('test_autoload_enable', [])],
+                         ids=['by case', 'a handler of its own'])
+def test_a_resume_leaves_out_the_cases_that_passed_and_names_those_that_pass_now(tmp_path, suite, without):
+    first = Shim(tmp_path / 'first', [suite])
+    first.run(first.receive(), 'failed!', journal=[*ended('T::good'), *ended('T::bad', 'failed')],
+              cases='<testcase classname="T" name="bad"><failure message="planted"/></testcase>')
+    first.serve()
+    first.end()
+    assert findings(first) == [('T.bad', 'failed', 'planted', None)]
+    second = Shim(tmp_path / 'second', [suite], resume=True)
+    assert left_out(order := second.receive()) == without
+    second.run(order, journal=ended('T::bad'), cases='<testcase classname="T" name="bad"/>')
+    second.serve()
+    second.end()
+    assert second.record().suites[suite].counts['passed'] == 1 + len(without)
+    assert [(case, 'passed on this resume' in note) for case, _, _, note in findings(second)] == [
+        ('T.bad' if without else None, True)]
+
+
+def test_a_failure_with_no_case_to_blame_makes_the_whole_suite_run_again(tmp_path):
+    first = Shim(tmp_path / 'first', ['test_a'])
+    first.run(first.receive(), 'failed!', 'OSError: at exit\n', journal=ended('T::good'))
+    first.serve()
+    first.end()
+    assert findings(first) == [(None, 'error', 'OSError: at exit', None)]
+    second = Shim(tmp_path / 'second', ['test_a'], resume=True)
+    assert left_out(second.receive()) == []
+    second.end()
+
+
+@pytest.mark.parametrize('stack, status, message', [
+    ([], 'crashed', 'its process got SIGSEGV (signal 11)'), (['  File "test_a.py"'], 'hung', '  File "test_a.py"')])
+def test_a_case_that_never_ended_is_named_and_its_log_is_kept(folder, stack, status, message):
+    shim = Shim(folder, ['test_a'])
+    log = "Got exit code -11 (SIGSEGV)\nThe following tests failed consistently: ['test/test_a.py::T::bad']\n"
+    shim.run(shim.receive(), 'failed!', log, journal=[['start', 'T::bad'], *stack], cases='')
+    shim.serve()
+    shim.end()
+    assert findings(shim) == [('T.bad', status, message, None)]
+    assert log in Path(attachments.findings(shim.record())['test_a'].findings[0].log).read_text()
+
+
+def test_a_kept_log_has_the_start_and_the_end_within_its_size(folder):
+    shim = Shim(folder, ['test_a'])
+    shim.serve(failures=[0], log='first\n' + 'x\n' * 2**20 + 'last\n')
+    shim.end()
+    kept = Path(attachments.findings(shim.record())['test_a'].findings[0].log).read_text()
+    assert kept.startswith('first') and kept.endswith('last\n') and len(kept) <= 2**20
+
+
 def test_a_runner_that_dies(folder):
     shim = Shim(folder)
     shim.run(shim.receive())
@@ -149,7 +212,7 @@ def test_a_shim_of_another_version_is_told_to_run_the_stock_way(folder):
 
 
 def test_a_listener_that_fails_stops_nothing_and_silences_no_other(folder, monkeypatch):
-    for listener in (listeners.Terminal, listeners.Passes):
+    for listener in (listeners.Terminal, listeners.ForAResume):
         monkeypatch.setattr(listener, 'suite_ended', lambda *_: 1 / 0)
     shim = Shim(folder)
     shim.serve()

@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -35,19 +34,36 @@ def test_forks_count_shared_memory_once():
         assert proctree.memory_bytes([proctree.snapshot(process.pid)]) / 2**20 == pytest.approx(400, rel=0.1)
 
 
-def test_each_hang_ends_the_test_process_and_the_seventh_gives_the_suite_up():
-    said, now = [], 0
-    watch = SuiteWatch('test_a', now, said.append)
-    hangs = HangWatch(watch, 10, now, said.append)
-    for number in range(1, 7):
+class Hanging:
+    def __init__(self):
+        self.said, self.now = [], 0
+        self.hangs = HangWatch(SuiteWatch('test_a', 0, self.said.append), 1800, 0, self.said.append, set())
+
+    def seconds_until_stopped(self, case):
+        before, start = self.hangs.hangs, self.now
         with subprocess.Popen(['sleep', '60']) as process:
-            now += 10
-            hangs.check(now, [proctree.snapshot(process.pid)])
-            hangs.go_on_stopping(now + 1)
-            assert (process.wait(30), hangs.hangs, hangs.given_up) == (-signal.SIGINT, number, False)
-            hangs.go_on_stopping(now := now + 2)
-    hangs.check(now + 10, [proctree.snapshot(os.getpid())])
-    assert hangs.given_up and said[-1].endswith('giving it up')
+            tree = [proctree.snapshot(process.pid)]
+            while self.hangs.hangs == before:
+                self.now += 10
+                self.hangs.check(self.now, tree, case)
+            self.hangs.go_on_stopping(self.now + 1)
+            if self.hangs.given_up:
+                process.send_signal(signal.SIGINT)
+            assert process.wait(30) == -signal.SIGINT
+        self.hangs.go_on_stopping(self.now + 2)
+        return self.now - start
+
+
+def test_the_retries_of_a_case_that_has_hung_get_a_short_period_and_the_next_case_a_whole_one():
+    suite = Hanging()
+    waits = [suite.seconds_until_stopped(case) for case in 'aaaaaaaab']
+    assert waits == pytest.approx([1800, *[120] * 7, 1800], abs=10) and not suite.hangs.given_up
+
+
+def test_the_seventh_whole_period_gives_the_suite_up():
+    suite = Hanging()
+    assert [suite.seconds_until_stopped(case) and suite.hangs.given_up for case in 'abcdefg'] == [False] * 6 + [True]
+    assert suite.said[-1].endswith('in g: giving it up')
 
 
 def test_only_what_the_command_started_is_ended():

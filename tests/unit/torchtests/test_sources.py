@@ -1,0 +1,28 @@
+import pytest
+
+from eb_pytorch.torchtests import sources
+
+FILES = {
+    'run_test.py': "TESTS = ['test_a', 'test_b', 'test_c']", 'conftest.py': 'import plugin', 'plugin.py': '',
+    'test_a.py': 'from torch.testing import utils\nfrom jit.test_part import TestPart', 'jit/test_part.py': 'import utils',
+    'utils.py': '', 'test_b.py': "run([python, 'script.py'])", 'script.py': '', 'found_by_a_glob.py': '',
+    'test_c.py': 'try:\n    from . import (\n        test_b,\n    )\nexcept ImportError:\n    pass', 'test_d.py': '',
+}
+SUITES = ('test_a', 'test_b', 'test_c', 'test_d', 'doctests')
+
+
+@pytest.mark.parametrize('patched, affected', [
+    ('test_d.py', ['test_d']), ('test_b.py', ['test_b', 'test_c']), ('script.py', ['test_b', 'test_c']),
+    ('jit/test_part.py', ['test_a']), ('utils.py', ['test_a']),
+    ('conftest.py', 'all'), ('plugin.py', 'all'), ('run_test.py', 'all'), ('found_by_a_glob.py', 'all')])
+def test_which_suites_a_patch_can_affect(tmp_path, patched, affected):
+    """doctests has no file, so its handler may run any."""
+    (tmp_path / 'jit').mkdir()
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    before = sources.TestSources(tmp_path)
+    (tmp_path / patched).write_text(FILES[patched] + '\n# patched')
+    after = sources.TestSources(tmp_path, before)
+    changed = [suite for suite in SUITES if after.digest_of(suite) != before.digest_of(suite)]
+    assert (after.common() != before.common()) if affected == 'all' else (
+        changed == [*affected, 'doctests'] and after.common() == before.common())
