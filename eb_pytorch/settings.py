@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     estimator: Path | None = None
     ccache: str | Path = 'auto'
     requeue: int = 0
+    gpus: tuple[int, int] | None = None
 
     @property
     def insists_on_ccache(self) -> bool:
@@ -113,6 +114,7 @@ TABLE = (
     Setting('store', _path, 'Folder of run records', per_build=False),
     Setting('cpus', units.parse_count, 'CPUs that the job has, in place of those detected'),
     Setting('memory', units.parse_size, 'Memory that the job has, in place of what is detected'),
+    Setting('gpus', units.parse_gpus, 'GPUs that the job has, in place of those detected: 4x80G, or 0'),
     Setting('max_jobs', units.parse_count, 'MAX_JOBS for the build and for every suite'),
     Setting('custom_opts', _options, 'Options that the hooks file merges into custom_opts', per_build=False),
     Setting('acl', _one_of('auto', 'on', 'off'), 'Build with the Arm Compute Library: auto, on or off'),

@@ -37,6 +37,16 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
+def parse_gpus(text: str) -> tuple[int, int]:
+    """How many, and the bytes of each, from `4x80G` or `0`."""
+    if text.strip() == '0':
+        return 0, 0
+    match = re.fullmatch(r'([1-9][0-9]?) ?x ?([0-9]{1,4}(?:\.[0-9]+)?) ?gi?b?', text.strip().lower())
+    if not match or float(match[2]) < 4:
+        raise ValueError('give a number of GPUs and the memory of each, at least 4G, such as 4x80G; or 0')
+    return int(match[1]), int(float(match[2]) * GIB)
+
+
 def parse_percentage(text: str) -> float:
     if not re.fullmatch(rf'{_NUMBER} ?%', text.strip()):
         raise ValueError('give a percentage, such as 10%')

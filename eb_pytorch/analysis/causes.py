@@ -13,6 +13,7 @@ from eb_pytorch.records.model import Run
 
 # Less than this comes and goes on a quiet machine.
 OTHER_LOAD_CORES, OTHER_LOAD_SHARE, CROWDED_SHARE, STALLED_SHARE = 0.3, 0.1, 0.6, 0.1
+OTHER_GPU_BYTES = 256 * units.MIB
 _STALLS = {
     'throttling': ('throttled', 'The CPU quota throttled the job'),
     'io_pressure': ('io_pressure', 'Processes were stalled on I/O'),
@@ -207,6 +208,9 @@ def _conditions(old: Run, new: Run, direction: int) -> Iterator[tuple[Cause, boo
     memory = old.facts.memory_bytes or 0, new.facts.memory_bytes or 0
     if min(memory) and max(memory) > 1.05 * min(memory):
         yield Cause('budget', 'The memory budget changed from {} to {}.'.format(*map(units.size, memory))), False
+    if _differ(old.facts.gpus, new.facts.gpus):
+        yield Cause('gpu', f'The new run had {units.plural(new.facts.gpus or 0, "GPU")}, the old one {old.facts.gpus}. '
+                           'That changes which tests run, and how many at once.'), bool(direction)
     if _differ(old.facts.runner, new.facts.runner):
         gain = (old.facts.runner == model.PARALLEL) - (new.facts.runner == model.PARALLEL)
         yield (Cause('runner', f'The test runner changed from {old.facts.runner} to {new.facts.runner}.'),
@@ -226,6 +230,10 @@ def _interference(slow: Run, fast: Run, which: str) -> Iterator[Cause]:
             and others + (slow.mean('cpus') or 0) > CROWDED_SHARE * visible):
         yield Cause('load', f'Other load on the node: other processes used {others:.1f} of the {visible} CPUs during '
                             f'the {which} run, against {usual:.1f}.')
+    held, usual = slow.mean('other_gpu_memory_bytes'), fast.mean('other_gpu_memory_bytes')
+    if held is not None and usual is not None and held - usual > OTHER_GPU_BYTES:
+        yield Cause('gpu_load', f'Another job on the GPU: other processes held {units.size(held)} of its memory during '
+                                f'the {which} run, against {units.size(usual)}.')
     for kind, (field, what) in _STALLS.items():
         share, usual = slow.mean(field), fast.mean(field)
         if share is not None and usual is not None and share - usual > STALLED_SHARE:

@@ -46,7 +46,7 @@ class Comparison(NamedTuple):
 
 def is_like(run: Run, other: Run) -> bool:
     """Whether the spread between these two is noise."""
-    same = ('cpu_model', 'cpus', 'parallel', 'runner')
+    same = ('cpu_model', 'cpus', 'parallel', 'runner', 'gpus')
     return run.header.name == other.header.name and all(getattr(run.facts, f) == getattr(other.facts, f) for f in same)
 
 

@@ -66,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         return subparser.add_argument
 
     count, size = _checked(units.parse_count), _checked(units.parse_size)
+    gpus = {'type': _checked(units.parse_gpus), 'metavar': 'NxSIZE'}
     add = command('path', 'setup.path', 'print the path of a file that eb needs', ())
     add('what', choices=('easyblock', 'hooks', 'easyconfigs'))
     add = command('demo', 'setup.demo', 'install a prebuilt PyTorch twice with real eb, and compare the runs', ())
@@ -74,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add('--root', metavar='DIR', help='read proc/ and sys/ under this folder')
     add('--max-parallel', type=count, metavar='N', help="as eb's option; default: $EASYBUILD_MAX_PARALLEL, or 16")
     add('--cuda', action='store_true', help='for a GPU build')
+    add('--gpus', **gpus, help='for a GPU build with these, such as 4x80G; default: those detected')
     command('list', 'runs.list_runs', 'list the recorded runs, oldest first')
     add = command('report', 'runs.report', 'show what each step and suite of a run cost', _RICH)
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
@@ -97,8 +99,10 @@ def _parser() -> argparse.ArgumentParser:
     add('--times', metavar='FILE', help="JSON of {suite: seconds}, or PyTorch's test-times.json, in place of a run")
     add('--cpus', type=count, metavar='N', help='default: what the run had')
     add('--memory', type=size, metavar='SIZE', help='default: what the run had, or no limit if --cpus is given')
+    add('--gpus', **gpus, help='such as 4x80G, or 0; default: what the run had')
     add = command('advise', 'planning.give_advice', 'tell what CPUs, memory and time to ask for')
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
     add('--cpus', type=count, metavar='N', help='the most that a node has')
     add('--memory', type=size, metavar='SIZE', help='the most that a node has')
+    add('--gpus', **gpus, help='those to ask for, such as 4x80G; default: what the run had, and at least one')
     return parser

@@ -11,8 +11,8 @@ from pathlib import Path
 from eb_pytorch import settings
 from eb_pytorch.cli import common
 from eb_pytorch.errors import UserError
-from eb_pytorch.machine import budget, host, limits
-from eb_pytorch.planning import advise, estimate, forecast, jobs, schedule
+from eb_pytorch.machine import budget, gpus, host, limits
+from eb_pytorch.planning import advise, estimate, forecast, jobs
 from eb_pytorch.records import attachments, model
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
@@ -37,6 +37,10 @@ def _with_history(store: Store, run: Run) -> list[Run]:
                    if other.header.id != run.header.id)]
 
 
+def _given_gpus(arguments: Namespace) -> gpus.Gpus | None:
+    return gpus.declared(*arguments.gpus) if arguments.gpus else None
+
+
 def plan(arguments: Namespace) -> None:
     if arguments.times and arguments.run:
         raise UserError('plan takes a RUN or --times, not both.')
@@ -56,8 +60,9 @@ def plan(arguments: Namespace) -> None:
         here = budget.decide(limits.probe(os.environ), settings.load(os.environ),
                              budget.Parallelism(budget.DEFAULT_MAX_PARALLEL))
         cpus, memory = here.cpus.amount, memory or here.memory.amount
-    result = schedule.plan(selected, estimator, forecast.capacity_for(cpus, memory), overhead)
-    common.show(arguments, lambda: of_plans.plan_data(result), lambda: of_plans.plan_document(result))
+    own = _given_gpus(arguments) or forecast.gpus_of(had)
+    result = forecast.plan_for(selected, estimator, cpus, memory, own, overhead)
+    common.show(arguments, lambda: of_plans.plan_data(result), lambda: of_plans.plan_document(result, own))
 
 
 def status(arguments: Namespace) -> None:
@@ -88,5 +93,6 @@ def give_advice(arguments: Namespace) -> None:
     name, cpu_model = (runs[0].header.name, runs[0].facts.cpu_model) if runs else (None, host.cpu_model())
     own = [run for run in runs if run.header.name == name]
     files = [file for run in own if not run.was_cached for file in attachments.compiled_files(run)]
-    advice = advise.advise(own, files, _estimator(runs, cpu_model), cpu_model, arguments.cpus, arguments.memory)
+    advice = advise.advise(own, files, _estimator(runs, cpu_model), cpu_model, arguments.cpus, arguments.memory,
+                           _given_gpus(arguments))
     common.show(arguments, lambda: of_plans.advice_data(advice), lambda: of_plans.advice_document(advice, name))

@@ -11,7 +11,7 @@ from eb_pytorch import paths, settings, units
 from eb_pytorch.cli import common, main
 from eb_pytorch.compiling import ninja, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.machine import budget, limits
+from eb_pytorch.machine import budget, gpus, limits
 from eb_pytorch.planning import decisions
 from eb_pytorch.records import model
 from eb_pytorch.report.document import Document
@@ -28,18 +28,23 @@ def show_budget(arguments: Namespace) -> None:
                     for name in ('EASYBUILD_PARALLEL', 'EASYBUILD_MAX_PARALLEL'))
     most = arguments.max_parallel or most or budget.DEFAULT_MAX_PARALLEL
     written = options.by_name(map(options.quoted, chosen.custom_opts))
-    _, result, mode, _ = decisions.decide(decisions.Situation(
+    own = (gpus.declared(*arguments.gpus) if arguments.gpus else
+           gpus.probe(os.environ, chosen.gpus) if arguments.cuda or chosen.gpus else None)
+    decided = decisions.decide(decisions.Situation(
         chosen, found, budget.Parallelism(min(wanted or found.visible_cpus, most), wanted, most), os.environ,
-        max_jobs_in_custom_opts=written.get('MAX_JOBS', ''), is_gpu_build=arguments.cuda,
+        max_jobs_in_custom_opts=written.get('MAX_JOBS', ''), gpus=own,
         compiles_one_by_one=ninja.is_the_generator({**os.environ, **written}, found=True)))
-    our_order = mode == model.PARALLEL
-    for warning in (*result.ignored, *settings.misspellings(os.environ)):
+    result, our_order = decided.budget, decided.mode == model.PARALLEL
+    reasons = [*result.reasons(our_order), *filter(None, [decided.why_this_mode])]
+    for warning in (*decided.warnings, *settings.misspellings(os.environ)):
         common.warn(warning)
     common.show(arguments, lambda: {
         'cpus': result.cpus.amount, 'memory_bytes': result.memory.amount, 'max_jobs': result.max_jobs.amount,
-        'bound_max_jobs': result.bound.amount,
-        'suite_max_jobs': result.suite_max_jobs(our_order), 'reasons': [*result.reasons(our_order), *result.ignored],
-    }, lambda: Document('', result.reasons(our_order)))
+        'bound_max_jobs': result.bound.amount, 'gpus': own and own.amount,
+        'gpu_memory_bytes': own.memory_bytes or None if own else None,
+        'suites_per_gpu': own.width(result.slots.amount) if own and own.amount and our_order else None,
+        'suite_max_jobs': result.suite_max_jobs(our_order), 'reasons': [*reasons, *decided.warnings],
+    }, lambda: Document('', reasons))
 
 
 def demo(arguments: Namespace) -> int:

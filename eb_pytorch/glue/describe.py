@@ -17,10 +17,12 @@ from easybuild.tools.version import VERSION as EASYBUILD_VERSION
 import eb_pytorch
 from eb_pytorch.compiling import identity, options
 from eb_pytorch.glue import given, stock, test_command
-from eb_pytorch.machine import host, limits
+from eb_pytorch.machine import gpus, host, limits
 from eb_pytorch.machine.budget import Budget, Parallelism
+from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.planning.decisions import Situation
 from eb_pytorch.records.model import Facts
+from eb_pytorch.settings import Settings
 
 # The whole environment would hold tokens and passwords.
 RECORDED_VARIABLES = ('MAX_JOBS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY', 'TORCHINDUCTOR_COMPILE_THREADS',
@@ -31,8 +33,11 @@ def name(block: Any) -> str:
     return f'{block.name}-{det_full_ec_version(block.cfg)}'
 
 
-def is_gpu_build(block: Any) -> bool:
-    return bool({'CUDA', 'ROCm'} & set(block.cfg.dependency_names()) or os.environ.get('EBROOTCUDA'))
+def _gpus(block: Any, settings: Settings) -> Gpus | None:
+    if 'ROCm' in block.cfg.dependency_names():
+        return Gpus(obstacle='this is a build for ROCm')
+    is_for_cuda = 'CUDA' in block.cfg.dependency_names() or os.environ.get('EBROOTCUDA')
+    return gpus.probe(os.environ, settings.gpus) if is_for_cuda else None
 
 
 def build_filesystem(block: Any) -> str | None:
@@ -44,11 +49,15 @@ def build_filesystem(block: Any) -> str | None:
 
 def facts(block: Any, budget: Budget, acl: str) -> Facts:
     shown = {key: '(hidden)' if identity.SECRET.search(key) else value for key, value in build_options(block).items()}
+    own = budget.gpus
     return Facts(
         easybuild=str(EASYBUILD_VERSION), plugin=eb_pytorch.__version__, pytorch=block.version,
         toolchain=toolchain(block), dependencies=dependencies(block), options=shown,
         environment={key: os.environ[key] for key in RECORDED_VARIABLES if key in os.environ},
-        acl=acl, gpu_build=is_gpu_build(block), cpu_model=host.cpu_model(), gpu=host.gpus(),
+        acl=acl, gpu_build=budget.is_gpu_build, cpu_model=host.cpu_model(),
+        gpu=gpus.kinds_in_the_node() or (str(own) if own and own.amount else None),
+        gpus=own.amount if own and (own.amount or own.are_missing) else None,
+        gpu_memory_bytes=own.memory_bytes or None if own else None, gpu_obstacle=own.obstacle if own else None,
         build_filesystem=build_filesystem(block), job_id=host.job_id(os.environ), visible_cpus=budget.visible_cpus,
         cpus=budget.cpus.amount, memory_bytes=budget.memory.amount, parallel=budget.parallelism.actual,
         max_jobs=budget.max_jobs.amount)
@@ -65,12 +74,12 @@ def terms_of_the_verdict(block: Any) -> Facts:
 
 def situation(block: Any, environment: Mapping[str, str], compiles_one_by_one: bool) -> Situation:
     """`environment` is the user's, from before any module was loaded."""
-    parallel = build_option('parallel')
+    parallel, settings = build_option('parallel'), stock.settings_for(block.cfg)
     written = options.by_name(block.cfg.get_ref('custom_opts')).get('MAX_JOBS', '')
     return Situation(
-        stock.settings_for(block.cfg), limits.probe(os.environ),
+        settings, limits.probe(os.environ),
         Parallelism(block.cfg.parallel, parallel and int(parallel), int(build_option('max_parallel'))),
-        environment, max_jobs_in_custom_opts=given.expanded(block.cfg, written), is_gpu_build=is_gpu_build(block),
+        environment, max_jobs_in_custom_opts=given.expanded(block.cfg, written), gpus=_gpus(block, settings),
         compiles_one_by_one=compiles_one_by_one, build_folder_in_memory=build_filesystem(block) == 'tmpfs',
         why_no_shim=test_command.why_no_shim(block))
 

@@ -238,16 +238,18 @@ class Install:
         self._announce()
         with self._guard('describe the build'):
             self._recorder.add(describe.facts(block, self._decisions.budget, self._acl.fact))
+        if gpus := self._decisions.budget.gpus:
+            self._recorder.watch_gpus(gpus.uuids)
         if self._recorder.id and self._decisions.mode != model.STOCK:
             self._reuse.begin(self._acl.fact)
 
     def _announce(self) -> None:
         settings, chosen, mode, why_this_mode = self._decisions
         self._console.say(chosen.announcement(parallel_runner=mode == model.PARALLEL))
-        if why_this_mode:
-            self._console.say(why_this_mode)
-        for ignored in chosen.ignored:
-            self._console.warn(ignored)
+        for line in filter(None, (*chosen.about_the_gpus(mode == model.PARALLEL), why_this_mode)):
+            self._console.say(line)
+        for warning in self._decisions.warnings:
+            self._console.warn(warning)
         self._acl.tell(self._console)
         merged = options.by_name(self._block.cfg.get_ref('custom_opts'))
         if any(option.partition('=')[0] not in merged for option in settings.custom_opts):

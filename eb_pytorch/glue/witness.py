@@ -17,7 +17,7 @@ from eb_pytorch.compiling import identity
 from eb_pytorch.compiling.identity import Command, Fingerprint, Places
 from eb_pytorch.glue import describe
 from eb_pytorch.glue.build_step import LAUNCHER_OPTIONS
-from eb_pytorch.machine import budget, host
+from eb_pytorch.machine import budget, gpus, host
 from eb_pytorch.runner.kept import Identity
 from eb_pytorch.torchtests.sources import TestSources
 
@@ -61,7 +61,7 @@ class Witness:
             'dependencies': describe.dependencies(block),
         }
         self._options = {**describe.build_options(block), 'ACL': acl}
-        self._gpus = host.gpus() or 'none'
+        self._gpus = gpus.kinds_in_the_node() or 'none'
         self._format_1_fingerprint = self._as_in_format_1()
         self._files: dict[str, dict[str, str]] = {}
         self._test_sources: TestSources | None = None
@@ -121,7 +121,8 @@ class Witness:
                      with_gpus: Mapping[str, str]) -> Fingerprint:
         return identity.fingerprint({
             **self._inputs, **self._files, 'options': self._options, 'commands': commands, 'environment': environment,
-            'threads': self._threads, 'hardware': {'CPU type': host.cpu_type(), 'GPU': host.visible_gpus(with_gpus)}})
+            'threads': self._threads,
+            'hardware': {'CPU type': host.cpu_type(), 'GPU': gpus.kinds_in_sight(with_gpus)}})
 
     def _as_in_format_1(self) -> Fingerprint:
         """How release 0.1.0 named the passes that it kept. Templates stay unresolved."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from eb_pytorch import units
 from eb_pytorch.errors import UserError
+from eb_pytorch.machine.gpus import STOCK_POOL_SIZE, Gpus
 from eb_pytorch.machine.limits import Limit, Limits
 from eb_pytorch.settings import Settings
 from eb_pytorch.units import GIB
@@ -14,7 +15,6 @@ from eb_pytorch.units import GIB
 COMPILER_BYTES = {False: int(1.5 * GIB), True: int(4.5 * GIB)}
 # An allowance, not a measurement: the folder is still empty when the budget is made.
 BUILD_FOLDER_BYTES = {False: 10 * GIB, True: 25 * GIB}
-STOCK_POOL_SIZE = 3
 MOST_JOBS_FOR_A_SUITE = 4
 SUITE_THREADS = 4  # stock's floor, which is there for numerics and not for speed
 # With one, Inductor has no pool, and its tests are meant to exercise that.
@@ -37,16 +37,21 @@ class Parallelism(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """The CPUs and memory that an install may use, and how many compilers follow from that."""
+    """The CPUs, memory and GPUs that an install may use, and how many compilers follow from that."""
     cpus: Limit
     memory: Limit
     visible_cpus: int
     parallelism: Parallelism
-    is_gpu_build: bool
+    gpus: Gpus | None
+    """None unless the build is for GPUs."""
     given_max_jobs: Limit | None
     ignored: list[str]
     one_by_one: bool = False
     """Whether each compile of the build waits for its own memory, so that MAX_JOBS need not allow for the worst."""
+
+    @property
+    def is_gpu_build(self) -> bool:
+        return self.gpus is not None
 
     @property
     def usable_memory(self) -> int:
@@ -111,7 +116,17 @@ class Budget(NamedTuple):
                 f'Memory: {units.size(self.memory.amount)} ({self.memory.reason}), of which '
                 f'{units.size(self.usable_memory)} is used',
                 f'MAX_JOBS={self.bound.amount} where files cannot be admitted one by one, as in a build without Ninja '
-                f'and in the test cases ({self.bound.reason}; {units.size(self.compiler_bytes)} for a compiler)']
+                f'and in the test cases ({self.bound.reason}; {units.size(self.compiler_bytes)} for a compiler)',
+                *self.about_the_gpus(parallel_runner)]
+
+    def about_the_gpus(self, parallel_runner: bool) -> list[str]:
+        if not (self.gpus and self.gpus.amount):
+            return []
+        if not parallel_runner:
+            return [f'GPUs: {self.gpus}']
+        width = self.gpus.width(self.slots.amount)
+        return [f'GPUs: {self.gpus}; up to {width} suites share each, with '
+                f'{units.size(self.gpus.cap_bytes(width))} for a suite']
 
 
 def compile_variables(max_jobs: int, user_environment: Mapping[str, str]) -> dict[str, str]:
@@ -141,7 +156,7 @@ def extension_slots(slots: int) -> int:
     return max(1, min(MOST_JOBS_FOR_A_SUITE, slots // 2))
 
 
-def decide(limits: Limits, settings: Settings, parallelism: Parallelism, gpu_build: bool = False,
+def decide(limits: Limits, settings: Settings, parallelism: Parallelism, gpus: Gpus | None = None,
            build_folder_in_memory: bool = False, given_max_jobs: Limit | None = None,
            one_by_one: bool = False) -> Budget:
     cpus = Limit(settings.cpus, 'EB_PYTORCH_CPUS') if settings.cpus else min(limits.cpus, key=lambda c: c.amount)
@@ -152,9 +167,9 @@ def decide(limits: Limits, settings: Settings, parallelism: Parallelism, gpu_bui
     else:
         raise UserError('The amount of memory is not known: proc/meminfo has no MemTotal. Set EB_PYTORCH_MEMORY.')
     if build_folder_in_memory:
-        folder = min(BUILD_FOLDER_BYTES[gpu_build], memory.amount // 2)
+        folder = min(BUILD_FOLDER_BYTES[gpus is not None], memory.amount // 2)
         memory = Limit(memory.amount - folder, f'{memory.reason}, less {units.size(folder)} for the build on tmpfs')
     if settings.max_jobs:
         given_max_jobs = Limit(settings.max_jobs, 'from EB_PYTORCH_MAX_JOBS')
-    return Budget(cpus, memory, limits.visible_cpus, parallelism, is_gpu_build=gpu_build,
+    return Budget(cpus, memory, limits.visible_cpus, parallelism, gpus,
                   given_max_jobs=given_max_jobs, ignored=limits.ignored, one_by_one=one_by_one)

@@ -6,7 +6,6 @@ import re
 import resource
 import sys
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -79,32 +78,6 @@ def output_of(*command: str, timeout: float = 20, environment: Mapping[str, str]
                               stdin=subprocess.DEVNULL, env=environment).stdout.strip()
     except (OSError, subprocess.SubprocessError):
         return None
-
-
-@cache
-def _gpus() -> list[list[str]]:
-    """The index, UUID and name of each. nvidia-smi ignores CUDA_VISIBLE_DEVICES, and takes seconds."""
-    listed = output_of('nvidia-smi', '--query-gpu=index,uuid,name', '--format=csv,noheader') or ''
-    return [line.split(', ', 2) for line in listed.splitlines()]
-
-
-def _counted(names: list[str]) -> str:
-    return ', '.join(f'{names.count(model)} x {model}' for model in sorted(set(names)))
-
-
-def gpus() -> str | None:
-    return _counted([gpu[-1] for gpu in _gpus()]) or None
-
-
-def visible_gpus(environ: Mapping[str, str]) -> str:
-    """How many of which kind the job sees. An entry that nvidia-smi does not list stands for itself."""
-    if (entries := environ.get('CUDA_VISIBLE_DEVICES')) is None:
-        return gpus() or 'all'
-    return _counted([_name_of_gpu(entry) for entry in map(str.strip, entries.split(',')) if entry])
-
-
-def _name_of_gpu(entry: str) -> str:
-    return next((gpu[2] for gpu in _gpus() if len(gpu) == 3 and (entry == gpu[0] or gpu[1].startswith(entry))), entry)
 
 
 def suites_that_ulimits_allow() -> int:

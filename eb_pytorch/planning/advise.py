@@ -8,6 +8,7 @@ from typing import NamedTuple
 from eb_pytorch import units
 from eb_pytorch.compiling import needs
 from eb_pytorch.machine import budget
+from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.planning import estimate, forecast, jobs, schedule
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.records import model
@@ -15,7 +16,7 @@ from eb_pytorch.records.model import CompiledFile, Run
 from eb_pytorch.torchtests import rules
 from eb_pytorch.units import GIB
 
-CPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
+CPU_COUNTS, GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4)
 # More CPUs are advised for as long as the next size saves this share of the time.
 WORTH_IT = 0.2
 # Keyed by "is a GPU build". Orders of magnitude, model-labelled.
@@ -41,6 +42,9 @@ class Advice(NamedTuple):
     max_jobs: int
     sources: dict[str, str]
     notes: list[str]
+    gpus: Gpus | None
+    test_seconds_by_gpus: dict[int, float]
+    """On the advised CPUs."""
 
 
 class Compilers(NamedTuple):
@@ -55,10 +59,13 @@ class Compilers(NamedTuple):
 
 
 def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estimates, cpu_model: str | None,
-           most_cpus: int | None, most_memory: int | None) -> Advice:
+           most_cpus: int | None, most_memory: int | None, given_gpus: Gpus | None) -> Advice:
     """`runs` are of one easyconfig, the one to learn most from first, and `files` are theirs. There may be none."""
     last = runs[0] if runs else None
-    gpu = bool(last and last.facts.gpu_build)
+    gpus = given_gpus or (forecast.gpus_of(last.facts) if last else None)
+    if gpus and not gpus.amount and not given_gpus:  # without one, the CUDA tests skip and the install passes
+        gpus = gpus._replace(amount=1, memory_bytes=forecast.SMALL_GPU_GIB * GIB)
+    gpu = gpus is not None
     tested = next((run for run in runs if run.suites), None)
     selected = forecast.selection_of(tested) if tested else list(map(jobs.assumed_selection, rules.typical_release()))
     serial, divisible, build_source = _build_work(runs, cpu_model, gpu)
@@ -66,17 +73,18 @@ def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estima
     other_steps = next((sum(step.wall_seconds or 0 for step in run.steps if step.name not in ('build', 'test'))
                         for run in runs if run.end.status == model.SUCCESS), 0.0)
     least_memory = int(1.5 * (last.facts.memory_bytes or 0)) if last and _ran_out_of_memory(last) else 0
+    overhead = forecast.overhead_of(tested) if tested else 0.0
     sizes, test_sources = [], {}
     for cpus in sorted({*(n for n in CPU_COUNTS if n < (most_cpus or math.inf)), most_cpus or CPU_COUNTS[0]}):
-        plan = schedule.plan(selected, estimates, forecast.capacity_for(cpus, most_memory, gpu),
-                             forecast.overhead_of(tested) if tested else 0.0)
+        plan = forecast.plan_for(selected, estimates, cpus, most_memory, gpus, overhead)
         # Each suite may start a compiler too.
-        for_each_cpu = max(compilers.usual_bytes, budget.COMPILER_BYTES[False])
-        needed = max(cpus * for_each_cpu, compilers.largest_bytes, _peak_memory(plan.bookings))
+        suites = min(cpus, gpus.amount * gpus.width(cpus)) if gpus and gpus.amount else cpus
+        needed = max(cpus * compilers.usual_bytes, suites * budget.COMPILER_BYTES[gpu], compilers.largest_bytes,
+                     _peak_memory(plan.bookings))
         with_reserve = max(needed / 0.9, needed + GIB, least_memory)
         memory = min(math.ceil(with_reserve / GIB) * GIB, most_memory or 2**62)
         build = serial + divisible / compilers.at_once(cpus, memory)
-        test, test_sources = plan.stock_seconds if gpu else plan.predicted_seconds, plan.sources
+        test, test_sources = plan.predicted_seconds, plan.sources
         sizes.append(Size(cpus, memory, build, test, build + test + other_steps))
     chosen = next((size for size, larger in zip(sizes, sizes[1:])
                    if larger.total_seconds > (1 - WORTH_IT) * size.total_seconds), sizes[-1])
@@ -88,8 +96,12 @@ def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estima
                'compiler memory': f'{units.size(compilers.usual_bytes)} as a rule, '
                                   f'{units.size(compilers.largest_bytes)} at most: {compilers.source}',
                'suites': ', '.join(f'{count} {source}' for source, count in test_sources.items())}
-    return Advice(chosen, sizes, limit, max_jobs=chosen.cpus, sources=sources,
-                  notes=[*_requeue_note(limit), *(_notes(last, compilers) if last else ())])
+    by_gpus = {count: forecast.plan_for(selected, estimates, chosen.cpus, most_memory, gpus._replace(amount=count),
+                                        overhead).predicted_seconds
+               for count in sorted({*GPU_COUNTS, gpus.amount} - {0})} if gpus else {}
+    notes = [*_requeue_note(limit), *_gpu_notes(gpus, last, bool(given_gpus)),
+             *(_notes(last, compilers) if last else ())]
+    return Advice(chosen, sizes, limit, chosen.cpus, sources, notes, gpus, test_seconds_by_gpus=by_gpus)
 
 
 def _build_work(runs: Sequence[Run], cpu_model: str | None, gpu: bool) -> tuple[float, float, str]:
@@ -146,6 +158,16 @@ def _requeue_note(limit: float) -> Iterator[str]:
     if limit > SHORT_QUEUE_SECONDS:
         yield (f'If your queue allows less time, set EB_PYTORCH_REQUEUE={math.ceil(limit / SHORT_QUEUE_SECONDS)}: the '
                'job then queues itself again at its limit, and goes on. That number is enough for jobs of an hour.')
+
+
+def _gpu_notes(gpus: Gpus | None, last: Run | None, are_given: bool) -> Iterator[str]:
+    if last and last.facts.gpus == 0:
+        yield f'Run {last.header.id} had no GPU, so its CUDA tests were skipped and its times are far too short.'
+    if gpus and gpus.amount and not are_given:
+        yield f'This is for GPUs of {units.size(gpus.memory_bytes)}. --gpus 4x80G gives the advice for others.'
+    if gpus and gpus.amount:
+        yield ('With one GPU most distributed tests skip. With several they run, one suite at a time, so more GPUs '
+               'test more and may take longer.')
 
 
 def _notes(last: Run, compilers: Compilers) -> Iterator[str]:

@@ -7,9 +7,13 @@ from typing import NamedTuple
 from eb_pytorch.compiling import options
 from eb_pytorch.machine import budget, slurm
 from eb_pytorch.machine.budget import Budget, Parallelism
+from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.machine.limits import Limits
 from eb_pytorch.records import model
 from eb_pytorch.settings import Settings
+
+NO_GPU = ('This is a CUDA build, and no GPU is in sight. Its CUDA tests will be skipped, so the install can pass '
+          "without one of them. Ask for a GPU ('eb-pytorch advise' tells how), or check CUDA_VISIBLE_DEVICES.")
 
 
 class Situation(NamedTuple):
@@ -18,7 +22,7 @@ class Situation(NamedTuple):
     parallelism: Parallelism
     environment: Mapping[str, str]
     max_jobs_in_custom_opts: str
-    is_gpu_build: bool
+    gpus: Gpus | None
     compiles_one_by_one: bool
     build_folder_in_memory: bool = False
     why_no_shim: str | None = None
@@ -31,12 +35,16 @@ class Decisions(NamedTuple):
     """The one that we ask for. PyTorch's runner may still turn out to allow less; the record has what ran."""
     why_this_mode: str | None
 
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.budget.ignored, *([NO_GPU] if self.budget.gpus and self.budget.gpus.are_missing else [])]
+
 
 def decide(situation: Situation) -> Decisions:
     given = (options.max_jobs_from({'MAX_JOBS': situation.max_jobs_in_custom_opts}, 'custom_opts')
              or options.max_jobs_from(situation.environment, 'the environment'))
     chosen = budget.decide(situation.limits, situation.settings, situation.parallelism,
-                           gpu_build=situation.is_gpu_build, build_folder_in_memory=situation.build_folder_in_memory,
+                           gpus=situation.gpus, build_folder_in_memory=situation.build_folder_in_memory,
                            given_max_jobs=given, one_by_one=situation.compiles_one_by_one)
     settings = situation.settings
     if settings.requeue and slurm.restarts(situation.environment):
@@ -50,6 +58,6 @@ def _mode(situation: Situation) -> tuple[str, str | None]:
         return model.STOCK, 'the stock runner cannot resume, so every suite runs' if settings.resume else None
     if situation.why_no_shim:
         return model.STOCK, f'the tests run the stock way: {situation.why_no_shim}'
-    if settings.runner == 'auto' and situation.is_gpu_build:
-        return model.STOCK_ORDER, "the suites keep stock's order and concurrency: this is a GPU build"
+    if situation.gpus and situation.gpus.obstacle:
+        return model.STOCK_ORDER, f"the suites keep stock's order and concurrency: {situation.gpus.obstacle}"
     return model.PARALLEL, None

@@ -33,6 +33,8 @@ class Estimate(NamedTuple):
     serial_seconds: float = 0.0
     """Of the tests with the `serial` marker, which run alone."""
     may_split: bool = True
+    needs_stocks_conditions: bool = False
+    """On a GPU."""
 
 
 Estimates = Callable[[str], Estimate]
@@ -72,6 +74,9 @@ def from_runs(runs: Sequence[Run], cpu_model: str | None) -> dict[str, Estimate]
                                                 source=ELSEWHERE))
     for name in {suite.name for run in runs for suite in run.suites.values() if suite.was_unsplit}:
         known[name] = (known.get(name) or rough(name))._replace(may_split=False)
+    on_gpus = (part for run in runs if run.facts.gpus for part in run.parts_run())
+    for name in {part.suite for part in on_gpus if part.needed_stocks_conditions}:
+        known[name] = (known.get(name) or rough(name))._replace(needs_stocks_conditions=True)
     return known
 
 

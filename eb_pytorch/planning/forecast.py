@@ -1,20 +1,25 @@
 """Plans from recorded runs: how long a test step would take, and how long a running install still needs."""
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eb_pytorch.compiling.progress import time_left
 from eb_pytorch.machine import budget
+from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.planning import estimate, jobs, schedule
 from eb_pytorch.planning.estimate import Estimate, Estimates
 from eb_pytorch.planning.jobs import Capacity, Job
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part, Run
 from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
+from eb_pytorch.units import GIB
 
 _ENOUGH_TO_CALIBRATE = 5
-MOST_SHARDS = 4096
+MOST_SHARDS, MOST_GPUS = 4096, 99
+SMALL_GPU_GIB = 16
 
 
 def selection_of(run: Run) -> list[SelectedSuite]:
@@ -23,12 +28,28 @@ def selection_of(run: Run) -> list[SelectedSuite]:
     return [jobs.assumed_selection(name, selected.get(name)) for name in {**selected, **run.suites}]
 
 
-def capacity_for(cpus: int, memory_bytes: int | None, gpu_build: bool = False) -> Capacity:
+def capacity_for(cpus: int, memory_bytes: int | None, gpus: Gpus | None) -> Capacity:
     """As the budget of a real run with these limits would have it."""
-    if not memory_bytes:
-        return Capacity(cpus, gpus=int(gpu_build))
-    usable = budget.usable_memory(memory_bytes)
-    return Capacity(max(1, min(cpus, usable // budget.COMPILER_BYTES[gpu_build])), usable, gpus=int(gpu_build))
+    usable = budget.usable_memory(memory_bytes) if memory_bytes else math.inf
+    slots = int(max(1, min(cpus, usable / budget.COMPILER_BYTES[gpus is not None])))
+    return Capacity(slots, usable, gpus.amount, gpus.width(slots)) if gpus else Capacity(slots, usable)
+
+
+def gpus_of(facts: model.Facts) -> Gpus | None:
+    """A log, or an older record, has at most their names. What it does not tell is taken as the least."""
+    if not facts.gpu_build:
+        return None
+    if facts.gpus is not None or facts.gpu_obstacle:
+        return Gpus(min(MOST_GPUS, facts.gpus or 0), facts.gpu_memory_bytes or 0, obstacle=facts.gpu_obstacle)
+    count, size = (re.search(pattern, facts.gpu or '') for pattern in (r'^([1-9]) x ', r'\b([1-9]\d\d?) ?GB'))
+    return Gpus(int(count[1]) if count else 1, (int(size[1]) if size else SMALL_GPU_GIB) * GIB)
+
+
+def plan_for(selected: Sequence[SelectedSuite], estimates: Estimates, cpus: int, memory_bytes: int | None,
+             gpus: Gpus | None, overhead: float) -> schedule.Plan:
+    """With the runner that such a build would get."""
+    return schedule.plan(selected, estimates, capacity_for(cpus, memory_bytes, gpus), overhead,
+                         is_our_order=not (gpus and gpus.obstacle))
 
 
 def overhead_of(run: Run) -> float:
@@ -105,7 +126,7 @@ def _tests_left(run: Run, left: list[SelectedSuite], running: list[tuple[Part, f
 
     selected = list(_as_sharded(run, left))
     if run.facts.runner == model.PARALLEL:
-        capacity = capacity_for(run.facts.usable_cpus or 1, run.facts.memory_bytes)
+        capacity = capacity_for(run.facts.usable_cpus or 1, run.facts.memory_bytes, gpus_of(run.facts))
         queue = jobs.our_jobs(selected, as_begun, capacity)
         queue += [jobs.serial_job(one.suite, seconds) for one in left
                   if (seconds := estimates(one.suite).serial_seconds)]
@@ -115,7 +136,7 @@ def _tests_left(run: Run, left: list[SelectedSuite], running: list[tuple[Part, f
     begun = []
     for part, elapsed in running:
         job = by_key.get(_key(part.suite, part.shard, part.tests), Job(part.suite, 0.0))
-        begun.append(job._replace(seconds=time_left(job.seconds, elapsed)))
+        begun.append(schedule.Placed(job._replace(seconds=time_left(job.seconds, elapsed)), part.gpu))
     started = {_key(part.suite, part.shard, part.tests) for part in run.parts_run() if not part.run_again_because}
     waiting = [job for key, job in by_key.items() if key not in started]
     return schedule.makespan(schedule.simulate(waiting, capacity, begun))

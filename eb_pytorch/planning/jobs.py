@@ -3,9 +3,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from eb_pytorch.machine import budget
+from eb_pytorch.machine.gpus import STOCK_POOL_SIZE
 from eb_pytorch.planning import estimate
 from eb_pytorch.planning.estimate import Estimate, Estimates
 from eb_pytorch.records import model
@@ -15,6 +17,7 @@ from eb_pytorch.torchtests import rules
 SHORTEST_SHARD_SECONDS = 60
 # What one more process costs to import torch and collect its tests.
 START_SECONDS = 4.0
+ALL_GPUS = 'distributed on all GPUs'
 
 
 class Tests(NamedTuple):
@@ -31,11 +34,22 @@ class Tests(NamedTuple):
                 and (self.cases is None or (other.cases is not None and other.cases <= self.cases)))
 
 
+class GpuUse(Enum):
+    SHARED = auto()
+    """A share of one GPU, to which its memory is capped."""
+    AS_IN_STOCK = auto()
+    """A third of one GPU, which it shares only with its like."""
+    WHOLE = auto()
+    EVERY = auto()
+    """A share of each GPU. It has no cap, which would bind only the first GPU of each rank."""
+
+
 class Needs(NamedTuple):
     cpus: int = 1
     memory_bytes: float = 0
     gpu_share: float = 0
     """Of one GPU."""
+    gpu_use: GpuUse | None = None
     locks: frozenset[str] = frozenset()
     """Two jobs with a lock in common never overlap."""
     alone: bool = False
@@ -45,6 +59,8 @@ class Capacity(NamedTuple):
     cpus: int
     memory_bytes: float = math.inf
     gpus: int = 0
+    gpu_width: int = STOCK_POOL_SIZE
+    """How many suites share a GPU."""
 
 
 class Job(NamedTuple):
@@ -53,9 +69,34 @@ class Job(NamedTuple):
     tests: Tests = Tests()
     needs: Needs = Needs()
     is_second_attempt: bool = False
+    checks_our_sharing: bool = False
+    """Whether it repeats, under stock's conditions, what had less than those."""
 
     def __str__(self) -> str:
         return f'{self.suite} {self.tests.shard}/{self.tests.shards}'
+
+
+def on_its_own(needs: Needs) -> Needs:
+    return needs._replace(alone=True, gpu_share=0, gpu_use=None)
+
+
+def in_stocks_pool(needs: Needs) -> Needs:
+    return needs._replace(gpu_share=1 / STOCK_POOL_SIZE, gpu_use=GpuUse.AS_IN_STOCK)
+
+
+def is_as_in_stocks_pool(needs: Needs) -> bool:
+    return needs.gpu_share == 1 / STOCK_POOL_SIZE and needs.gpu_use is not GpuUse.EVERY
+
+
+def at_width(job: Job, gpu_width: int) -> Job:
+    follows_the_width = job.needs.gpu_use in (GpuUse.SHARED, GpuUse.EVERY)
+    return job._replace(needs=job.needs._replace(gpu_share=1 / gpu_width)) if follows_the_width else job
+
+
+def gpu_seconds(jobs: Iterable[Job], capacity: Capacity) -> float:
+    """How long they keep all the GPUs full."""
+    return sum(job.seconds * job.needs.gpu_share / (1 if job.needs.gpu_use is GpuUse.EVERY else capacity.gpus)
+               for job in jobs if job.needs.gpu_share)
 
 
 def assumed_selection(suite: str, stock_alone: bool | None = None) -> SelectedSuite:
@@ -75,13 +116,14 @@ def our_jobs(selected: Sequence[SelectedSuite], estimates: Estimates, capacity: 
         (splittable if can_split else fixed).append(job)
     # No plan ends before this, so pieces of a third of it pack well enough.
     horizon = max([sum(job.seconds * job.needs.cpus for job in splittable + fixed) / capacity.cpus,
-                   *(job.seconds for job in fixed)])
+                   gpu_seconds(splittable + fixed, capacity), *(job.seconds for job in fixed)])
     jobs = fixed + [piece for job in splittable for piece in _split(job, horizon / 3, capacity)]
     chains = seconds_by_lock(jobs)
     places = {one.suite: place for place, one in enumerate(selected)}
-    # The jobs of a lock run as one long chain. Jobs that need the whole machine go first, while it is empty anyway.
+    # The jobs of a lock run as one long chain. Jobs that need an empty machine or GPU go first, while it is so.
     return sorted(jobs, key=lambda job: (
-        not job.needs.alone, -max([job.seconds, *map(chains.__getitem__, job.needs.locks)]), places[job.suite]))
+        not job.needs.alone, job.needs.gpu_use is not GpuUse.WHOLE, job.needs.gpu_use is not GpuUse.AS_IN_STOCK,
+        -max([job.seconds, *map(chains.__getitem__, job.needs.locks)]), places[job.suite]))
 
 
 def _whole_job(selected: SelectedSuite, expected: Estimate, capacity: Capacity) -> Job:
@@ -94,14 +136,28 @@ def _whole_job(selected: SelectedSuite, expected: Estimate, capacity: Capacity) 
     if traits.builds_extensions:
         compilers = budget.extension_slots(capacity.cpus)
         cpus, memory = max(cpus, compilers), max(memory, compilers * budget.COMPILER_BYTES[False])
+    needs = Needs(cpus, min(memory, capacity.memory_bytes), locks=traits.locks, alone=traits.alone)
     return Job(selected.suite, expected.seconds / selected.shards,
                Tests(selected.shard, selected.shards, model.ALL_TESTS if traits.alone else model.OTHER_TESTS),
-               Needs(cpus, min(memory, capacity.memory_bytes), locks=traits.locks, alone=traits.alone))
+               _with_a_gpu(needs, selected, expected, capacity) if capacity.gpus and not needs.alone else needs)
+
+
+def _with_a_gpu(needs: Needs, selected: SelectedSuite, expected: Estimate, capacity: Capacity) -> Needs:
+    if expected.needs_stocks_conditions:
+        return on_its_own(needs) if selected.stock_alone else in_stocks_pool(needs)
+    if rules.is_distributed(selected.suite) and capacity.gpus > 1:
+        return needs._replace(gpu_share=1 / capacity.gpu_width, gpu_use=GpuUse.EVERY, locks=needs.locks | {ALL_GPUS})
+    # Not only for their memory: a cap starts CUDA at the import, and some of these test that it has not started.
+    if selected.stock_alone and not rules.is_distributed(selected.suite):
+        return needs._replace(gpu_share=1, gpu_use=GpuUse.WHOLE)
+    return needs._replace(gpu_share=1 / capacity.gpu_width, gpu_use=GpuUse.SHARED)
 
 
 def _split(job: Job, piece_seconds: float, capacity: Capacity) -> list[Job]:
     count = min(math.ceil(job.seconds / (piece_seconds or 1)), int(job.seconds // SHORTEST_SHARD_SECONDS),
                 capacity.cpus // job.needs.cpus)
+    if job.needs.gpu_share:
+        count = min(count, round(capacity.gpus / job.needs.gpu_share))
     if count <= 1:
         return [job]
     seconds = (job.seconds + (count - 1) * START_SECONDS) / count

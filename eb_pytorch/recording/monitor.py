@@ -3,14 +3,16 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 from typing import Callable
 
 from eb_pytorch.errors import Guard
-from eb_pytorch.machine import proctree
+from eb_pytorch.machine import nvidia, proctree
 from eb_pytorch.machine.counters import Counters
 from eb_pytorch.records.model import Sample
 
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 1.0, 30.0
+GPU_INTERVAL = 10.0
 
 
 class Monitor:
@@ -19,6 +21,9 @@ class Monitor:
         self._counters = Counters()
         self._pacer = proctree.Pacer(share=0.004, shortest=0.5, longest=LONGEST_INTERVAL)
         self._lock = threading.Lock()
+        self.gpus: Sequence[str] = ()
+        """The UUIDs of those to sample."""
+        self._last_gpu_sample = -GPU_INTERVAL
         self._cpu = 0.0
         self._step_peak = self._compiler_peak = self._sample_peak = 0
         self._look()
@@ -73,5 +78,12 @@ class Monitor:
 
         self._write(Sample(now, now - then, rate(cpu - cpu_then), self._sample_peak,
                            rate(None if busy is None else busy - (cpu - cpu_then)), rate(throttled),
-                           rate(io_pressure), rate(memory_pressure), None if oom_kills is None else int(oom_kills)))
+                           rate(io_pressure), rate(memory_pressure), None if oom_kills is None else int(oom_kills),
+                           *self._look_at_the_gpus(now)))
         self._sample_peak = 0
+
+    def _look_at_the_gpus(self, now: float) -> nvidia.Activity:
+        if not self.gpus or now - self._last_gpu_sample < GPU_INTERVAL:
+            return nvidia.Activity()
+        self._last_gpu_sample = now
+        return nvidia.activity(self.gpus, proctree.children_by_parent(os.getpid()))

@@ -6,7 +6,7 @@ import resource
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -69,6 +69,10 @@ class Recorder:
                 pid_start=host.process_start(os.getpid()), pid_space=host.pid_space())))
             self.id, self._record = run_id, AppendOnly(path)
             self._monitor = Monitor(self.now, self.add, self.guard)
+
+    def watch_gpus(self, uuids: Sequence[str]) -> None:
+        if self._monitor:
+            self._monitor.gpus = uuids
 
     def add(self, item: Facts | Step | Part | Sample | Compile) -> None:
         with self.guard('write its record'):

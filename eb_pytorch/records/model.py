@@ -7,6 +7,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from eb_pytorch import units
+
 RUNNING, SUCCESS, FAILED, INTERRUPTED = 'running', 'success', 'failed', 'interrupted'
 PASSED, KILLED, TIMEOUT, UNFINISHED = 'passed', 'killed', 'timeout', 'unfinished'
 BAD_ENDS = (TIMEOUT, KILLED, FAILED)
@@ -20,6 +22,7 @@ COMPILED, CACHED, STOPPED = 'compiled', 'cached', 'stopped'
 # What can be found of a case, besides PASSED and FAILED. A flaky one passed only on a later try.
 ERROR, SKIPPED, CRASHED, HUNG, FLAKY = 'error', 'skipped', 'crashed', 'hung', 'flaky'
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
+NO_GPU_MARK = 'This CUDA build had no GPU, so its CUDA tests were skipped.'
 
 
 class Header(NamedTuple):
@@ -61,6 +64,11 @@ class Facts(NamedTuple):
     has_excluded_tests: bool | None = None
     continues: str | None = None
     """The run of the Slurm job that queued this one."""
+    gpus: int | None = None
+    """Of a GPU build: how many the job could use. With none, its CUDA tests were skipped."""
+    gpu_memory_bytes: int | None = None
+    gpu_obstacle: str | None = None
+    """Why suites could not be placed on the GPUs."""
 
     @property
     def usable_cpus(self) -> int | None:
@@ -103,6 +111,10 @@ class Part(NamedTuple):
     """Whether the attempt that replaced it had the machine to itself."""
     reused_cases: int = 0
     """Of its suite. They count from an earlier run, and did not run in this one."""
+    gpu: int | None = None
+    cases_run_again: list[str] | None = None
+    """Under stock's conditions, in a later part. The other cases of this one count."""
+    needed_stocks_conditions: bool = False
 
 
 class Sample(NamedTuple):
@@ -116,6 +128,10 @@ class Sample(NamedTuple):
     io_pressure: float | None = None
     memory_pressure: float | None = None
     oom_kills: int | None = None
+    gpus_busy: list[float] | None = None
+    gpus_memory_bytes: list[int] | None = None
+    other_gpu_memory_bytes: int | None = None
+    """Held by other jobs. The GPUs are read at `time`, and not in every sample."""
 
 
 class Compile(NamedTuple):
@@ -149,6 +165,7 @@ class CaseEnd(NamedTuple):
     case: str | None
     outcome: str
     seconds: float = 0.0
+    lacked_memory: bool = False
 
 
 class Finding(NamedTuple):
@@ -206,11 +223,18 @@ class Suite(NamedTuple):
     @property
     def second_chance(self) -> str | None:
         """Why a part was run again, if one was."""
-        return next((part.run_again_because for part in self.parts if part.run_again_because), None)
+        return next((part.run_again_because for part in self.parts if part.run_again_because),
+                    had_less_than_in_stock(self.cases_run_again) if self.cases_run_again else None)
+
+    @property
+    def cases_run_again(self) -> list[str]:
+        return [case for part in self.parts for case in part.cases_run_again or ()]
 
     @property
     def how_run_again(self) -> str:
         replaced = [part for part in self.parts if part.run_again_because]
+        if not replaced:
+            return "under stock's conditions"
         return 'alone' if any(part.alone_again for part in replaced) else 'whole' if self.was_unsplit else 'among fewer'
 
     @property
@@ -225,7 +249,7 @@ class Suite(NamedTuple):
 
     @property
     def retries(self) -> int:
-        return sum(part.retries + bool(part.run_again_because) for part in self.parts)
+        return sum(part.retries + bool(part.run_again_because or part.cases_run_again) for part in self.parts)
 
 
 class Summary(NamedTuple):
@@ -280,6 +304,10 @@ class Run(NamedTuple):
         timed = [(part.start, part.start + (part.wall_seconds or 0))
                  for part in self.parts_run() if part.start is not None]
         return max(end for _, end in timed) - min(start for start, _ in timed) if timed else None
+
+
+def had_less_than_in_stock(cases: Sequence[str]) -> str:
+    return f'{units.some_of(cases, 20) or "it"} failed or lacked memory, with less of the machine than stock gives'
 
 
 def total(values: Iterable[float | None]) -> float | None:

@@ -246,25 +246,27 @@ def _field_types(cls: type) -> dict[str, tuple[type, ...]]:
 
 @cache
 def _check_shape(cls: type, names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[list[str], ...]:
-    """The fields that are unknown, numbers and dicts. Thousands of events have the same shape."""
+    """The fields that are unknown, numbers and containers. Thousands of events have the same shape."""
     allowed = _field_types(cls)
     known = {name: kind for name, kind in zip(names, kinds) if name in allowed}
     if any(kind not in allowed[name] for name, kind in known.items()):
         raise ValueError(known)
     return ([name for name in names if name not in allowed], [name for name in known if known[name] in _NUMBERS],
-            [name for name in known if known[name] is dict])
+            [name for name in known if known[name] in (dict, list)])
 
 
 def _build(cls: type[Item], fields: dict[str, Any]) -> Item:
     """Unknown fields are dropped from `fields`, so that a later release may add some."""
-    unknown, numbers, dicts = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
+    unknown, numbers, containers = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
     for name in unknown:
         del fields[name]
     for name in numbers:
         if not 0 <= fields[name] < _LARGEST_NUMBER:
             raise ValueError(name)
-    for name in dicts:
-        _only(str, fields[name])
+    for name in containers:
+        values = fields[name].values() if isinstance(fields[name], dict) else fields[name]
+        if not all(0 <= value < _LARGEST_NUMBER if cls is Sample else isinstance(value, str) for value in values):
+            raise ValueError(name)
     if cls in _CHOICES and (fields.get('status', model.RUNNING) not in _CHOICES[cls]
                             or fields.get('precision', model.MEASURED) not in model.PRECISIONS):
         raise ValueError(fields)

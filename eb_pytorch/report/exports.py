@@ -53,7 +53,7 @@ def _events(run: Run, files: Sequence[CompiledFile]) -> Iterator[dict[str, Any]]
     for row, name in rows.items():
         yield {'ph': 'M', 'name': 'thread_name', 'tid': row, 'args': {'name': name}}
     for sample in run.samples:
-        for field in ('cpus', 'other_cpus', 'memory_bytes'):
+        for field in ('cpus', 'other_cpus', 'memory_bytes', 'gpus_busy', 'gpus_memory_bytes', 'other_gpu_memory_bytes'):
             if (value := getattr(sample, field)) is not None:
                 yield {'ph': 'C', 'name': field, 'ts': round(max(0.0, sample.time - sample.seconds) * 1e6),
-                       'args': {'value': value}}
+                       'args': dict(enumerate(value)) if isinstance(value, list) else {'value': value}}

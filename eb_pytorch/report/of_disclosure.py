@@ -36,4 +36,5 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
     nothing = ['Nothing was reused or run again, and nothing crashed.'] if suites and not any(lists.values()) else []
     return Document(f'easybuild-pytorch, on {run.header.name}', [
         f'The plugin easybuild-pytorch {eb_pytorch.__version__} {_HOW[run.facts.runner]}.', *nothing,
+        *[model.NO_GPU_MARK] * (run.facts.gpus == 0),
     ], entries=[[title, *names] for title, names in lists.items() if names])

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from eb_pytorch import units
+from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.planning.advise import Advice
-from eb_pytorch.planning.forecast import Status
+from eb_pytorch.planning.forecast import MOST_GPUS, Status
 from eb_pytorch.planning.schedule import Plan
+from eb_pytorch.records.model import NO_GPU_MARK, Run
 from eb_pytorch.report.document import Amount, Document, Table, count, seconds, size
 from eb_pytorch.report.timeline import label_of
 
@@ -17,12 +19,14 @@ def plan_data(plan: Plan) -> dict[str, Any]:
     return {
         'predicted_seconds': plan.predicted_seconds, 'stock_seconds': plan.stock_seconds,
         'lower_bound_seconds': plan.lower_bound_seconds, 'cpus': plan.capacity.cpus, 'sources': plan.sources,
+        'gpus': plan.capacity.gpus, 'suites_per_gpu': plan.capacity.gpu_width if plan.capacity.gpus else None,
         'jobs': [{'suite': job.suite, 'start': start, 'end': end, 'cpus': job.needs.cpus, 'shard': job.tests.shard,
-                  'shards': job.tests.shards, 'alone': job.needs.alone} for job, start, end in plan.bookings],
+                  'shards': job.tests.shards, 'alone': job.needs.alone, 'gpu': gpu}
+                 for job, start, end, gpu in plan.bookings],
     }
 
 
-def plan_document(plan: Plan) -> Document:
+def plan_document(plan: Plan, gpus: Gpus | None) -> Document:
     cpus, memory = plan.capacity.cpus, plan.capacity.memory_bytes
     gain = f' ({plan.stock_seconds / plan.predicted_seconds:.1f} times as long)' if plan.predicted_seconds else ''
     longest = sorted(plan.bookings, key=lambda booking: -booking.job.seconds)
@@ -33,9 +37,19 @@ def plan_document(plan: Plan) -> Document:
         f'The stock runner takes {units.duration(plan.stock_seconds)}{gain}. '
         f'The lower bound is {units.duration(plan.lower_bound_seconds)}.',
         f'Suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
+        *_about_the_gpus(plan, gpus),
     ], [Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
         (str(job), seconds(start), seconds(end), count(job.needs.cpus), size(job.needs.memory_bytes or None))
-        for job, start, end in longest], 15)])
+        for job, start, end, _ in longest], 15)])
+
+
+def _about_the_gpus(plan: Plan, gpus: Gpus | None) -> list[str]:
+    if gpus and gpus.obstacle:
+        return [f"The suites keep stock's order: {gpus.obstacle}."]
+    if gpus and gpus.amount:
+        return [f'GPUs: {gpus}, each shared by up to {plan.capacity.gpu_width} suites, which are assumed not to slow '
+                'one another.']
+    return ['There is no GPU, so the CUDA tests are skipped.'] if gpus else []
 
 
 def status_data(status: Status) -> dict[str, Any]:
@@ -46,7 +60,19 @@ def status_data(status: Status) -> dict[str, Any]:
         'idle': list(dict.fromkeys(part.suite for part, _ in status.running if part.idle)),
         'failed': status.failed, 'eta_seconds': status.eta_seconds, 'eta_source': status.eta_source,
         'compile': status.compile and {'done': status.compile.done, 'total': status.compile.total},
+        'gpus': [{'busy': busy, 'memory_bytes': used, 'running': _suites_on(number, status)}
+                 for number, (busy, used) in enumerate(_state_of_the_gpus(status.run))],
     }
+
+
+def _state_of_the_gpus(run: Run) -> Sequence[tuple[float | None, int | None]]:
+    last = next((sample for sample in reversed(run.samples) if sample.gpus_busy), None)
+    return (list(zip(last.gpus_busy or (), last.gpus_memory_bytes or ())) if last
+            else [(None, None)] * min(MOST_GPUS, run.facts.gpus or 0))
+
+
+def _suites_on(gpu: int, status: Status) -> list[str]:
+    return [part.suite for part, _ in status.running if part.gpu == gpu]
 
 
 def status_document(statuses: Sequence[Status]) -> Document:
@@ -62,6 +88,12 @@ def status_document(statuses: Sequence[Status]) -> Document:
                          f'{status.step or "first"} step{progress}. {left}')
         if status.failed:
             sentences.append(f'Failures so far: {units.some_of(status.failed, 10)}.')
+        if status.run.facts.gpus == 0:
+            sentences.append(NO_GPU_MARK)
+        tables.append(Table(f'GPUs of {header.id}', ('GPU', 'busy', 'memory in use', 'suites'), [
+            (count(number), Amount('-' if busy is None else f'{busy:.0%}', busy), size(used),
+             count(len(_suites_on(number, status))))
+            for number, (busy, used) in enumerate(_state_of_the_gpus(status.run))]))
         tables.append(Table(f'Running in {header.id}', ('suite', 'for', 'state'), [
             (label_of(part), seconds(elapsed), 'idle' if part.idle else 'busy') for part, elapsed in status.running]))
     return Document('', sentences or ['No install is running.'], tables)
@@ -69,13 +101,16 @@ def status_document(statuses: Sequence[Status]) -> Document:
 
 def advice_data(advice: Advice) -> dict[str, Any]:
     cpus, gibibytes = advice.chosen.cpus, max(1, advice.chosen.memory_bytes // units.GIB)
+    gpus = advice.gpus.amount if advice.gpus else 0
     return {
         'cpus': cpus, 'memory_bytes': advice.chosen.memory_bytes, 'time_limit_seconds': advice.time_limit_seconds,
-        'max_jobs': advice.max_jobs,
+        'max_jobs': advice.max_jobs, 'gpus': gpus,
+        'gpu_sizes': [{'gpus': number, 'test_seconds': test} for number, test in advice.test_seconds_by_gpus.items()],
         'sbatch': f'sbatch --nodes=1 --ntasks=1 --cpus-per-task={cpus} --mem={gibibytes}G '
-                  f'--time={units.slurm_time(advice.time_limit_seconds)}',
-        # eb has no option for memory, but sbatch reads this variable.
-        'eb_job': f'SBATCH_MEM_PER_NODE={gibibytes}G eb --job --job-cores={cpus} '
+                  + f'--gres=gpu:{gpus} ' * bool(gpus) + f'--time={units.slurm_time(advice.time_limit_seconds)}',
+        # eb has no option for memory or GPUs, but sbatch reads these variables.
+        'eb_job': f'SBATCH_GRES=gpu:{gpus} ' * bool(gpus) +
+                  f'SBATCH_MEM_PER_NODE={gibibytes}G eb --job --job-cores={cpus} '
                   f'--job-max-walltime={math.ceil(advice.time_limit_seconds / 3600)} --max-parallel={advice.max_jobs}',
         'sizes': [one._asdict() for one in advice.sizes], 'sources': advice.sources, 'notes': advice.notes,
     }
@@ -85,6 +120,7 @@ def advice_document(advice: Advice, name: str | None) -> Document:
     chosen, data = advice.chosen, advice_data(advice)
     return Document('', [
         f'For {name or "a typical PyTorch, as no run is recorded"}, ask for {units.plural(chosen.cpus, "CPU")}, '
+        + f'{units.plural(data["gpus"], "GPU")}, ' * bool(data['gpus']) +
         f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}. Modelled, the install '
         f'then takes {units.duration(chosen.total_seconds)}, with MAX_JOBS={advice.max_jobs}.',
         f"    {data['sbatch']} --wrap 'eb --max-parallel={advice.max_jobs} ...'", f'    {data["eb_job"]} ...',
@@ -94,5 +130,8 @@ def advice_document(advice: Advice, name: str | None) -> Document:
             (count(one.cpus), size(one.memory_bytes), seconds(one.build_seconds), seconds(one.test_seconds),
              seconds(one.total_seconds), Amount(f'{one.total_seconds / (chosen.total_seconds or 1) - 1:+.0%}', None))
             for one in advice.sizes]),
+        Table(f'What more GPUs would buy, on {chosen.cpus} CPUs', ('GPUs', 'tests', 'against the advice'), [
+            (count(number), seconds(test), Amount(f'{test / (chosen.test_seconds or 1) - 1:+.0%}', None))
+            for number, test in advice.test_seconds_by_gpus.items()]),
         Table('Where the estimates come from', ('estimate', 'source'), list(advice.sources.items())),
     ])

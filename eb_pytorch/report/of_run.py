@@ -60,6 +60,7 @@ def suite_data(suite: Suite) -> dict[str, Any]:
         'skipped_tests': counts.get('skipped') if counts else None, 'max_jobs': suite.parts[0].max_jobs,
         'shards': max(part.shards for part in suite.parts), 'hangs': suite.hangs,
         'second_attempt': suite.second_chance, 'reused_from': suite.reused_from, 'reused_cases': suite.reused_cases,
+        'cases_run_again': suite.cases_run_again,
     }
 
 
@@ -112,6 +113,8 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
     yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
            + (f', of which {units.duration(tests)} in the test step' if tests else '')
            + (f': {units.headline(end.reason).rstrip(".:")}.' if end.reason else '.'))
+    if run.facts.gpus == 0:
+        yield model.NO_GPU_MARK
     if run.compile:
         yield from of_compile.sentences(run.compile, details.files)
     suites = longest_first(run)
@@ -160,6 +163,7 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         'ACL': facts.acl and facts.acl + (f' ({facts.acl_proof})' if facts.acl_proof else ''),
         'CPU': facts.cpu_model, 'GPU': facts.gpu, 'build file system': facts.build_filesystem,
         'budget': facts.cpus and f'{units.plural(facts.cpus, "CPU")}, {units.size(facts.memory_bytes)}',
+        'GPUs of the job': facts.gpus and f'{facts.gpus} x {units.size(facts.gpu_memory_bytes)}',
         'MAX_JOBS': facts.max_jobs, 'compile cache': run.compile and run.compile.cache, 'runner': facts.runner,
         'CPUs used by others': others is not None and f'{others:.1f}', 'OOM kills': run.oom_kills,
     }

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Callable, NamedTuple
 
-from eb_pytorch.planning import schedule
+from eb_pytorch.machine.gpus import STOCK_POOL_SIZE
+from eb_pytorch.planning import jobs, schedule
 from eb_pytorch.planning.jobs import Capacity, Job
 from eb_pytorch.planning.schedule import Placed
 from eb_pytorch.records import model
@@ -37,6 +38,7 @@ class _Running:
     has_started: bool = False
     most_at_once: int = 1
     is_evicted: bool = False
+    had_unlike_neighbour: bool = False
 
     @property
     def is_superseded(self) -> bool:
@@ -46,6 +48,15 @@ class _Running:
         job = self.placed.job
         needs = job.needs._replace(memory_bytes=max(job.needs.memory_bytes, self.usage.memory_bytes))
         return self.placed._replace(job=job._replace(needs=needs))
+
+
+@dataclass
+class _Sharing:
+    """How the GPUs are shared now, and how that has gone."""
+    width: int
+    suites_run_again: set[str] = field(default_factory=set)
+    cases_run_again: int = 0
+    cases_run: int = 0
 
 
 class Dispatcher:
@@ -65,6 +76,7 @@ class Dispatcher:
         self._cut_short: set[str] = set()
         self._most_at_once = math.inf
         self._has_failed_fast = False
+        self._sharing = _Sharing(terms.capacity.gpu_width)
 
     def begin(self) -> list[Order]:
         return list(self._go_on())
@@ -89,18 +101,26 @@ class Dispatcher:
             hangs=running.usage.hangs) for running in self._running.values() if running.has_started]
 
     def _go_on(self) -> Iterator[Order]:
+        if self._sharing.width != self._terms.capacity.gpu_width:
+            self._queue = [jobs.at_width(job, self._sharing.width) for job in self._queue]
         while placed := self._next_job():
             self._queue.remove(placed.job)
             job, number = placed.job, next(self._numbers)
             self._running[number] = _Running(placed, Part(
                 number, job.suite, job.tests.shard, job.tests.shards, job.tests.marker, start=self._clock(),
-                max_jobs=self._terms.max_jobs_of(job.suite)))
-            for running in self._running.values():
-                running.most_at_once = max(running.most_at_once, len(self._running))
+                max_jobs=self._terms.max_jobs_of(job.suite), gpu=placed.gpu))
+            self._note_the_company()
             yield events.Start(number, job, placed.gpu)
         if not self._running:
             yield from map(self._publish, list(self._attempts))
             yield events.Finish()
+
+    def _note_the_company(self) -> None:
+        placed = [running.placed for running in self._running.values()]
+        for running in self._running.values():
+            running.most_at_once = max(running.most_at_once, len(placed))
+            if (gpu := running.placed.gpu) is not None:
+                running.had_unlike_neighbour |= not all(map(jobs.is_as_in_stocks_pool, schedule.on_gpu(gpu, placed)))
 
     def _next_job(self) -> Placed | None:
         if len(self._running) >= self._most_at_once:
@@ -151,17 +171,24 @@ class Dispatcher:
         part = running.part._replace(
             status=model.UNFINISHED if running.is_superseded else policy.status_of(outcome), idle=False,
             wall_seconds=outcome.wall_seconds, cpu_seconds=outcome.cpu_seconds, hangs=outcome.hangs,
-            peak_memory_bytes=outcome.peak_memory_bytes or None, retries=outcome.retries)
-        conditions = policy.Conditions(shared=self._terms.is_our_order and running.most_at_once > 1,
-                                       evicted=running.is_evicted)
+            peak_memory_bytes=outcome.peak_memory_bytes or None, retries=outcome.retries,
+            needed_stocks_conditions=policy.needed_stocks_conditions(job, outcome))
+        conditions = policy.Conditions(running.most_at_once if self._terms.is_our_order else 1, running.is_evicted,
+                                       running.had_unlike_neighbour)
         again = not running.is_superseded and policy.second_attempt(job, self._selected[job.suite], outcome, conditions)
-        if again:
+        if again and again.by_case:
+            part = part._replace(status=model.PASSED, cases_run_again=sorted(again.job.tests.cases or ()))
+            outcome = outcome._replace(failure=None)
+            yield from self._run_again(again)
+            self._follow_up(job, outcome)
+        elif again:
             part = again.replacing(part)
             yield from self._run_again(again)
             if again.fewer_at_once:
                 yield from self._narrow(running.most_at_once // 2, again.reason)
         elif not running.is_superseded:
             self._follow_up(job, outcome)
+        yield from self._review_the_sharing(job, outcome, is_run_again=bool(again and again.job.checks_our_sharing))
         self._attempts.setdefault(job.suite, []).append(Attempt(job, part, outcome))
         yield events.Record(part)
         to_come = [*self._queue, *(other.placed.job for other in self._running.values())]
@@ -183,8 +210,22 @@ class Dispatcher:
             if is_covered(attempt.job) and attempt.counts:
                 attempts[place] = attempt._replace(part=again.replacing(attempt.part))
                 yield events.Record(attempts[place].part)
-        # Emptying the machine costs least at the end. A whole file may be long, so it starts at once.
-        self._queue.insert(len(self._queue) if again.job.needs.alone else 0, again.job)
+        # Emptying the machine or a GPU costs least at the end. A whole file may be long, so it starts at once.
+        goes_last = again.job.needs.alone or again.job.needs.gpu_use is jobs.GpuUse.AS_IN_STOCK
+        self._queue.insert(len(self._queue) if goes_last else 0, again.job)
+
+    def _review_the_sharing(self, job: Job, outcome: Outcome, is_run_again: bool) -> Iterator[Order]:
+        sharing = self._sharing
+        if sharing.width <= STOCK_POOL_SIZE or job.needs.gpu_share != 1 / sharing.width:
+            return
+        sharing.cases_run += len(outcome.settled or ())
+        if is_run_again:
+            sharing.suites_run_again.add(job.suite)
+            sharing.cases_run_again += len(outcome.failed | outcome.short_of_memory) or 1
+        if policy.is_often(len(sharing.suites_run_again), sharing.cases_run_again, sharing.cases_run):
+            self._sharing = _Sharing(max(STOCK_POOL_SIZE, sharing.width // 2))
+            yield events.Announce(f'from now on {self._sharing.width} suites share a GPU: with {sharing.width}, too '
+                                  'many cases had to run again')
 
     def _follow_up(self, job: Job, outcome: Outcome) -> None:
         serial = policy.serial_pass(job, self._selected[job.suite], outcome)

@@ -34,6 +34,11 @@ class Outcome(NamedTuple):
     """It could not get a process, a thread or a file descriptor."""
     serial_cases: int | None = None
     """How many the whole file has. None if pytest never got as far as collecting."""
+    failed: frozenset[str] = frozenset()
+    short_of_memory: frozenset[str] = frozenset()
+    """The cases that were skipped, or failed, for lack of memory."""
+    settled: Mapping[str, str] | None = None
+    """The outcome of each other case. None unless every case was reached, and the failed ones are all that failed."""
 
 
 class Started(NamedTuple):

@@ -12,6 +12,7 @@ from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Finding, SuiteFindings
 from eb_pytorch.runner.listeners import AttemptEnd, Listener, SuiteEnd
+from eb_pytorch.torchtests import junit
 
 LARGEST_LOG, ALL_LOGS = units.MIB, 64 * units.MIB
 LONG_MESSAGES, LONG_MESSAGE, SHORT_MESSAGE = 200, 4000, 200
@@ -44,12 +45,14 @@ class Evidence(Listener):
     def _sum_up(self, end: SuiteEnd) -> Iterator[Finding]:
         """Each case once. An attempt that was replaced only tells of cases that the last one passed."""
         seen: set[str | None] = set()
-        for part in sorted(end.parts, key=lambda one: bool(one.run_again_because)):
+        for part in sorted(end.parts, key=lambda one: bool(one.run_again_because or one.cases_run_again)):
+            run_again = {junit.name_of(end.suite, case) for case in part.cases_run_again or ()}
             for finding in self._by_attempt.pop(part.number, ()):
-                if finding.case not in seen and (finding.case or end.passed or not part.run_again_because):
+                why = part.run_again_because or (finding.case in run_again and model.had_less_than_in_stock(()))
+                if finding.case not in seen and (finding.case or end.passed or not why):
                     seen.add(finding.case)
-                    yield finding if not part.run_again_because else finding._replace(
-                        status=model.FLAKY, note=f'passed on our second attempt: {part.run_again_because}')
+                    yield finding if not why else finding._replace(
+                        status=model.FLAKY, note=f'passed on our second attempt: {why}')
         for case in end.passed_on_resume:
             if case not in seen:
                 yield Finding(case, model.FLAKY, note=model.PASSED_ON_RESUME)

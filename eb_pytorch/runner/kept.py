@@ -77,7 +77,9 @@ def read_cases(folder: Path) -> KeptCases:
                 ended = record.parse_line(CaseEnd, line)
                 if ended.case is None:  # any of the cases before may have been the cause
                     kept.done.clear()
-                if ended.case and ended.outcome in (model.PASSED, model.SKIPPED):
+                if ended.lacked_memory and ended.outcome == model.SKIPPED:  # with more, it may run
+                    kept.done.pop(ended.case or '', None)
+                elif ended.case and ended.outcome in (model.PASSED, model.SKIPPED):
                     kept.done[ended.case] = ended
                     kept.failed.discard(ended.case)
                 else:

@@ -36,7 +36,7 @@ def lines(store: Path, name: str, built: Identity, excluded: Sequence[str], resu
         yield f'every test will run: {kept.why_none_fits(builds, BEFORE_THE_COMPILE, built.before_the_compile)}'
     else:
         yield f'the tests will reuse {reusable}, unless a hook changes the commands of the build'
-        for what, suites in (('only what failed or was not reached runs of', partial.keys()),
+        for what, suites in (('only what failed or was not reached runs in these:', partial.keys()),
                              ('their test files have changed, so these run again:', changed - whole - partial.keys()),
                              ('excluded, so their kept results do not count:', left_out)):
             if suites:

@@ -7,6 +7,7 @@ from typing import Callable, Protocol
 
 from eb_pytorch import units
 from eb_pytorch.machine import host
+from eb_pytorch.machine.gpus import VARIABLE, Gpus
 from eb_pytorch.planning import jobs, schedule
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.planning.jobs import Capacity
@@ -47,11 +48,16 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
+def _why_stock_order(context: Context, selection: Selected) -> str | None:
+    return policy.why_stock_order(selection, context.decisions.budget.is_gpu_build, context.environment.get(VARIABLE))
+
+
 def terms_for(context: Context, selection: Selected) -> Terms:
     budget = context.decisions.budget
-    is_our_order = context.decisions.mode == model.PARALLEL and not policy.why_stock_order(selection)
-    capacity = (Capacity(min(budget.slots.amount, host.suites_that_ulimits_allow()), budget.usable_memory,
-                         gpus=int(budget.is_gpu_build)) if is_our_order else Capacity(selection.pool_size))
+    is_our_order = context.decisions.mode == model.PARALLEL and not _why_stock_order(context, selection)
+    slots, gpus = min(budget.slots.amount, host.suites_that_ulimits_allow()), budget.gpus or Gpus()
+    capacity = (Capacity(slots, budget.usable_memory, gpus.amount, gpus.width(slots)) if is_our_order
+                else Capacity(selection.pool_size))
     return Terms(capacity, is_our_order, selection.keep_going, max_jobs_of=lambda suite: budget.suite_max_jobs(
         is_our_order, rules.traits_of(suite).builds_extensions))
 
@@ -143,7 +149,7 @@ class Supervisor:
         context, selection = self._context, self._selection
         if context.decisions.mode == model.PARALLEL and not terms.is_our_order:
             context.say(f"the suites keep stock's order, with MAX_JOBS={terms.max_jobs_of('')} for a suite: "
-                        f'{policy.why_stock_order(selection)}')
+                        f'{_why_stock_order(context, selection)}')
         if selection.unknown_runner:
             context.say(f'eb-pytorch has not been run with {selection.unknown_runner}, whose run_tests() it replaces '
                         'and which may do more there. EB_PYTORCH_RUNNER=stock keeps it.')

@@ -8,6 +8,7 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
+import re
 import signal
 from collections.abc import Generator
 from contextlib import suppress
@@ -15,6 +16,9 @@ from typing import Any
 
 import pytest
 
+# How tests skip, and how CUDA and its libraries fail, when there is too little.
+LACK_OF_MEMORY = re.compile(r'(?i)(insufficient|not enough|out of|requires|needs).{0,40}\b(memory|RAM)\b|'
+                            r'OutOfMemoryError|_ALLOC(ATION)?_FAILED')
 
 def pytest_addoption(parser: Any) -> None:
     parser.addoption('--eb-pytorch-journal', help='file that gets a line as each case starts and ends')
@@ -30,6 +34,14 @@ def pytest_configure(config: Any) -> None:
 
 def case_id(item: Any) -> str:
     return str(item.nodeid).partition('::')[2]
+
+
+def lacked_memory(report: Any) -> bool:
+    """Not by the whole traceback, which may quote such words from the source."""
+    if report.skipped and not hasattr(report, 'wasxfail'):
+        return bool(LACK_OF_MEMORY.search(str(report.longrepr)))
+    said = getattr(getattr(report.longrepr, 'reprcrash', None), 'message', report.longrepr)
+    return bool(report.failed and LACK_OF_MEMORY.search(str(said)))
 
 
 class Probe:
@@ -53,7 +65,8 @@ class Probe:
         self._reports = []
         self._note('start', case_id(item))
         if not (yield).excinfo:
-            self._note('end', case_id(item), self._outcome(), round(sum(one.duration for one in self._reports), 3))
+            self._note('end', case_id(item), self._outcome(), round(sum(one.duration for one in self._reports), 3),
+                       any(map(lacked_memory, self._reports)))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self._reports.append(report)

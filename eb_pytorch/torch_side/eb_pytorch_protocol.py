@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Union
 
 # The plugin may be upgraded between eb's start and the test step, when the shim is copied.
-VERSION = 3
+VERSION = 4
 SOCKET = 'socket'
 REPORTS_VARIABLE = 'TEST_REPORT_SOURCE_OVERRIDE'
 

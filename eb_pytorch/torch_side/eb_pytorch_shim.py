@@ -35,7 +35,7 @@ else:
 HERE = os.path.dirname(os.path.abspath(__file__))
 # The test command may have set these, out of eb's sight.
 TOLD_VARIABLES = (protocol.REPORTS_VARIABLE, 'MAX_JOBS', 'TORCHINDUCTOR_COMPILE_THREADS', 'OMP_NUM_THREADS',
-                  'OMP_WAIT_POLICY')
+                  'OMP_WAIT_POLICY', 'CUDA_VISIBLE_DEVICES')
 
 
 class Fork(NamedTuple):
@@ -184,7 +184,7 @@ def selection(runner: Any, tests: list[Any], folder: str, options: Any) -> proto
                 for test in tests],
         keep_going=bool(options.continue_through_error), all_alone=bool(runner.must_serial('')),
         own_marker=any(argument.startswith('-m') for argument in options.additional_args),
-        variables={name: os.environ[name] for name in TOLD_VARIABLES if os.environ.get(name)},
+        variables={name: os.environ[name] for name in TOLD_VARIABLES if name in os.environ},
         unknown_runner=fitness.why_unknown(runner))
 
 

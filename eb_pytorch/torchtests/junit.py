@@ -75,7 +75,7 @@ def name_of(suite: str, case_id: str) -> str:
     return '.'.join(class_and_test(suite, case_id))
 
 
-def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str]) -> Path:
+def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str], label: str = 'kept') -> Path:
     """`outcomes` says of each case id whether it passed or was skipped."""
     skipped = sum(outcome == SKIPPED for outcome in outcomes.values())
     root = ET.Element('testsuite', name='kept by eb-pytorch', tests=str(len(outcomes)), errors='0', failures='0',
@@ -86,6 +86,6 @@ def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str]) -> Path:
         if outcome == SKIPPED:
             ET.SubElement(element, 'skipped')
     folder = suite.replace('/', '.')
-    (path := reports / 'python-pytest' / folder / f'{folder}-kept.xml').parent.mkdir(parents=True, exist_ok=True)
+    (path := reports / 'python-pytest' / folder / f'{folder}-{label}.xml').parent.mkdir(parents=True, exist_ok=True)
     ET.ElementTree(root).write(path)
     return path

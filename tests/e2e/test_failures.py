@@ -32,7 +32,7 @@ def count_of_stock(build):
 
 def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
     build.add_tests()
-    build.easyconfig += f"testopts = '-i {SUITES} %(excluded_tests)s'\n"
+    build.easyconfig += f"testopts = '-i {SUITES} %(excluded_tests)s'\nmax_failed_tests = 0\n"
     assert build.eb(stop=None, **rig.TWO_CPUS) != 0
     assert build.output.index('test results are kept in') < build.output.index('compiling:')
     assert '1 test failed and 0 are allowed.' in build.output and 'crashed and left no report' in build.output
@@ -62,10 +62,10 @@ def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
 
 def test_a_patch_of_a_test_file_runs_only_that_suite_again(build):
     build.add_tests()
-    build.easyconfig += "testopts = '-i test_planted_pass test_planted_fail'\n"
+    build.easyconfig += "testopts = '-i test_planted_pass test_planted_fail'\nmax_failed_tests = 0\n"
     assert build.eb(stop='test', EB_PYTORCH_RUNNER='stock') != 0
     (failed,) = build.command('failures')
-    assert failed['case'] == 'TestPlanted.test_b_fails' and 'PRINTING' not in build.command_text('failures')
+    assert failed['case'] == 'TestPlanted.test_b_fails' and 'Retrying single test' in Path(failed['log']).read_text()
     assert build.eb(stop='test') != 0
     name = 'test/test_planted_fail.py'
     build.files[name] = build.files[name].replace("self.fail('planted')", 'pass')

@@ -81,9 +81,9 @@ def unfinished(world, tmp_path_factory):
     (folder / 'hooks.py').write_text(HOOKS)
     site = rig.Site(world, folder, (paths.EASYBLOCK, folder / 'hooks.py'))
 
-    def run(change='', options=(), suites='test_planted_pass test_planted_import', **env):
+    def run(change='', suites='test_planted_pass test_planted_import', **env):
         (folder / 'change').write_text(change)
-        assert site.eb(*options, suites=suites, EB_PYTORCH_RESUME='1', **env) != 0
+        assert site.eb(suites=suites, EB_PYTORCH_RESUME='1', **env) != 0
         return site
     run()
     return run
@@ -92,7 +92,7 @@ def unfinished(world, tmp_path_factory):
 def test_only_the_same_build_reuses_a_pass(unfinished):
     for changes, difference in [
             ({'change': 'prebuildopts'}, 'commands (build)'), ({'change': 'source'}, 'source files (third_party)'),
-            ({'change': 'command', 'options': ['--optarch=GENERIC']}, 'options (optarch), commands ('),
+            ({'change': 'command'}, 'commands (test)'),
             ({'ATEN_CPU_CAPABILITY': 'default', 'CUDA_VISIBLE_DEVICES': '0,1'},
              'environment (ATEN_CPU_CAPABILITY), hardware (GPU)')]:
         site = unfinished(**changes)

@@ -89,18 +89,3 @@ def test_a_runner_without_our_interface_runs_the_stock_way(site):
     assert re.search(r'the tests run the stock way, .*: run_test.py has no must_serial', site.output)
     assert site.command('report')['facts']['runner'] == 'stock'
     assert [(suite['status'], suite['tests']) for suite in site.suites().values()] == [('passed', 2)]
-
-
-def test_a_gpu_build_keeps_the_stock_order_and_survives_a_hang(site):
-    """The CUDA module is a placeholder: there is no GPU."""
-    site.world.add_module('CUDA/12.6.0', '12.6.0')
-    stock = (site.world.folder / 'easyconfigs' / rig.EASYCONFIG).read_text()
-    (site.folder / rig.EASYCONFIG).write_text(
-        stock.replace('\ndependencies = [', "\ndependencies = [('CUDA', '12.6.0', '', SYSTEM),"))
-    assert site.eb('--stop=test', '--cuda-compute-capabilities=8.0', EB_PYTORCH_IDLE_TIMEOUT='3s',
-                   suites='test_planted_hang test_planted_pass test_planted_serial') == 0, site.output
-    notes = site.notes()
-    assert site.command('report')['facts']['runner'] == 'stock-order'
-    assert notes['marked'][0]['end'] < notes['shared'][0]['start']
-    assert (notes['marked'][0]['NUM_PARALLEL_PROCS'], notes['shared'][0]['NUM_PARALLEL_PROCS']) == (None, '3')
-    assert site.suites()['test_planted_hang']['hangs'] == 1

@@ -14,12 +14,19 @@ FAILED = PASSED._replace(failure='failed!')
 KILLED = Outcome(1.0, 'failed! Received signal: SIGKILL', ran_to_its_end=False, was_signalled=True, serial_cases=0)
 
 
+def with_cases(passed=(), failed=(), short=()):
+    """An attempt whose cases can be told apart. Those that are `short` of memory and have not failed were skipped."""
+    return (FAILED if failed else PASSED)._replace(
+        settled=dict.fromkeys(passed, 'passed'), failed=frozenset(failed), short_of_memory=frozenset(short))
+
+
 class Bench:
     """`suites` maps a name to seconds or to an Estimate. Those with "distributed" in their name, stock runs alone."""
 
-    def __init__(self, suites, cpus=2, memory=64 * GIB, is_our_order=True, keep_going=True, queue=None, gpus=0):
+    def __init__(self, suites, cpus=2, memory=64 * GIB, is_our_order=True, keep_going=True, queue=None, gpus=0,
+                 width=3):
         self.now = 0.0
-        self.capacity = Capacity(cpus, memory, gpus)
+        self.capacity = Capacity(cpus, memory, gpus, width)
         self.selected = {name: jobs.assumed_selection(name) for name in suites}
         expected = {name: one if isinstance(one, Estimate) else Estimate(one, 1, GIB, HERE)
                     for name, one in suites.items()}

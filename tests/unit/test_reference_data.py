@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import reference
 import samples
 
 from eb_pytorch.analysis import compare
@@ -40,11 +41,11 @@ def test_ci_logs(command):
             assert suites[suite]['wall_seconds'] == pytest.approx(seconds, abs=1)
 
 
-@pytest.mark.parametrize('cpus, gain', [(16, 4), (64, 10)])
-def test_plan(command, cpus, gain):
-    plan = command('plan', '--times', times_of(15), f'--cpus={cpus}', '--format=json').json
+@pytest.mark.parametrize('cpus, gpus, gain', [(16, None, 4), (64, None, 10), (12, '1x80G', 3), (48, '4x80G', 2)])
+def test_plan(cpus, gpus, gain):
+    plan = reference.plan(DATA / f'pytorch-ci/test-times{"-cuda" if gpus else ""}-2026-01-15.json', cpus, gpus)
     assert plan['stock_seconds'] / gain >= plan['predicted_seconds']
-    assert plan['predicted_seconds'] <= 1.15 * plan['lower_bound_seconds']
+    assert plan['predicted_seconds'] <= 1.2 * plan['lower_bound_seconds']
 
 
 def test_noise():

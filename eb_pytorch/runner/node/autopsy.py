@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Finding
+from eb_pytorch.runner.events import Outcome
 from eb_pytorch.runner.listeners import AttemptEnd
 from eb_pytorch.runner.node.journal import Journal
 from eb_pytorch.runner.node.workspace import FromTheLog, Workspace
@@ -24,6 +25,18 @@ def examine(number: int, suite: str, workspace: Workspace, journal: Journal, log
     if status != model.PASSED and not was_stopped and all(finding.status == model.FLAKY for finding in found):
         found.append(findings.of_the_suite(status, logged.last_lines))
     return AttemptEnd(number, suite, found, findings.tracebacks(cases), [workspace.log])
+
+
+def with_cases(outcome: Outcome, suite: str, journal: Journal, logged: FromTheLog, reached_all: bool) -> Outcome:
+    last = journal.last_words
+    failed = frozenset(case for case, ended in last.items() if ended.outcome == model.FAILED)
+    short = frozenset(case for case, ended in last.items() if ended.lacked_memory)
+    # PyTorch's runner blames a crash at the exit on the last case, which has passed.
+    blamed = {finding.case for finding in logged.told if finding.status in (model.CRASHED, model.HUNG)}
+    is_explained = not outcome.failure or (failed and blamed <= {junit.name_of(suite, case) for case in failed})
+    settled = {case: ended.outcome for case, ended in last.items() if case not in failed and case not in short}
+    return outcome._replace(failed=failed, short_of_memory=short,
+                            settled=settled if reached_all and is_explained else None)
 
 
 def _cut_short(suite: str, journal: Journal, logged: FromTheLog) -> Iterator[Finding]:

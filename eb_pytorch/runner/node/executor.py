@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 import shutil
 import time
@@ -10,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable
 
-from eb_pytorch.machine import budget, proctree
+from eb_pytorch.machine import budget, gpus, proctree
 from eb_pytorch.machine.counters import Counters
 from eb_pytorch.machine.proctree import Process
+from eb_pytorch.planning import estimate
 from eb_pytorch.planning.jobs import Job
 from eb_pytorch.records import model
 from eb_pytorch.runner import events, policy
@@ -28,7 +30,7 @@ from eb_pytorch.runner.node.watch import SuiteWatch
 from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, FromTheLog, Workspace
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
-from eb_pytorch.torchtests import output
+from eb_pytorch.torchtests import junit, output
 
 # We look ten times a second. A longer gap than this means that the job was suspended, and no suite was idle in it.
 LONGEST_GAP = 2.0
@@ -66,8 +68,9 @@ class Executor:
         self._link, self._terms, self._context = link, terms, context
         self._listeners, self._done_in = listeners, done_in
         self._hung_cases: dict[str, set[str]] = {}
-        self._shim_pid = selection.pid
-        seen = dict(selection.variables)
+        self._shim_pid, self._stock_pool = selection.pid, selection.pool_size
+        self._selected = {one.suite: one for one in selection.suites}
+        seen = {name: value for name, value in selection.variables.items() if value}
         self._folders = Folders(Path(selection.test_folder), seen.pop(protocol.REPORTS_VARIABLE, 'python-unittest'))
         self._set_by_the_command = {name: value for name, value in seen.items() if value != os.environ.get(name)}
         self._counters = Counters()
@@ -96,11 +99,11 @@ class Executor:
         watch = SuiteWatch(str(job), now, say)
         watch.follow(str(workspace.log))
         hangs = HangWatch(watch, self._context.decisions.settings.idle_timeout, now, say,
-                          hung_cases=self._hung_cases.setdefault(job.suite, set()))
+                          self._hung_cases.setdefault(job.suite, set()), self._usual_seconds(job))
         self._watched[order.number] = _Watched(job, workspace, watch, hangs, journal, self._counters.oom_kills())
         self._link.send(protocol.Start(
             order.number, job.suite, job.tests.shard, job.tests.shards, arguments=workspace.arguments(),
-            variables={**workspace.variables(), **self._variables(job), **self._set_by_the_command},
+            variables={**workspace.variables(), **self._variables(order), **self._set_by_the_command},
             log=str(workspace.log)))
 
     def stop(self, number: int) -> None:
@@ -112,6 +115,10 @@ class Executor:
         reports, outputs = [], []
         for job, part, outcome in (attempt for attempt in order.attempts if attempt.counts):
             workspace = Workspace(self._folders, part.number, job)
+            if part.cases_run_again:  # its reports and its output have failures and skips that do not count
+                if outcome.settled:
+                    reports.append(junit.write_kept(self.reports_folder, job.suite, outcome.settled, str(part.number)))
+                continue
             reports += workspace.publish_reports()
             outputs.append(protocol.Output(str(workspace.log), outcome.failure,
                                            output.timing_line(str(job), outcome.wall_seconds)))
@@ -141,13 +148,21 @@ class Executor:
                 self._pass_on_cases(watched)
             watched.close()
 
-    def _variables(self, job: Job) -> dict[str, str]:
-        environment = self._context.environment
+    def _usual_seconds(self, job: Job) -> float:
+        """Only on GPUs does a deadlock keep a CPU busy."""
+        expected, own = self._context.estimates(job.suite), self._context.decisions.budget.gpus
+        is_known = own and not own.are_missing and expected.source != estimate.ROUGH
+        return expected.seconds + expected.serial_seconds if is_known else math.inf
+
+    def _variables(self, order: events.Start) -> dict[str, str]:
+        job, environment, own = order.job, self._context.environment, self._context.decisions.budget.gpus
         variables = budget.compile_variables(self._terms.max_jobs_of(job.suite), environment)
         if self._terms.is_our_order:
             variables.update(budget.thread_variables(environment))
-        if not job.needs.alone:  # as in stock: PyTorch divides a GPU's memory by it
-            variables['NUM_PARALLEL_PROCS'] = str(self._terms.capacity.cpus)
+        if pool := policy.pool_of(job, self._selected[job.suite], self._stock_pool):
+            variables['NUM_PARALLEL_PROCS'] = str(pool)
+        if own and own.amount > 1 and order.gpu is not None:
+            variables[gpus.VARIABLE] = own.rotated(order.gpu)
         return variables
 
     def _event_of(self, message: protocol.Message) -> Event:
@@ -179,6 +194,8 @@ class Executor:
             oom_killer_struck=self._counters.oom_kills() != watched.oom_kills_before,
             lacked_resources=logged.lacked_resources or bool(LACK_OF_RESOURCES.search(os.fsencode(failure or ''))),
             serial_cases=journal.serial_cases)
+        outcome = autopsy.with_cases(outcome, suite, journal, logged,
+                                     reached_all=ended.ran_to_its_end and (self._terms.keep_going or not failure))
         with self._context.guard("read a suite's reports", "'eb-pytorch failures' may lack its cases"):
             found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, policy.status_of(outcome),
                                     was_stopped=not (ended.ran_to_its_end or watched.hangs.given_up))

@@ -1,6 +1,7 @@
 """Stop a test process that does nothing, so that PyTorch's own retry can go on."""
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from eb_pytorch.runner.node.watch import IdleTimer, SuiteWatch
 
 # A file is given up after this many whole idle periods. The retries of a case that has hung get a short one.
 MOST_PERIODS = 6
+# A busy suite has hung when it is silent for this many times as long as all of it takes.
+LONGEST_SILENCE = 5
 STACK_SECONDS, GRACE_SECONDS = 0.5, 5.0
 
 
@@ -23,8 +26,10 @@ def short_period(timeout: float) -> float:
 class HangWatch:
     """Counts the hangs of one attempt, and ends each: a stack dump, then SIGINT, then SIGKILL."""
 
-    def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say, hung_cases: set[str]) -> None:
-        """`hung_cases` is shared by all attempts of the suite."""
+    def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say, hung_cases: set[str],
+                 usual_seconds: float = math.inf) -> None:
+        """`hung_cases` is shared by all attempts of the suite. With its `usual_seconds`, spinning is a hang too."""
+        self._usual_seconds, self._spinning = usual_seconds, IdleTimer(math.inf, now)
         self._watch, self._say, self._timeout, self._hung_cases = watch, say, timeout, hung_cases
         self._whole_periods = 0
         self._idle = IdleTimer(timeout, now)
@@ -40,16 +45,20 @@ class HangWatch:
         """Begin to stop the test process if it has been idle for a whole period. Call after each sample."""
         is_a_retry = case in self._hung_cases
         self._idle.window = short_period(self._timeout) if is_a_retry else self._timeout
-        watch, waited = self._watch, units.duration(min(self._idle.window, 1e9))
+        self._spinning.window = max(self._idle.window, self._usual_seconds * (1 if is_a_retry else LONGEST_SILENCE))
+        watch = self._watch
         if self._hung or self.given_up:
             return
-        if self._idle.update(now, watch.cpu_seconds or 0.0, watch.log_bytes):
+        is_idle = self._idle.update(now, watch.cpu_seconds or 0.0, watch.log_bytes)
+        if is_idle or self._spinning.update(now, 0.0, watch.log_bytes):
+            state = (f'been idle for {units.duration(self._idle.window)}' if is_idle else
+                     f'spun without output for {units.duration(self._spinning.window)}')
             self.hangs += 1
             watch.expect_signals()
             self._whole_periods += not is_a_retry
             self._hung_cases.update(filter(None, [case]))
             self.given_up = self._whole_periods > MOST_PERIODS or not test_processes
-            self._say(f'{watch.label} has been idle for {waited}{f" in {case}" if case else ""}: '
+            self._say(f'{watch.label} has {state}{f" in {case}" if case else ""}: '
                       + ('giving it up' if self.given_up else 'stopping its test process'))
             if not self.given_up:
                 self._hung, self._hung_since, self._interrupted = _running_the_test(test_processes), now, False
@@ -71,6 +80,7 @@ class HangWatch:
             proctree.send((process for hung in self._hung for process in hung.walk()), signal.SIGKILL)
             self._hung = []
             self._idle.restart(now, self._watch.cpu_seconds or 0.0)
+            self._spinning.restart(now, 0.0)
 
 
 def _running_the_test(test_processes: Sequence[Process]) -> list[Process]:

@@ -1,6 +1,8 @@
 """Follow the journal that the probe keeps in the test processes of one attempt.
 
-    ["collected", SERIAL_CASES]    ["start", CASE]    ["end", CASE, OUTCOME, SECONDS]    and the lines of stack dumps
+    ["collected", SERIAL_CASES]    ["start", CASE]    ["end", CASE, OUTCOME, SECONDS, LACKED_MEMORY]
+
+Any other line belongs to a stack dump.
 """
 from __future__ import annotations
 
@@ -21,6 +23,7 @@ class Journal:
         self.current: str | None = None
         """The case that has started and not ended."""
         self.serial_cases: int | None = None
+        self.last_words: dict[str, CaseEnd] = {}
         self.cut_short: dict[str, str] = {}
         """Each case that a process never ended, with its stack if it hung."""
 
@@ -42,18 +45,23 @@ class Journal:
         self._process_has_ended()
         self._tail.close()
 
-    def _apply(self, kind: str, first: str | int, outcome: str = '', seconds: float = 0.0) -> None:
+    def _apply(self, kind: str, first: str | int, outcome: str = '', seconds: float = 0.0,
+               lacked_memory: bool = False) -> None:
         if kind == 'collected':
             self._process_has_ended()
             self.serial_cases = max(int(first), self.serial_cases or 0)
         elif kind == 'start':
             self.current, self._stack = str(first), []
         else:
-            self._ended.append(CaseEnd(str(first), outcome, seconds))
+            self._end(CaseEnd(str(first), outcome, seconds, lacked_memory))
             self.current = None
 
     def _process_has_ended(self) -> None:
         if self.current is not None:
             self.cut_short[self.current] = '\n'.join(self._stack) or self.cut_short.get(self.current, '')
-            self._ended.append(CaseEnd(self.current, model.FAILED))
+            self._end(CaseEnd(self.current, model.FAILED))
         self.current = None
+
+    def _end(self, ended: CaseEnd) -> None:
+        self._ended.append(ended)
+        self.last_words[ended.case or ''] = ended

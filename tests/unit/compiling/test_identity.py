@@ -2,7 +2,6 @@ import pytest
 
 from eb_pytorch.compiling import identity
 from eb_pytorch.compiling.identity import Command, Places
-from eb_pytorch.machine import host
 
 
 def seen_in(job, text='', **environment):
@@ -49,10 +48,3 @@ def test_an_edit_of_any_file_shows_under_its_top_folder(tmp_path):
     for name in names[:-1]:
         (tmp_path / name).write_text('edited')
     assert [name for name, digest in digests().items() if digest != before[name]] == ['aten']
-
-
-def test_the_kinds_of_the_visible_gpus_count_and_not_their_numbers(monkeypatch):
-    listed = [['0', 'GPU-aa', 'A100'], ['1', 'GPU-bb', 'A100'], ['2', 'GPU-cc', 'T4']]
-    monkeypatch.setattr(host, '_gpus', lambda: listed)
-    seen = [host.visible_gpus({'CUDA_VISIBLE_DEVICES': entries}) for entries in ('0', '1', 'GPU-b', '0,1', '2', '')]
-    assert seen == ['1 x A100'] * 3 + ['2 x A100', '1 x T4', ''] and host.visible_gpus({}) == '2 x A100, 1 x T4'

@@ -24,8 +24,9 @@ LOCKED, ALONE = set().union(*NEVER_TOGETHER), {'test_openreg', 'inductor/test_co
 OTHERS = {f'{folder}test_{number}' for folder in ('', 'distributed/') for number in range(20)}
 NAMES = st.sampled_from(sorted(LOCKED | ALONE | OTHERS))
 NEEDS = st.builds(Estimate, st.floats(0, 9000), st.floats(0, 6), st.integers(0, 20 * GIB), st.just(estimate.HERE),
-                  st.sampled_from([0, 0, 0, 30]), st.just(True))
-CAPACITIES = st.builds(Capacity, st.integers(1, 64), st.integers(GIB, 200 * GIB), st.just(0))
+                  st.sampled_from([0, 0, 0, 30]), st.just(True), st.booleans())
+CAPACITIES = st.builds(Capacity, st.integers(1, 64), st.integers(GIB, 200 * GIB),
+                       st.sampled_from([0, 0, 1, 4]), st.integers(3, 12))
 
 
 def plan_of(seconds, capacity, **fields):
@@ -37,7 +38,7 @@ def plan_of(seconds, capacity, **fields):
 def test_a_plan_runs_every_shard_once_and_keeps_every_limit(needs, capacity):
     plan = schedule.plan(list(map(jobs.assumed_selection, needs)), needs.get, capacity)
     for name in needs:
-        shards = [job.tests[:2] for job, _, _ in plan.bookings if job.suite == name and job.tests.marker != 'serial']
+        shards = [job.tests[:2] for job, *_ in plan.bookings if job.suite == name and job.tests.marker != 'serial']
         assert sorted(shards) == [(number + 1, len(shards)) for number in range(shards[0][1])]
         assert len(shards) == 1 or name not in LOCKED | ALONE
     for booking in plan.bookings:

@@ -1,7 +1,7 @@
 import pytest
 from fake_executor import FAILED, KILLED, PASSED, Bench
 
-from eb_pytorch.planning.jobs import Job, Needs, Tests
+from eb_pytorch.planning.jobs import Job, Tests
 from eb_pytorch.runner import events
 from eb_pytorch.runner.dispatcher import CannotStart
 from eb_pytorch.runner.events import Usage
@@ -154,14 +154,6 @@ def test_a_suite_that_got_no_thread_runs_again_among_fewer_and_then_alone():
 def test_if_not_even_one_job_starts_the_dispatcher_gives_up():
     with pytest.raises(CannotStart):
         Bench({'test_a': 9}).refuse(0)
-
-
-def test_jobs_that_need_a_share_of_a_gpu_are_spread_over_them():
-    queue = [Job(f'test_{number}', 9, needs=Needs(gpu_share=0.5)) for number in range(5)]
-    bench = Bench({job.suite: 9 for job in queue}, cpus=8, gpus=2, queue=queue)
-    assert [order.gpu for order in bench.running.values()] == [0, 1, 0, 1]
-    bench.end('test_1')
-    assert bench.running[4].gpu == 1
 
 
 def test_what_was_running_at_the_end_is_unfinished():

@@ -64,6 +64,11 @@ def test_the_last_word_on_a_case_counts(kept, later, done, failed):
     assert (set(kept.cases('test_b').done), kept.cases('test_b').failed) == (done, failed)
 
 
+def test_a_case_that_was_skipped_for_lack_of_memory_is_not_done(kept):
+    kept.add_cases('test_b', [CaseEnd('T::large', 'skipped', lacked_memory=True), CaseEnd('T::plain', 'skipped')])
+    assert list(kept.cases('test_b').done) == ['T::good', 'T::plain']
+
+
 def test_a_suite_that_fails_later_loses_its_earlier_pass(kept, tmp_path):
     opened(tmp_path).add_cases('test_a', [CaseEnd('T::a', 'failed')])
     assert kept.restore('test_a', tmp_path / 'second') is None
@@ -93,9 +98,9 @@ def test_each_user_of_a_shared_store_has_a_folder(kept, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize('built, excluded, resume, said', [
-    (SAME, [], True, ['will reuse 1 passed suite and 1 case', 'was not reached runs of test_b']),
+    (SAME, [], True, ['will reuse 1 passed suite and 1 case', 'was not reached runs in these: test_b']),
     (SAME, ['test_b'], True, ['1 passed suite and 0 cases', 'do not count: test_b']),
-    (PATCHED, [], True, ['0 passed suites and 1 case', 'runs of test_b', 'so these run again: test_a']),
+    (PATCHED, [], True, ['0 passed suites and 1 case', 'in these: test_b', 'so these run again: test_a']),
     (OTHER, [], True, ['every test will run: this build differs from the unfinished one in options (A)']),
     (SAME, [], False, ['which EB_PYTORCH_RESUME=1 would reuse']), (OTHER, [], False, ['test results are kept in'])])
 def test_what_is_said_before_the_compile(kept, tmp_path, built, excluded, resume, said):

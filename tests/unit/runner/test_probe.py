@@ -17,6 +17,9 @@ class TestIt:
     @pytest.mark.xfail
     def test_d(self): assert False
     def test_e(self, fails_afterwards): pass
+    def test_large(self): pytest.skip('Insufficient cuda memory')
+    def test_oom(self): raise RuntimeError('CUDA out of memory. Tried to allocate 2 GiB')
+    def test_quotes(self): print('out of memory'); raise OSError
     def test_f(self): os._exit(3)
     def test_g(self): pass
 
@@ -45,6 +48,8 @@ def test_a_job_runs_its_list_of_cases_and_still_counts_the_serial_ones(tmp_path)
 
 def test_each_outcome_is_as_the_verdict_counts_it_and_a_crash_names_its_case(tmp_path):
     journal = journal_of(tmp_path, jobs.Tests())
-    assert {ended.case[-1]: ended.outcome for ended in journal.take_ended()} == {
+    assert [case for case, ended in journal.last_words.items() if ended.lacked_memory] == [
+        'TestIt::test_large', 'TestIt::test_oom']
+    assert {ended.case[-1]: ended.outcome for ended in journal.take_ended() if ended.case[-2] == '_'} == {
         'a': 'passed', 'b': 'skipped', 'c': 'passed', 'd': 'passed', 'e': 'failed', 'f': 'failed'}
     assert list(journal.cut_short) == ['TestIt::test_f']

@@ -7,6 +7,7 @@ import pytest
 
 from eb_pytorch import settings
 from eb_pytorch.errors import Guard
+from eb_pytorch.machine import gpus
 from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.machine.limits import Limit, Limits
@@ -24,13 +25,13 @@ from eb_pytorch.units import GIB
 
 
 class Shim:
-    def __init__(self, folder, suites=('test_a', 'test_b'), environment=(), selection=(), **given):
+    def __init__(self, folder, suites=('test_a', 'test_b'), environment=(), selection=(), gpus=None, **given):
         self.folder, self.said = folder, []
         self.tests = folder / 'test'
         self.tests.mkdir(parents=True)
         chosen = settings.load({'EB_PYTORCH_STORE': str(folder.parent / 'store')})._replace(**given)
         limits = Limits(64, [Limit(64, '')], [Limit(512 * GIB, '')], [])
-        decided = decisions.decide(decisions.Situation(chosen, limits, Parallelism(64), {}, '', False, True))
+        decided = decisions.decide(decisions.Situation(chosen, limits, Parallelism(64), {}, '', gpus, True))
         guard = Guard(self.said.append)
         self.recorder = Recorder(guard)
         self.recorder.begin(chosen.store, 'PyTorch')
@@ -181,6 +182,35 @@ def test_a_kept_log_has_the_start_and_the_end_within_its_size(folder):
     shim.end()
     kept = Path(attachments.findings(shim.record())['test_a'].findings[0].log).read_text()
     assert kept.startswith('first') and kept.endswith('last\n') and len(kept) <= 2**20
+
+
+def test_a_case_that_had_less_gpu_runs_again_and_only_that_attempt_reaches_the_verdict(folder):
+    shim = Shim(folder, ['test_a', 'test_b'], gpus=gpus.declared(2, 80 * GIB))
+    first, other = shim.receive(), shim.receive()
+    assert [(one.variables['NUM_PARALLEL_PROCS'], one.variables['CUDA_VISIBLE_DEVICES']) for one in (first, other)] == [
+        ('11', '0,1'), ('11', '1,0')]
+    shim.run(first, 'failed!', cases='<testcase classname="T" name="bad"><failure message="OOM"/></testcase>', journal=[
+        *ended('T::good'), *ended('T::bad', 'failed'), ['start', 'T::large'], ['end', 'T::large', 'skipped', 0, True]])
+    again = shim.receive()
+    assert again.variables['NUM_PARALLEL_PROCS'] == '3'
+    shim.run(again, cases='<testcase classname="T" name="bad"/><testcase classname="T" name="large"/>')
+    assert [output.failure for output in shim.receive().outputs] == [None]
+    shim.run(other)
+    shim.serve()
+    assert 'T::bad, T::large' in shim.end().second_attempts["under stock's conditions"][0]
+    suite = shim.record().suites['test_a']
+    assert (suite.status, suite.cases_run_again) == ('passed', ['T::bad', 'T::large'])
+    assert (suite.counts['tests'], suite.counts['passed']) == (3, 3)
+    assert [one[:2] for one in findings(shim)] == [('T.bad', 'flaky')]
+
+
+@pytest.mark.parametrize('selection, reason', [
+    ({'variables': {'CUDA_VISIBLE_DEVICES': ''}}, 'chooses its own GPUs'), ({'pool_size': 2}, 'a pool of 2')])
+def test_on_gpus_the_suites_keep_stocks_order_if_the_command_has_its_own_ideas(folder, selection, reason):
+    shim = Shim(folder, ['test_a'], selection=selection, gpus=gpus.declared(2, 80 * GIB))
+    assert not any('CUDA_VISIBLE_DEVICES' in order.variables for order in of_kind(protocol.Start, shim.serve()))
+    shim.end()
+    assert shim.record().facts.runner == 'stock-order' and reason in shim.said[0]
 
 
 def test_a_runner_that_dies(folder):

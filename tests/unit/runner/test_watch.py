@@ -35,16 +35,18 @@ def test_forks_count_shared_memory_once():
 
 
 class Hanging:
-    def __init__(self):
+    def __init__(self, *usual_seconds):
         self.said, self.now = [], 0
-        self.hangs = HangWatch(SuiteWatch('test_a', 0, self.said.append), 1800, 0, self.said.append, set())
+        self.watch = SuiteWatch('test_a', 0, self.said.append)
+        self.hangs = HangWatch(self.watch, 1800, 0, self.said.append, set(), *usual_seconds)
 
-    def seconds_until_stopped(self, case):
+    def seconds_until_stopped(self, case, cpus=0):
         before, start = self.hangs.hangs, self.now
         with subprocess.Popen(['sleep', '60']) as process:
             tree = [proctree.snapshot(process.pid)]
             while self.hangs.hangs == before:
                 self.now += 10
+                self.watch.cpu_seconds = cpus * self.now
                 self.hangs.check(self.now, tree, case)
             self.hangs.go_on_stopping(self.now + 1)
             if self.hangs.given_up:
@@ -58,6 +60,13 @@ def test_the_retries_of_a_case_that_has_hung_get_a_short_period_and_the_next_cas
     suite = Hanging()
     waits = [suite.seconds_until_stopped(case) for case in 'aaaaaaaab']
     assert waits == pytest.approx([1800, *[120] * 7, 1800], abs=10) and not suite.hangs.given_up
+
+
+@pytest.mark.parametrize('usual, first, retry', [(1000, 5000, 1000), (10, 1800, 120)])
+def test_spinning_in_silence_for_far_longer_than_ever_is_a_hang(usual, first, retry):
+    suite = Hanging(usual)
+    assert [suite.seconds_until_stopped('a', cpus=4) for _ in range(2)] == pytest.approx([first, retry], abs=10)
+    assert 'has spun without output' in suite.said[-1]
 
 
 def test_the_seventh_whole_period_gives_the_suite_up():

@@ -22,7 +22,7 @@ STOCK = 'Found 1 individual tests with failed assertions: T.test_x'
     (['FAILED test_a.py::T::test_x', 'FAILED test_a.py::T::test_y', STOCK],
      [('T.test_x', 'failed', None), ('T.test_y', 'flaky', None)]),
     ([STOCK], [('T.test_x', 'failed', None)]),
-], ids=['pytest', 'unittest', 'unittest 3.11', 'parameters', 'crash', 'retried', 'stock has the last word', 'only stock'])
+], ids=['pytest', 'unittest', 'unittest 3.11', 'parameters', 'crash', 'retried', "stock's list wins", 'only stock'])
 def test_an_imported_log_gives_the_names_that_it_has(command, tmp_path, lines, expected):
     text = samples.runner_text({'test_a': 1}, failing=['test_a'])
     (log := tmp_path / 'eb.log').write_text(text.replace('test_a.py::TestIt::test_it PASSED [0.1s]', '\n'.join(lines)))

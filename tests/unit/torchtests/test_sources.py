@@ -4,7 +4,8 @@ from eb_pytorch.torchtests import sources
 
 FILES = {
     'run_test.py': "TESTS = ['test_a', 'test_b', 'test_c']", 'conftest.py': 'import plugin', 'plugin.py': '',
-    'test_a.py': 'from torch.testing import utils\nfrom jit.test_part import TestPart', 'jit/test_part.py': 'import utils',
+    'test_a.py': 'from torch.testing import utils\nfrom jit.test_part import TestPart',
+    'jit/test_part.py': 'import utils',
     'utils.py': '', 'test_b.py': "run([python, 'script.py'])", 'script.py': '', 'found_by_a_glob.py': '',
     'test_c.py': 'try:\n    from . import (\n        test_b,\n    )\nexcept ImportError:\n    pass', 'test_d.py': '',
 }

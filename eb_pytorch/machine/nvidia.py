@@ -1,0 +1,75 @@
+"""Ask nvidia-smi what the node has and what runs on it. It ignores CUDA_VISIBLE_DEVICES, and takes seconds."""
+from __future__ import annotations
+
+import glob
+import re
+import shutil
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from eb_pytorch.machine import host
+from eb_pytorch.units import MIB
+
+
+class Device(NamedTuple):
+    number: str
+    uuid: str
+    name: str
+    memory_bytes: int | None
+    compute_mode: str = 'Default'
+    instances: Sequence[Device] = ()
+    """Of a GPU that MIG has divided."""
+
+
+class Activity(NamedTuple):
+    """Each list has the GPUs in the job's order."""
+    busy: list[float] | None = None
+    memory_bytes: list[int] | None = None
+    others_bytes: int | None = None
+
+
+def _query(option: str, columns: int) -> list[list[str]] | None:
+    listed = host.output_of('nvidia-smi', option, '--format=csv,noheader,nounits')
+    rows = [line.split(', ', columns - 1) for line in (listed or '').splitlines()]
+    return None if listed is None or any(len(row) != columns for row in rows) else rows
+
+
+@cache
+def devices() -> list[Device] | None:
+    """None if there are signs of a GPU, and it cannot be read."""
+    rows = _query('--query-gpu=index,uuid,memory.total,compute_mode,name', 5)
+    if rows is None:
+        return None if glob.glob('/dev/nvidia[0-9]*') or _fails_for_another_reason() else []
+    listing = re.split(r'(?m)^GPU ', host.output_of('nvidia-smi', '-L') or '')
+    return [Device(number, uuid, name, int(mebibytes) * MIB if mebibytes.isdecimal() else None, mode,
+                   _instances(name, mode, ''.join(part for part in listing if uuid in part)))
+            for number, uuid, mebibytes, mode, name in rows]
+
+
+def _fails_for_another_reason() -> bool:
+    """Than that the node has no device (status 6) or no driver (9)."""
+    import subprocess
+    try:
+        return bool(shutil.which('nvidia-smi')) and subprocess.run(
+            ['nvidia-smi', '-L'], capture_output=True, timeout=20, stdin=subprocess.DEVNULL).returncode not in (6, 9)
+    except (OSError, subprocess.SubprocessError):
+        return True
+
+
+def _instances(name: str, mode: str, listing: str) -> list[Device]:
+    """An instance has a little less than its name says, so that is read as decimal."""
+    return [Device('', uuid, f'{name} MIG {profile}', int(gigabytes) * 10**9, mode)
+            for profile, gigabytes, uuid in re.findall(r'MIG (\S*?(\d+)gb\S*) +Device.*UUID: (MIG-[^)]+)', listing)]
+
+
+def activity(uuids: Sequence[str], own_pids: Collection[int]) -> Activity:
+    """In a container, nvidia-smi gives pids that mean nothing here. Those count as nobody's."""
+    rows = {uuid: rest for uuid, *rest in _query('--query-gpu=uuid,utilization.gpu,memory.used', 3) or ()}
+    if not uuids or not all(uuid in rows and all(map(str.isdecimal, rows[uuid])) for uuid in uuids):
+        return Activity()
+    programs = _query('--query-compute-apps=gpu_uuid,pid,used_memory', 3)
+    others = None if programs is None else MIB * sum(
+        int(used) for uuid, pid, used in programs if uuid in uuids and (pid + used).isdecimal()
+        and int(pid) not in own_pids and host.process_start(int(pid)))
+    return Activity([int(rows[uuid][0]) / 100 for uuid in uuids], [int(rows[uuid][1]) * MIB for uuid in uuids], others)

@@ -1,0 +1,156 @@
+"""The dispatcher on GPUs: who shares which, and what follows for a case that had less than stock gives."""
+import random
+from collections import Counter
+
+import pytest
+from fake_executor import FAILED, KILLED, Bench, with_cases
+
+from eb_pytorch.planning.estimate import HERE, Estimate
+from eb_pytorch.runner import policy
+from eb_pytorch.units import GIB
+
+POOLED = {f'test_{number}': 50 - number for number in range(30)}
+
+
+def on_gpus(suites, gpus=1, width=8, cpus=64, **options):
+    return Bench(suites, cpus, 1000 * GIB, gpus=gpus, width=width, **options)
+
+
+def pool_of(bench, job):
+    return policy.pool_of(job, bench.selected[job.suite], 3)
+
+
+def test_suites_spread_over_the_gpus_up_to_the_width():
+    bench = on_gpus(POOLED, gpus=2, width=5)
+    assert [order.gpu for order in bench.running.values()] == [0, 1] * 5
+    bench.end('test_1 ')
+    assert bench.running[10].gpu == 1 and {pool_of(bench, job) for job in bench.started} == {5}
+
+
+def test_what_stock_runs_alone_has_its_gpu_to_itself_with_no_cap():
+    bench = on_gpus({**POOLED, 'test_nn': 1}, gpus=2)
+    assert Counter(order.gpu for order in bench.running.values()) == {0: 1, 1: 8}
+    assert (bench.started[0].suite, pool_of(bench, bench.started[0])) == ('test_nn', None)
+
+
+@pytest.mark.parametrize('gpus, at_once', [(1, 3), (2, 1)])
+def test_distributed_suites_overlap_only_on_one_gpu(gpus, at_once):
+    bench = on_gpus({**POOLED, **{f'distributed/test_{name}': 59 for name in 'abc'}}, gpus)
+    assert sum('distributed' in name for name in bench.names()) == at_once < len(bench.running)
+
+
+@pytest.mark.parametrize('outcome, cases', [
+    (with_cases(['a'], short=['b']), {'b'}), (with_cases(['a'], ['b'], ['b']), {'b'}),
+    (with_cases(['a'], ['b'], ['c']), {'b', 'c'}), (with_cases(['a'], ['b'])._replace(hangs=3), {'b'}), (FAILED, None)],
+    ids=['memory skip', 'out of memory', 'plain failure', 'hang', 'no case to blame'])
+def test_what_had_a_small_share_runs_again_under_stocks_conditions_and_that_counts(outcome, cases):
+    bench = on_gpus({'test_a': 9, 'test_b': 8})
+    bench.end('test_a', outcome)
+    assert bench.names() == ['test_b 1/1']
+    bench.end('test_b')
+    assert (bench.started[-1].tests.cases, pool_of(bench, bench.started[-1])) == (cases, 3)
+    bench.end('test_a', with_cases(failed=['b']))
+    assert bench.is_finished and bench.counted('test_a')[-1][-1] == 'failed'
+    assert bench.parts[0].cases_run_again == (cases and sorted(cases))
+
+
+@pytest.mark.parametrize('second, needed', [(with_cases(['b']), True), (with_cases(short=['b']), False)])
+def test_only_a_case_that_gained_by_it_has_needed_stocks_conditions(second, needed):
+    bench = on_gpus({'test_a': 9})
+    bench.end('test_a', with_cases(short=['b']))
+    bench.end('test_a', second)
+    assert bench.is_finished and bench.parts[1].needed_stocks_conditions is needed
+
+
+def test_a_suite_that_needed_them_has_stocks_conditions_from_the_start():
+    bench = on_gpus({**POOLED, 'test_large': Estimate(1, 1, GIB, HERE, needs_stocks_conditions=True)})
+    assert [(job.suite, pool_of(bench, job)) for job in bench.started] == [('test_large', 3)]
+    bench.end('test_large', with_cases(failed=['a'], short=['b']))
+    assert bench.counted('test_large') == [('test_large 1/1', 'not serial', 'failed')]
+
+
+@pytest.mark.parametrize('neighbour, attempts', [('test_b', 1), ('distributed/test_b', 2)])
+def test_on_a_small_gpu_the_conditions_are_stocks_unless_a_neighbour_has_no_cap(neighbour, attempts):
+    bench = on_gpus({'test_a': 9, neighbour: 8}, gpus=2, width=3)
+    bench.end('test_a', with_cases(failed=['a']))
+    bench.pass_the_rest()
+    assert len(bench.published['test_a'].attempts) == attempts
+
+
+@pytest.mark.parametrize('short, next_tests', [(['b'], (1, 2, {'b'})), ([], (1, 1, None))])
+def test_a_shard_that_failed_runs_whole_unless_memory_explains_it(short, next_tests):
+    bench = on_gpus({'test_a': 130})
+    bench.end('test_a 2')
+    bench.end('test_a 1', with_cases(['a'], ['b'], short))
+    tests = bench.started[-1].tests
+    assert (tests.shard, tests.shards, tests.cases) == next_tests
+
+
+def test_a_suite_that_runs_alone_again_keeps_the_cap_that_stock_gives_it():
+    bench = on_gpus({'test_a': 9, 'test_b': 8})
+    bench.end('test_a', KILLED._replace(oom_killer_struck=True))
+    bench.pass_the_rest()
+    assert bench.started[-1].needs.alone and pool_of(bench, bench.started[-1]) == 3
+
+
+@pytest.mark.parametrize('other_cases, width', [(10, 4), (1000, 8)])
+def test_if_it_happens_often_fewer_suites_share_a_gpu(other_cases, width):
+    bench = on_gpus(POOLED)
+    for number in range(3):
+        bench.end(number, with_cases(map(str, range(other_cases)), short=['large']))
+    bench.pass_the_rest()
+    assert {pool_of(bench, job) for job in bench.started[10:30]} == {width}
+
+
+@pytest.mark.parametrize('cpus, attempts', [(3, 1), (4, 2)])
+def test_without_a_gpu_a_memory_skip_runs_again_if_more_ran_at_once_than_in_stock(cpus, attempts):
+    bench = Bench(POOLED, cpus)
+    bench.end(0, with_cases(['a'], short=['b']))
+    bench.pass_the_rest()
+    assert len(bench.published['test_0'].attempts) == attempts
+
+
+NAMES = [*list(POOLED)[:12], 'test_nn', 'test_torch', 'test_autoload_enable', *(f'distributed/test_{n}' for n in 'abc')]
+CASES = [str(number) for number in range(12)]
+
+
+def cases_of(job):
+    return [case for case in CASES if int(case) % job.tests.shards == job.tests.shard - 1
+            and (job.tests.cases is None or case in job.tests.cases)]
+
+
+def promised_of(bench, gpu):
+    """A distributed suite on several GPUs has no cap, and a share of each."""
+    shares = []
+    for order in bench.running.values():
+        if bench.capacity.gpus > 1 and 'distributed' in order.job.suite and len(bench.running) > 1:
+            shares.append(1 / bench.capacity.gpu_width)
+        elif (order.gpu or 0) == gpu:
+            shares.append(1 / (pool_of(bench, order.job) or 1))
+    return sum(shares)
+
+
+def test_no_gpu_is_promised_more_than_it_has_and_each_case_counts_once_and_never_as_we_spoilt_it():
+    seen = Counter()
+    for seed in range(300):
+        chance = random.Random(seed)
+        suites = {name: Estimate(chance.choice([5, 50, 5000]), 1, GIB, HERE, 0, True, chance.random() < 0.1)
+                  for name in chance.sample(NAMES, chance.randint(1, len(NAMES)))}
+        bench = on_gpus(suites, chance.randint(1, 4), chance.randint(3, 12), chance.randint(1, 32))
+        while not bench.is_finished:
+            assert all(promised_of(bench, gpu) <= 1 + 1e-9 for gpu in range(bench.capacity.gpus)), seed
+            number = chance.choice(sorted(bench.running))
+            cases = cases_of(bench.running[number].job)
+            failed, short = ([case for case in cases if chance.random() < 0.03] for _ in range(2))
+            outcome = with_cases({*cases} - {*failed, *short}, failed, short)
+            bench.end(number, KILLED if number in bench.stopped else chance.choice([outcome] * 20 + [FAILED]))
+        assert bench.published.keys() == suites.keys()
+        for suite, published in bench.published.items():
+            counted = [one for one in published.attempts if one.counts]
+            assert sorted(case for job, part, _ in counted for case in cases_of(job)
+                          if case not in (part.cases_run_again or ())) == sorted(CASES), seed
+            for job, part, outcome in counted:
+                if (outcome.failure or outcome.short_of_memory) and not part.cases_run_again:
+                    assert pool_of(bench, job) == (None if bench.selected[suite].stock_alone else 3), seed
+                seen[bool(part.cases_run_again), bool(outcome.failure)] += 1
+    assert len(seen) == 3 and min(seen.values()) > 50
