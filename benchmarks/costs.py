@@ -1,6 +1,6 @@
 """What the plugin itself costs: the command on a large store, import of a large log, and the recorder inside eb.
 
-usage: python benchmarks/costs.py [store] [log] [recorder]
+usage: python benchmarks/costs.py [store] [failures] [log] [recorder]
 """
 import os
 import random
@@ -17,7 +17,7 @@ import rig
 import samples
 
 from eb_pytorch.records import record
-from eb_pytorch.records.model import RUNNING, Sample
+from eb_pytorch.records.model import FAILED, FLAKY, RUNNING, Finding, Sample
 
 COMMAND = str(Path(sys.prefix, 'bin/eb-pytorch'))
 BARE_LOOP = 'import sys\nfor line in open(sys.argv[1], errors="replace"): pass'
@@ -59,6 +59,29 @@ def store(folder):
         print(f'{" ".join(arguments)}, 1,000 runs of 700 suites: {seconds * 1000:.0f} ms, {seconds / base:.1f} times')
 
 
+def failures(folder):
+    """A record names only the cases that did not simply pass: here 0.1% or 1% of 260,000, in 140 of 700 suites."""
+    generator = random.Random(1)
+    base, _ = measure([COMMAND, '--version'], 15)
+    print(f'eb-pytorch --version: {base * 1000:.0f} ms')
+    for bad_cases in (260, 2600):
+        samples.stored(folder / str(bad_cases), *(run_with_failures(generator, bad_cases) for _ in range(50)))
+        for command in ('failures', 'list', 'report', 'compare'):
+            seconds, memory = measure([COMMAND, command], 7, EB_PYTORCH_STORE=str(folder / f'{bad_cases}/store'))
+            print(f'{command}, 50 runs with {bad_cases} bad cases of 260,000: {seconds * 1000:.0f} ms, '
+                  f'{seconds / base:.1f} times, {memory:.0f} MB')
+
+
+def run_with_failures(generator, bad_cases):
+    run = samples.run({f'folder/test_{n}': generator.uniform(3, 300) for n in range(700)}, lanes=16, status=FAILED)
+    found = {name: [] for name in list(run.suites)[::5]}
+    for name in generator.choices(list(found), k=bad_cases):
+        case = f'TestCommonCPU.test_op{len(found[name]) % 7}_cpu_float{len(found[name])}'
+        found[name].append(Finding(case, generator.choice([FAILED, FLAKY]), f'RuntimeError: {case} ' + 'x' * 150))
+    run = samples.with_failures(run, found)
+    return run._replace(suites={name: suite._replace(counts={'tests': 372}) for name, suite in run.suites.items()})
+
+
 def log(folder):
     lines = {'pytest output': 'test_ops.py::TestCommonCPU::test_variant_{}_cpu_float32 PASSED [0.0123s] [ 42%]\n',
              'debug lines': '== 2026-01-15 10:00:00,000 environment.py:93 DEBUG Environment variable N set to {}\n'}
@@ -92,7 +115,7 @@ def recorder(folder):
 
 
 if __name__ == '__main__':
-    for benchmark in (store, log, recorder):
+    for benchmark in (store, failures, log, recorder):
         if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
             with tempfile.TemporaryDirectory() as temporary:
                 benchmark(Path(temporary))

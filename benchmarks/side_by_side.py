@@ -2,13 +2,16 @@
 
 usage: python benchmarks/side_by_side.py [SUITES_FILE] [OPTIONS]
 
-SUITES_FILE has one suite on a line; the default is 20 short ones. Exit status 1: a test case or the verdict differs.
+SUITES_FILE has one suite on a line; the default is 20 short ones, or with --gpu 16 that use one.
+Exit status 1: a test case or the verdict differs.
 """
 import argparse
 import json
+import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from datetime import datetime
@@ -25,12 +28,18 @@ SHORT_SUITES = """
     test_cpp_extensions_stream_and_event test_futures test_pytree test_shape_ops test_show_pickle test_subclass
     test_type_info test_type_promotion torch_np/test_basic
 """
+# Pooled ones, some with tests of large tensors or `serial` tests, those that stock runs alone, and distributed ones.
+GPU_SUITES = """
+    distributed/test_c10d_logger distributed/test_fake_pg nn/test_dropout nn/test_embedding nn/test_multihead_attention
+    nn/test_pooling test_autocast test_complex test_cuda_primary_ctx test_indexing test_scatter_gather_ops
+    test_shape_ops test_sort_and_select test_tensor_creation_ops test_type_promotion test_view_ops
+"""
+OPTIONS = ('--stop=test', '--ignore-locks')
 
 
 def install(site, suites, **env):
     """The seconds of the test step, the exit status of eb, and its count of failed tests."""
-    status = site.eb('--stop=test', '--ignore-locks', suites=' '.join(suites), timeout=None, PLANTED_ON_TORCH='1',
-                     **env)
+    status = site.eb(*OPTIONS, suites=' '.join(suites), timeout=None, **env)
     log = site.log_file.read_text(errors='replace')
     step = log[log.index('INFO Starting test step') - 60:]
     start, end = (datetime.strptime(re.search(rf'== (\S+ \S+) \S+ INFO {text}', step)[1], '%Y-%m-%d %H:%M:%S,%f')
@@ -38,9 +47,19 @@ def install(site, suites, **env):
     return {'seconds': (end - start).total_seconds(), 'verdict': [status, re.findall(r'Detected \d+ failed.*', log)]}
 
 
+def make_site(world, folder, plugin):
+    site = rig.Site(world, folder, plugin)
+    for_the_gpu = {name: os.environ[name] for name in ('CUDA_VISIBLE_DEVICES', 'LD_LIBRARY_PATH') if name in os.environ}
+    site.env.update(for_the_gpu, PLANTED_ON_TORCH='1', EASYBUILD_MAX_PARALLEL=str(os.cpu_count()),
+                    EASYBUILD_CUDA_COMPUTE_CAPABILITIES='8.0')  # which a CUDA build must name, though nothing compiles
+    if nvidia_smi := shutil.which('nvidia-smi'):
+        site.env['PATH'] += f':{Path(nvidia_smi).parent}'
+    return site
+
+
 def run_stock(world, folder, suites, described):
     """Its result is kept in the folder, because it takes long."""
-    site, kept = rig.Site(world, folder / 'stock', None), folder / 'stock.json'
+    site, kept = make_site(world, folder / 'stock', None), folder / 'stock.json'
     if not kept.exists() or json.loads(kept.read_text())['input'] != described:
         kept.write_text(json.dumps({'input': described, **install(site, suites)}))
     return json.loads(kept.read_text()), site.test_cases()
@@ -48,19 +67,20 @@ def run_stock(world, folder, suites, described):
 
 def one_round(arguments, world, folder):
     """Stock's seconds, ours, the floor, and whether the two disagree."""
-    suites = (arguments.suites.read_text() if arguments.suites else SHORT_SUITES).split()
-    stock, theirs = run_stock(world, folder, suites, [arguments.torch, suites])
+    default = GPU_SUITES if arguments.gpu else SHORT_SUITES
+    suites = (arguments.suites.read_text() if arguments.suites else default).split()
+    stock, theirs = run_stock(world, folder, suites, [arguments.torch, arguments.gpu, suites])
     print(f'stock: {stock["seconds"]:.1f} s, verdict {stock["verdict"]}', flush=True)
 
     shutil.rmtree(folder / 'ours', ignore_errors=True)
-    site, env = rig.Site(world, folder / 'ours', rig.PLUGIN), {}
+    site, env = make_site(world, folder / 'ours', rig.PLUGIN), {}
     if arguments.split:
         env['EB_PYTORCH_ESTIMATOR'] = str(folder / 'estimator.py')
         (folder / 'estimator.py').write_text(
             f'def estimate(suite, default):\n    return {{"seconds": 1e5}} if suite in {arguments.split} else None\n')
     for _ in range(arguments.kills):
-        site.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=signal.SIGKILL, after_cases=CASES_BEFORE_A_KILL,
-                               suites=' '.join(suites), PLANTED_ON_TORCH='1', **env)
+        site.kill_in_mid_suite(*OPTIONS, stop=signal.SIGKILL, after_cases=CASES_BEFORE_A_KILL, suites=' '.join(suites),
+                               **env)
         print('killed in', *(name for name, suite in site.suites().items() if suite['status'] == 'unfinished'))
     ours = install(site, suites, EB_PYTORCH_RESUME=str(bool(arguments.kills)), **env)
     report = site.command('report')
@@ -71,6 +91,10 @@ def one_round(arguments, world, folder):
     mine = site.test_cases()
     different = sorted(case for case in theirs.keys() | mine.keys() if theirs.get(case) != mine.get(case))
     print(f'{len(suites)} suites, {len(theirs)} test cases, {len(different)} different', flush=True)
+    if arguments.gpu:
+        used = sum('CUDA' in (case[1] or '') and 'passed' in outcomes for case, outcomes in theirs.items())
+        again = sum(len(suite['cases_run_again'] or ()) for suite in report['suites'])
+        print(f'{report["facts"]["gpu"]}: {used} CUDA cases passed under stock; {again} ran again under its conditions')
     for case in different:
         print(f'  {case}: stock {theirs.get(case)}, ours {mine.get(case)}')
 
@@ -83,7 +107,11 @@ def one_round(arguments, world, folder):
 
 def main(arguments, folder):
     shutil.rmtree(folder / 'world', ignore_errors=True)
-    world = rig.make_world(folder / 'world', arguments.torch)
+    world = rig.make_world(folder / 'world', arguments.torch, cuda=arguments.gpu)
+    if arguments.gpu and not arguments.without_a_device:
+        sees_one = [world.prebuilt.env / 'bin/python', '-Ic', 'import torch; exit(not torch.cuda.is_available())']
+        if subprocess.run(sees_one).returncode:
+            sys.exit('PyTorch sees no GPU, so no test would use one. Check nvidia-smi and CUDA_VISIBLE_DEVICES.')
     *times, disagreements = zip(*(one_round(arguments, world, folder / str(n)) for n in range(arguments.runs)))
     stock, ours, floor = map(median, times)
     print(f'median of {arguments.runs}: stock {stock:.1f} s, ours {ours:.1f} s ({stock / ours:.2f} times faster), '
@@ -95,6 +123,8 @@ if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('suites', type=Path, nargs='?')
     parser.add_argument('--torch', default='2.8.0', choices=rig.RUNNER_PATCHES)
+    parser.add_argument('--gpu', action='store_true', help="a CUDA build, with PyPI's torch (a download of 4 GB)")
+    parser.add_argument('--without-a-device', action='store_true', help='go on with --gpu where there is none')
     parser.add_argument('--runs', type=int, default=1, help='how often to run both; the medians are given')
     parser.add_argument('--again', action='store_true', help='also check the prediction of plan against a next run')
     parser.add_argument('--split', nargs='+', default=[], metavar='SUITE', help='make our run shard these suites')

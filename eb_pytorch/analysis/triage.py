@@ -3,10 +3,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from eb_pytorch.records import attachments, model
-from eb_pytorch.records.model import Finding, Run, SuiteFindings
+from eb_pytorch.records.model import Finding, Run, Statuses, SuiteFindings
 from eb_pytorch.records.store import Store
 from eb_pytorch.torchtests import findings
 
@@ -32,7 +33,7 @@ class OtherRun(NamedTuple):
     is_earlier: bool
     cpu_model: str | None
     gpu: str | None
-    suites: Mapping[str, SuiteFindings]
+    suites: Mapping[str, Statuses]
 
 
 def failures_of(run: Run, found: Mapping[str, SuiteFindings]) -> list[Failure]:
@@ -61,21 +62,19 @@ def _other_runs(store: Store, run: Run, suites: set[str]) -> Iterator[OtherRun]:
                  if one.header.name == run.header.name and one.header.id != run.header.id]
     for other in summaries[-MOST_OTHER_RUNS:]:
         yield OtherRun((other.header.started or 0) <= (run.header.started or 0), other.cpu_model, other.gpu,
-                       attachments.findings_of_some(store.path(other.header.id), suites))
+                       attachments.statuses(store.path(other.header.id), suites))
 
 
 def with_history(run: Run, failures: Sequence[Failure], others: Sequence[OtherRun]) -> list[Failure]:
-    statuses = [{(name, finding.case): finding.status for name, suite in other.suites.items()
-                 for finding in suite.findings} for other in others]
-    judged = []
-    for failure in failures:
-        suite, case = failure.suite or '', failure.finding.case
-        # A suite that failed with no case to blame may never have got to this one.
-        seen = [(other, status.get((suite, case), model.PASSED)) for other, status in zip(others, statuses)
-                if (suite, case) in status or (suite in other.suites and other.suites[suite].is_whole
-                                               and status.get((suite, None), model.FLAKY) == model.FLAKY)]
-        judged.append(failure._replace(history=_history(run, failure.finding.status, seen)))
-    return judged
+    @cache  # many cases have the same past
+    def judge(status: str, past: tuple[str | None, ...]) -> str | None:
+        return _history(run, status, [(other, its_status) for other, its_status in zip(others, past) if its_status])
+
+    never_run = Statuses({}, is_whole=False)
+    pasts = {suite: [other.suites.get(suite or '', never_run) for other in others]
+             for suite in {failure.suite for failure in failures}}
+    return [Failure(suite, finding, judge(finding.status, tuple([past.of(finding.case) for past in pasts[suite]])))
+            for suite, finding, _ in failures]
 
 
 def _history(run: Run, status: str, seen: Sequence[tuple[OtherRun, str]]) -> str | None:

@@ -73,7 +73,7 @@ def fetch(version: str, folder: Path) -> Prebuilt:
         shutil.copytree(carried / name, prebuilt.tree / name)
     (prebuilt.tree / 'pytest.ini').write_text(PYTEST_INI)
     (prebuilt.tree / 'test/.pytorch-disabled-tests.json').write_text('{}')
-    _switch_on_xml_reports(prebuilt.site_packages / 'torch/testing/_internal/common_utils.py')
+    switch_on_xml_reports(prebuilt)
     shutil.rmtree(folder / 'packages')
     finished.touch()
     return prebuilt
@@ -98,8 +98,9 @@ def _install_conda_packages(specs: list[str], prebuilt: Prebuilt) -> None:
                         'Check the network and the free disk space (2 GB), and try again.') from None
 
 
-def _switch_on_xml_reports(common_utils: Path) -> None:
+def switch_on_xml_reports(prebuilt: Prebuilt) -> None:
     """In a source build, the stock configure step makes this edit."""
+    common_utils = prebuilt.site_packages / 'torch/testing/_internal/common_utils.py'
     common_utils.write_text(re.sub(r'(_get_test_report_path\(\) if) IS_CI else',
                                    r'\1 os.getenv("EASYBUILD_WRITE_PYTORCH_TEST_REPORTS") else',
                                    common_utils.read_text(encoding='utf-8')), encoding='utf-8')

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from eb_pytorch.records import record
-from eb_pytorch.records.model import CompiledFile, Run, SuiteFindings
+from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
 
 COMPILED_FILES, FINDINGS = 'compile.jsonl', 'findings.jsonl'
 
@@ -36,10 +36,21 @@ def findings(run: Run) -> Mapping[str, SuiteFindings]:
 
 
 def findings_of_some(record_path: Path, suites: Iterable[str]) -> dict[str, SuiteFindings]:
+    return _parsed(record_path, _last_lines(record_path, suites).values())
+
+
+def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
     """Reads no other line, and not the record: this is asked of every run in the store."""
-    text = b'\n' + _findings_text(record_path) + b'\n'
-    starts = (text.rfind(b'\n' + record.findings_prefix(suite)) + 1 for suite in suites)
-    return _parsed(record_path, (text[start:text.index(b'\n', start)] for start in starts if start))
+    found = {}
+    for suite, line in _last_lines(record_path, suites).items():
+        with suppress(record.BadRecord):
+            found[suite] = record.parse_statuses(line)
+    return found
+
+
+def _last_lines(record_path: Path, suites: Iterable[str]) -> dict[str, bytes]:
+    by_prefix = {line[:line.find(b'"findings":')]: line for line in _findings_text(record_path).split(b'\n')}
+    return {suite: line for suite in suites if (line := by_prefix.get(record.findings_prefix(suite)))}
 
 
 def _findings_text(record_path: Path) -> bytes:

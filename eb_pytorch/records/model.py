@@ -190,6 +190,16 @@ class SuiteFindings(NamedTuple):
     """Whether the suite has ended, so that its other cases have not failed."""
 
 
+class Statuses(NamedTuple):
+    """Of a suite's findings, all that the history of a case needs."""
+    by_case: Mapping[str | None, str]
+    is_whole: bool
+
+    def of(self, case: str | None) -> str | None:
+        """None if the suite may never have got to it: it has not ended, or failed with no case to blame."""
+        return self.by_case.get(case) or (PASSED if self.is_whole and self.by_case.get(None, FLAKY) == FLAKY else None)
+
+
 class End(NamedTuple):
     status: str
     wall_seconds: float | None = None

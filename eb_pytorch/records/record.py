@@ -134,8 +134,9 @@ def findings_line(found: model.SuiteFindings) -> bytes:
     return _dump({**found._asdict(), 'findings': list(map(_without_defaults, found.findings))})
 
 
+@cache
 def findings_prefix(suite: str) -> bytes:
-    """What that suite's lines start with."""
+    """What that suite's lines have before their findings."""
     return _dump({'suite': suite})[:-2] + b','
 
 
@@ -146,6 +147,15 @@ def parse_findings(text: bytes, folder_of_logs: str) -> model.SuiteFindings:
                  for one in fields['findings']]
         return model.SuiteFindings(str(fields['suite']), found, bool(fields['is_whole']))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise BadRecord('is damaged') from None
+
+
+def parse_statuses(text: bytes) -> model.Statuses:
+    """From a line of findings, several times faster than all of it."""
+    try:
+        fields = json.loads(text)
+        return model.Statuses({one['case']: str(one['status']) for one in fields['findings']}, bool(fields['is_whole']))
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise BadRecord('is damaged') from None
 
 

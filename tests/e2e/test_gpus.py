@@ -24,10 +24,7 @@ DISTRIBUTED = ['test_planted_distributed_a', 'test_planted_distributed_b']
 def world(tmp_path_factory):
     made = rig.make_world(tmp_path_factory.mktemp('cuda'),
                           extra_files={f'test/{name}.py': WAITS for name in (*POOLED, *DISTRIBUTED, 'test_nn')})
-    made.add_module('CUDA/12.6.0', '12.6.0')
-    easyconfig = made.folder / 'easyconfigs' / rig.EASYCONFIG
-    easyconfig.write_text(easyconfig.read_text().replace(
-        '\ndependencies = [', "\ndependencies = [('CUDA', '12.6.0', '', SYSTEM),"))
+    rig.depend_on_cuda(made)
     return made
 
 

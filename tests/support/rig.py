@@ -65,10 +65,14 @@ def lock(name):
 
 
 @lock('torch')
-def torch(version):
-    """A prebuilt PyTorch whose runner has EasyBuild's patches."""
-    found = prebuilt.fetch(version, CACHE / f'torch-{version}')
+def torch(version, cuda=False):
+    """A prebuilt PyTorch whose runner has EasyBuild's patches. With `cuda`, torch itself is PyPI's CUDA build."""
+    found = prebuilt.fetch(version, CACHE / f'torch-{version}{"-cuda" * cuda}')
     if not (found.folder / 'patched').exists():
+        if cuda:
+            shutil.rmtree(found.site_packages / 'torch')
+            check(found.env / 'bin/python', '-I', '-m', 'pip', 'install', '--ignore-installed', f'torch=={version}')
+            prebuilt.switch_on_xml_reports(found)
         for name in RUNNER_PATCHES[version]:
             text = (STOCK_EASYCONFIGS / f'p/PyTorch/PyTorch-{name}.patch').read_text()
             for diff in re.split(r'(?m)^(?=diff --git)', text)[1:]:
@@ -90,9 +94,9 @@ def easybuild(version):
     return folder / 'bin'
 
 
-def make_world(folder, version='2.8.0', extra_files=None):
+def make_world(folder, version='2.8.0', extra_files=None, cuda=False):
     """What the stock easyconfig needs, around the runner of PyTorch `version`."""
-    world = Sandbox(folder, torch(version))
+    world = Sandbox(folder, torch(version, cuda))
     stock = STOCK_EASYCONFIGS / 'p/PyTorch' / EASYCONFIG
     env = {**world.environment(folder), 'EASYBUILD_ROBOT_PATHS': str(STOCK_EASYCONFIGS)}
     needs = json.loads(check(sys.executable, '-c', DESCRIBE, stock, env=env).splitlines()[-1])
@@ -121,7 +125,17 @@ def make_world(folder, version='2.8.0', extra_files=None):
     for name in needs['tests']:
         write_program(easyconfigs / name, TEST_CASE)
     shutil.copy(stock, easyconfigs)
+    if cuda:
+        depend_on_cuda(world)
     return world
+
+
+def depend_on_cuda(world):
+    """A placeholder module makes it a CUDA build, to the stock easyblock and to ours."""
+    world.add_module('CUDA/12.6.0', '12.6.0')
+    easyconfig = world.folder / 'easyconfigs' / EASYCONFIG
+    easyconfig.write_text(easyconfig.read_text().replace(
+        '\ndependencies = [', "\ndependencies = [('CUDA', '12.6.0', '', SYSTEM),"))
 
 
 def write_program(path, text):
