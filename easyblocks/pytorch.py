@@ -1,5 +1,5 @@
 """
-The PyTorch easyblock of easybuild-pytorch. It extends the stock one, which still builds and gives the verdict.
+The PyTorch easyblock of easybuild-pytorch. It extends the stock one, or a site's, which builds and gives the verdict.
 
     eb PyTorch-2.9.1-foss-2024a.eb --include-easyblocks=<this file>
 """
@@ -19,35 +19,43 @@ try:
 finally:
     del sys.path[0]
 
-StockPyTorch = stock.load_easyblock()
+stock.check_requirements()
 
-from easybuild.easyblocks.generic.pythonpackage import PythonPackage  # noqa: E402
+from eb_pytorch.glue import easyblocks, no_plugin  # noqa: E402 (only now is EasyBuild known to be new enough)
 
-from eb_pytorch.glue import install  # noqa: E402 (only now is EasyBuild known to be new enough)
+if stock.has_psutil():
+    from eb_pytorch.glue import install
+
+BasePyTorch = easyblocks.load_base()
+# Not by import: eb may have loaded a site's own since.
+PythonPackage = next(base for base in BasePyTorch.__mro__ if base.__name__ == 'PythonPackage')
 
 
 class TestCommandMixin(PythonPackage):
     """Comes after the stock easyblock in the order of methods: its test_step calls this one for the tests' output."""
 
-    plugin: install.Install | install.NoPlugin
+    plugin: install.Install | no_plugin.NoPlugin
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         return self.plugin.run_test_command(partial(super().test_step, *args, **kwargs))
 
 
-class EB_PyTorch(StockPyTorch, TestCommandMixin):
+class EB_PyTorch(BasePyTorch, TestCommandMixin):
     """PyTorch with MAX_JOBS from the job's real limits, ACL on aarch64, faster tests and a record of the run."""
 
     # As an extension of other software it runs no steps of its own, and behaves as stock.
-    plugin: install.Install | install.NoPlugin = install.NoPlugin()
+    plugin: install.Install | no_plugin.NoPlugin = no_plugin.NoPlugin()
     _whole_run: ExitStack | None = None
 
     @staticmethod
     def extra_options() -> dict[str, Any]:
-        return {**StockPyTorch.extra_options(), **stock.easyconfig_parameters()}
+        return {**BasePyTorch.extra_options(), **stock.easyconfig_parameters()}
 
     def run_all_steps(self, *args: Any, **kwargs: Any) -> Any:
-        self.plugin = install.NoPlugin()
+        self.plugin = no_plugin.NoPlugin()
+        if not stock.has_psutil():
+            stock.warn_of_psutil()
+            return super().run_all_steps(*args, **kwargs)
         with ExitStack() as self._whole_run:
             return super().run_all_steps(*args, **kwargs)
 

@@ -65,7 +65,10 @@ def _times(text: str) -> int:
 
 
 def _path(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))  # eb changes its working folder
+    try:
+        return Path(os.path.abspath(os.path.expanduser(text)))  # eb changes its working folder
+    except FileNotFoundError:
+        raise ValueError('the working folder is gone; change to another, or give a whole path') from None
 
 
 def _ccache(text: str) -> str | Path:

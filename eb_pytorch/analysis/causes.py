@@ -20,6 +20,7 @@ _STALLS = {
     'memory_pressure': ('memory_pressure', 'Processes were stalled on memory'),
 }
 _SYMPTOMS = ('waiting', 'unknown', 'parallelism')
+_EXPLAINED_BY = {'cpu_model': ('work', 'unknown'), 'gpu': ('work', 'waiting', 'unknown')}
 _PLAIN_FACTS = (
     ('cpu_model', 'cpu_model', 'The CPU'), ('gpu', 'gpu', 'The GPU'),
     ('filesystem', 'build_filesystem', "The build folder's file system"), ('acl', 'acl', 'The Arm Compute Library'),
@@ -51,6 +52,14 @@ def find(comparison: Comparison) -> list[Cause]:
         measured[:0] = [cause._replace(seconds=round(rest, 3)) for cause, explains in conditions if explains]
     measured.sort(key=lambda cause: -(direction or 1) * (cause.seconds or 0))
     unmeasured = [*(cause for cause, explains in conditions if not explains), *_changed_facts(comparison)]
+    # The same work takes another time on other hardware, so that comes before what it may have caused.
+    for hardware in [cause for cause in unmeasured if cause.kind in _EXPLAINED_BY][::-1]:
+        effects = [c for c in measured if c.kind in _EXPLAINED_BY[hardware.kind] and (c.seconds or 0) * direction > 0]
+        if effects:
+            unmeasured.remove(hardware)
+            seconds = round(sum(cause.seconds or 0 for cause in effects), 3)
+            place = sum(direction * (cause.seconds or 0) > direction * seconds + 0.01 for cause in measured)
+            measured.insert(place, hardware._replace(seconds=seconds))
     known = [cause for cause in measured if cause.kind != 'unknown']
     return known + unmeasured + [cause for cause in measured if cause.kind == 'unknown']
 

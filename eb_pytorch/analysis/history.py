@@ -1,11 +1,10 @@
 """Find the runs of an easyconfig, or of a suite."""
 from __future__ import annotations
 
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from eb_pytorch.errors import UserError
-from eb_pytorch.records.model import Run
+from eb_pytorch.records.model import Run, Summary
 from eb_pytorch.records.store import Store
 
 
@@ -15,18 +14,35 @@ class History(NamedTuple):
     runs: list[Run]
 
 
-def find(store: Store, name: str, suite: str | None) -> History:
+class Machines(NamedTuple):
+    """A choice of runs, by any part of each name, in any case."""
+    host: str | None = None
+    cpu: str | None = None
+    gpu: str | None = None
+
+    def __str__(self) -> str:
+        return ''.join(f' with --{name} {wanted!r}' for name, wanted in self._asdict().items() if wanted)
+
+    def of(self, store: Store) -> list[Summary]:
+        return [one for one in store.summaries() if not any(self) or all(
+            (wanted or '').lower() in (name or '').lower()
+            for wanted, name in zip(self, (one.header.host, one.cpu_model, one.gpu)))]
+
+
+def find(store: Store, name: str, suite: str | None, machines: Machines) -> History:
     """`name` is an easyconfig, or else a suite. With neither, it is the latest run's easyconfig."""
+    summaries, name = machines.of(store), store.easyconfig_called(name) or name.removesuffix('.eb')
     if not name and not suite:
-        name = store.latest().header.name
-    chosen = [summary for summary in store.summaries() if not name or summary.header.name == name]
+        name = (summaries[-1] if summaries else store.latest()).header.name
+    chosen = [summary for summary in summaries if not name or summary.header.name == name]
     if not chosen and not suite:
-        chosen, suite = store.summaries(), name
+        chosen, suite = summaries, name
     runs = list(store.runs(chosen))
     if found := [run for run in runs if not suite or suite in run.suites]:
         return History(name, suite, found)
+    from difflib import get_close_matches
     wanted = suite if chosen and suite else name
-    known = {*(one for run in runs for one in run.suites), *(summary.header.name for summary in store.summaries())}
+    known = {*(one for run in runs for one in run.suites), *(summary.header.name for summary in summaries)}
     near = get_close_matches(wanted, sorted(known), 1)
-    raise UserError(f'No run in {store.folder} has an easyconfig or suite {wanted!r}. '
+    raise UserError(f'No run in {store.folder}{machines} has an easyconfig or suite {wanted!r}. '
                     + (f'Did you mean {near[0]!r}?' if near else "'eb-pytorch list' shows the runs."))

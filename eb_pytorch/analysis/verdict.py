@@ -84,10 +84,7 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
 
 
 def _unfinished(run: Run) -> list[str]:
-    if run.end.status == model.RUNNING:
-        return []
-    return [name for name in {**(run.selected or {}), **run.suites}
-            if name not in run.suites or run.suites[name].status == model.UNFINISHED]
+    return [] if run.end.status == model.RUNNING else run.unfinished_suites()
 
 
 def _has_failed_by_its_tests(run: Run, found: Tally) -> bool:

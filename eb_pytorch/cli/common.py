@@ -5,19 +5,21 @@ import json
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
-from eb_pytorch import settings, units
+from eb_pytorch import settings
+from eb_pytorch.cli import output
 from eb_pytorch.errors import UserError
 from eb_pytorch.records.model import Run
-from eb_pytorch.records.store import Store
+from eb_pytorch.records.store import Store, is_a_record
 from eb_pytorch.report import text
-from eb_pytorch.report.document import Document
+from eb_pytorch.report.document import Document, with_top
 
 
 def warn(message: str) -> None:
-    print(f'eb-pytorch: warning: {units.printable(message)}', file=sys.stderr)
+    output.complain(f'warning: {message}')
 
 
 def open_store() -> Store:
@@ -27,7 +29,8 @@ def open_store() -> Store:
 def find_run(store: Store, given: str | None) -> Run:
     if not given:
         return store.latest()
-    runs = runs_at(store, given) if os.path.exists(given) else [store.find(given)]
+    is_a_path = os.path.exists(given) and not given.endswith('.eb')
+    runs = runs_at(store, given) if is_a_path else [store.find(given)]
     if len(runs) > 1:
         warn(f"{given} holds {len(runs)} builds, and the last is used. 'eb-pytorch import' reads them all.")
     return runs[-1]
@@ -42,25 +45,29 @@ def runs_at(store: Store, path: str) -> list[Run]:
 
 
 def is_on_screen(arguments: Namespace) -> bool:
-    return arguments.format == 'table' and not arguments.output and sys.stdout.isatty()
+    return arguments.format == 'table' and not arguments.output and sys.stdout is not None and sys.stdout.isatty()
 
 
 def show(arguments: Namespace, data: Callable[[], object], document: Callable[[], Document],
          **other_formats: Callable[[], str]) -> None:
-    formats = {'json': lambda: json.dumps(data()) + '\n', 'table': lambda: text.plain(document()),
+    def cut() -> Document:
+        return with_top(document(), arguments.top) if arguments.top else document()
+
+    formats = {'json': lambda: json.dumps(data()) + '\n', 'table': lambda: text.plain(cut()),
                'markdown': lambda: text.markdown(document()), **other_formats}
-    # A table is for this terminal, and the other formats are for files.
-    sys.stdout.reconfigure(encoding=None if arguments.format == 'table' else 'utf-8',  # type: ignore[union-attr]
-                           errors='backslashreplace')
     if is_on_screen(arguments):
         from eb_pytorch.report import screen
-        screen.show(document())
-        return
-    result = formats[arguments.format]()
-    if not arguments.output:
-        sys.stdout.write(result)
-        return
-    try:
-        Path(arguments.output).write_text(result, encoding='utf-8', errors='backslashreplace')
-    except OSError as error:
-        raise UserError(f'Cannot write {arguments.output}: {error.strerror}. Give another --output.') from None
+        output.write('')  # which sets how it is encoded
+        screen.show(cut())
+    elif arguments.output:
+        inputs = (getattr(arguments, name, None) for name in ('run', 'old', 'new'))
+        _refuse_to_overwrite(Path(arguments.output), list(filter(None, inputs)))
+        output.save(Path(arguments.output), formats[arguments.format]())
+    else:  # a table is for this terminal, and the other formats are for files
+        output.write(formats[arguments.format](), encoding=None if arguments.format == 'table' else 'utf-8')
+
+
+def _refuse_to_overwrite(target: Path, inputs: Sequence[str]) -> None:
+    if os.path.isfile(target) and (is_a_record(target) or any(
+            os.path.exists(given) and target.samefile(given) for given in inputs)):
+        raise UserError(f'{target} is a record or a log of a run, and is not overwritten. Give another --output.')

@@ -2,14 +2,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from eb_pytorch import settings
-from eb_pytorch.cli import common
+from eb_pytorch.cli import common, output
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import budget, gpus, host, limits
 from eb_pytorch.planning import advise, estimate, forecast, jobs
@@ -66,8 +65,7 @@ def plan(arguments: Namespace) -> None:
 
 
 def status(arguments: Namespace) -> None:
-    while _show_status(arguments) and arguments.watch:
-        sys.stdout.flush()
+    while _show_status(arguments) and arguments.watch and not output.has_no_reader():
         time.sleep(WATCH_SECONDS)
 
 
@@ -81,7 +79,7 @@ def _show_status(arguments: Namespace) -> bool:
         from eb_pytorch.report import screen
         screen.clear()
     if arguments.watch and arguments.format == 'table':
-        print(time.strftime('%H:%M:%S'))
+        output.say(time.strftime('%H:%M:%S'))
     common.show(arguments, lambda: list(map(of_plans.status_data, statuses)),
                 lambda: of_plans.status_document(statuses))
     return bool(statuses)

@@ -2,26 +2,32 @@
 from __future__ import annotations
 
 import json
-import sys
 from argparse import Namespace
 from importlib import import_module
 from itertools import islice
 
-from eb_pytorch.cli import common
+from eb_pytorch.analysis.history import Machines, find
+from eb_pytorch.cli import common, output
 from eb_pytorch.errors import UserError
-from eb_pytorch.records import attachments, model
+from eb_pytorch.records import attachments
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
 from eb_pytorch.report import of_history
 from eb_pytorch.report.document import Document, Table, count
-from eb_pytorch.report.of_history import COLUMNS, summary_data, summary_row
+from eb_pytorch.report.of_history import COLUMNS, MACHINE_COLUMNS, machine_row, summary_data, summary_row
 
 
 def list_runs(arguments: Namespace) -> None:
     store = common.open_store()
-    runs = store.summaries()
+    machines = _machines(arguments)
+    runs = machines.of(store)
     common.show(arguments, lambda: list(map(summary_data, runs)), lambda: Document(
-        '', [] if runs else [f'No runs in {store.folder}.'], [Table('', COLUMNS, list(map(summary_row, runs)))]))
+        '', [] if runs else [f'No runs in {store.folder}{machines}.'],
+        [Table('', (*COLUMNS, *MACHINE_COLUMNS), [(*summary_row(run), *machine_row(run)) for run in runs])]))
+
+
+def _machines(arguments: Namespace) -> Machines:
+    return Machines(arguments.host, arguments.cpu, arguments.gpu)
 
 
 def report(arguments: Namespace) -> None:
@@ -51,10 +57,7 @@ def compare_runs(arguments: Namespace) -> int:
     from eb_pytorch.analysis import causes, compare, noise
     from eb_pytorch.report import exports, of_comparison
     store = common.open_store()
-    if arguments.old and not arguments.new:
-        raise UserError('compare takes two runs, OLD and NEW, or none.')
-    old, new = ((common.find_run(store, given) for given in (arguments.old, arguments.new)) if arguments.old
-                else _last_two(store))
+    old, new = _pair(store, arguments.old, arguments.new)
     before = (summary for summary in store.newest_first(before=old.header.started or 0)
               if summary.header.name == old.header.name and summary.header.id not in (old.header.id, new.header.id))
     earlier = [run for run in store.runs(islice(before, noise.MOST_EARLIER_RUNS), outcomes_only=True)
@@ -68,27 +71,29 @@ def compare_runs(arguments: Namespace) -> int:
                 csv=lambda: exports.as_csv(of_comparison.CSV_COLUMNS, of_comparison.csv_rows(result)),
                 trace=lambda: json.dumps(exports.trace([old, new], files)))
     if arguments.fail_if_slower is not None and (failure := compare.why_too_slow(result, arguments.fail_if_slower)):
-        print(f'eb-pytorch: {failure}', file=sys.stderr)
+        output.complain(failure)
         return 1
     return 0
 
 
-def _last_two(store: Store) -> tuple[Run, Run]:
-    tried = set()
-    for name in (summary.header.name for summary in store.newest_first()):
-        if name not in tried:
-            tried.add(name)
-            runs = store.runs(summary for summary in store.newest_first()
-                              if summary.header.name == name and summary.end.status != model.RUNNING)
-            if (new := next(runs, None)) and (old := next(runs, None)):
-                return old, new
-    raise UserError(f'{store.folder} has no two ended runs of the same easyconfig. Name two runs or logs: '
+def _pair(store: Store, old: str | None, new: str | None) -> tuple[Run, Run]:
+    from eb_pytorch.analysis import pairs
+    name = store.easyconfig_called(old) if old and new in (None, old) else None
+    if old and not name:
+        if not new:
+            raise UserError(f'compare takes two runs, or an easyconfig in the store, or nothing, and got {old!r}.')
+        return common.find_run(store, old), common.find_run(store, new)
+    if pair := pairs.last_comparable(store, name):
+        return pair
+    if pair := pairs.last_two(store, name):
+        common.warn('No two runs of one easyconfig ran through on one kind of machine, so the last two are compared.')
+        return pair
+    raise UserError(f'{store.folder} has no two ended runs of {name or "the same easyconfig"}. Name two runs or logs: '
                     'eb-pytorch compare OLD NEW')
 
 
 def history(arguments: Namespace) -> None:
-    from eb_pytorch.analysis.history import find
-    found = find(common.open_store(), (arguments.name or '').removesuffix('.eb'), arguments.suite)
+    found = find(common.open_store(), arguments.name or '', arguments.suite, _machines(arguments))
     common.show(arguments, lambda: of_history.data(found), lambda: of_history.document(found))
 
 
@@ -99,10 +104,11 @@ def import_logs(arguments: Namespace) -> int:
         try:
             for run in common.runs_at(store, path):
                 is_new = store.add(run)
+                run = store.as_stored(run)
                 data.append({**summary_data(run), 'suites': len(run.suites), 'added': is_new})
                 rows.append((*summary_row(run), count(len(run.suites)), 'added' if is_new else 'already there'))
         except UserError as error:
-            print(f'eb-pytorch: {error}', file=sys.stderr)
+            output.complain(str(error))
             status = 2
     if rows:
         common.show(arguments, lambda: data, lambda: Document('', [], [Table('', (*COLUMNS, 'suites', ''), rows)]))

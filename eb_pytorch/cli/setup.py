@@ -2,13 +2,15 @@
 from __future__ import annotations
 
 import os
+import shlex
+import shutil
+import sys
 import tempfile
 from argparse import Namespace
-from contextlib import ExitStack
 from pathlib import Path
 
 from eb_pytorch import paths, settings, units
-from eb_pytorch.cli import common, main
+from eb_pytorch.cli import common, main, output
 from eb_pytorch.compiling import ninja, options
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import budget, gpus, limits
@@ -18,7 +20,8 @@ from eb_pytorch.report.document import Document
 
 
 def path(arguments: Namespace) -> None:
-    print({'easyblock': paths.EASYBLOCK, 'hooks': paths.HOOKS, 'easyconfigs': paths.EASYCONFIGS}[arguments.what])
+    known = {'easyblock': paths.EASYBLOCK, 'hooks': paths.HOOKS, 'easyconfigs': paths.EASYCONFIGS}
+    output.say(str(known[arguments.what]))
 
 
 def show_budget(arguments: Namespace) -> None:
@@ -48,19 +51,26 @@ def show_budget(arguments: Namespace) -> None:
 
 
 def demo(arguments: Namespace) -> int:
-    from eb_pytorch.demo import install_twice
-    with ExitStack() as stack:
+    from eb_pytorch import demo
+    try:
+        folder = Path(arguments.folder or tempfile.mkdtemp(prefix='eb-pytorch-demo-')).resolve()
         try:
-            folder = Path(arguments.folder or stack.enter_context(tempfile.TemporaryDirectory(prefix='eb-pytorch-')))
-            store = install_twice(folder.resolve(), lambda line: print(line, flush=True))
-        except OSError as error:
-            raise UserError(f'The demo cannot write its files ({error}). Give a --folder with 2 GB free.') from None
-        # The user's own settings have no part in the demo.
-        for name in [name for name in os.environ if name.startswith(settings.PREFIX)]:
-            del os.environ[name]
-        os.environ['EB_PYTORCH_STORE'] = str(store)
-        for command in ('report', 'compare'):
-            print(f'\n$ eb-pytorch {command}')
-            if status := main([command]):
-                return status
+            store = demo.install_twice(folder, output.say)
+        finally:
+            if not arguments.folder:
+                demo.remove_all_but_the_results(folder)
+    except OSError as error:
+        raise UserError(f'The demo cannot write its files ({error}). Give a --folder with 2 GB free.') from None
+    # The user's own settings have no part in the demo.
+    for name in [name for name in os.environ if name.startswith(settings.PREFIX)]:
+        del os.environ[name]
+    os.environ['EB_PYTORCH_STORE'] = str(store)
+    for command in ('report', 'compare'):
+        output.say(f'\n$ eb-pytorch {command}')
+        if status := main([command]):
+            return status
+    output.say(f'\nThe two runs are kept. Try these on them:\n\n    export EB_PYTORCH_STORE={shlex.quote(str(store))}')
+    program = 'eb-pytorch' if shutil.which('eb-pytorch') else shlex.quote(shutil.which(sys.argv[0]) or 'eb-pytorch')
+    for command in demo.COMMANDS_TO_TRY:
+        output.say(f'    {program} {command}')
     return 0

@@ -12,8 +12,6 @@ from eb_pytorch.errors import UserError
 NAME = 'ArmComputeLibrary'
 AARCH64 = 'AArch64'  # as EasyBuild spells it
 FLAGS = ('USE_MKLDNN', 'USE_MKLDNN_ACL')
-# Later releases are numbered from 52 on. Upstream is retiring ACL, so "or later" is not trusted beyond this one.
-NEWEST_KNOWN = '25.04'
 
 
 class AclVersions(NamedTuple):
@@ -21,6 +19,11 @@ class AclVersions(NamedTuple):
     newest: str | None
     preferred: str
     needs_source_layout: bool = False
+    trusted: tuple[str, str] = ('0', '25.04')
+    """Later releases are numbered from 52 on. Upstream is retiring ACL, so "or later" is not trusted beyond these."""
+
+    def is_known(self, version: str) -> bool:
+        return _key(self.trusted[0]) <= _key(version)[:2] <= _key(self.trusted[1])
 
     def allows(self, version: str) -> bool:
         return _key(self.oldest) <= _key(version) and (not self.newest or _key(version)[:2] <= _key(self.newest))
@@ -36,6 +39,7 @@ FITS = {
     (2, 6): AclVersions('24.04', None, '24.04'),
     (2, 7): AclVersions('24.11.1', None, '25.02'),
     (2, 9): AclVersions('24.11.1', None, '25.02'),
+    (2, 13): AclVersions('24.11.1', None, '53.2.0', trusted=('53.2', '53.2')),  # as in upstream's easyconfig
 }
 
 
@@ -54,14 +58,11 @@ def needs_source_layout(pytorch: str) -> bool:
     return fit.needs_source_layout if fit else _key(pytorch) < (2, 6)
 
 
-def _known(version: str) -> bool:
-    return () < _key(version)[:2] <= _key(NEWEST_KNOWN)
-
-
 def choose(pytorch: str, available: Iterable[str]) -> str | None:
     """The preferred version, else the oldest that is known to fit."""
     fit = fit_for(pytorch)
-    fitting = sorted((version for version in available if fit and fit.allows(version) and _known(version)), key=_key)
+    fitting = sorted((version for version in available if fit and fit.allows(version) and fit.is_known(version)),
+                     key=_key)
     return fit.preferred if fit and fit.preferred in fitting else next(iter(fitting), None)
 
 
@@ -71,7 +72,7 @@ def check_version(pytorch: str, version: str) -> str | None:
     if fit and _key(version) and not fit.allows(version):
         raise UserError(f'PyTorch {pytorch} cannot use {NAME} {version}: it needs {fit}. '
                         f'Depend on {fit.preferred}, or set EB_PYTORCH_ACL=off.')
-    if not fit or not _known(version):
+    if not fit or not fit.is_known(version):
         return (f'It is not known whether PyTorch {pytorch} can use {NAME} {version}. If the compile fails in oneDNN, '
                 + (f'depend on {fit.preferred}.' if fit else 'try another version, or set EB_PYTORCH_ACL=off.'))
     return None

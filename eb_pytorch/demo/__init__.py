@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from eb_pytorch.errors import Say, UserError
 
 VERSION, PYTHON = '2.8.0', '3.11'
 EASYCONFIG = paths.EASYCONFIGS / f'PyTorch-{VERSION}-demo.eb'
+COMMANDS_TO_TRY = ('list', 'history', 'plan --cpus 64', 'advise', 'compare --format html -o compare.html')
 
 
 def make_sandbox(folder: Path, torch: prebuilt.Prebuilt, extra_files: dict[str, str]) -> Sandbox:
@@ -38,7 +40,15 @@ def install_twice(folder: Path, say: Say) -> Path:
                f'--include-easyblocks={paths.EASYBLOCK}', f'--hooks={paths.HOOKS}']
     for runner, title in (('stock', "First install, with PyTorch's own test order."),
                           ('parallel', 'Second install, with our scheduler.')):
-        say(f'\n{title}')
-        if subprocess.run(command, env={**environment, 'EB_PYTORCH_RUNNER': runner}, cwd=folder).returncode:
-            raise UserError('eb failed, for the reason above. To keep its log, run: eb-pytorch demo --folder DIR')
+        say(title)
+        log = folder / f'eb-{runner}.txt'
+        with log.open('wb') as output:
+            if subprocess.run(command, env={**environment, 'EB_PYTORCH_RUNNER': runner}, cwd=folder, stdout=output,
+                              stderr=subprocess.STDOUT).returncode:
+                raise UserError(f'eb failed. What it said is in {log}.')
     return Path(environment['EB_PYTORCH_STORE'])
+
+
+def remove_all_but_the_results(folder: Path) -> None:
+    for name in ('torch', 'sandbox', 'prefix', 'tools'):
+        shutil.rmtree(folder / name, ignore_errors=True)

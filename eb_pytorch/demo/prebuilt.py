@@ -67,7 +67,8 @@ def fetch(version: str, folder: Path) -> Prebuilt:
     pip = subprocess.run([prebuilt.env / 'bin/python', '-I', '-m', 'pip', 'install', '-q', *TEST_PACKAGES],
                          capture_output=True, text=True)
     if pip.returncode:
-        raise UserError(f"pip could not install PyTorch's test tools. Check the network and try again.\n{pip.stderr}")
+        raise UserError(f"pip could not install PyTorch's test tools. Check the network and try again. "
+                        f'It said: {" ".join(pip.stderr.split())}')
     carried = folder / 'packages' / f'pytorch-{version}-{BUILDS[version]}' / 'info/test'
     for name in ('test', 'tools'):
         shutil.copytree(carried / name, prebuilt.tree / name)
@@ -94,7 +95,7 @@ def _install_conda_packages(specs: list[str], prebuilt: Prebuilt) -> None:
     try:
         asyncio.run(install())
     except Exception as error:  # rattler's errors share no base class
-        raise UserError(f'Could not get PyTorch from conda-forge: {error}\n'
+        raise UserError(f'Could not get PyTorch from conda-forge: {" ".join(str(error).split())}. '
                         'Check the network and the free disk space (2 GB), and try again.') from None
 
 

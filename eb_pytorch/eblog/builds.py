@@ -1,4 +1,4 @@
-"""Split a log into builds, and make a run of each PyTorch build that reached its tests."""
+"""Split a log into builds, and make a run of each build of PyTorch."""
 from __future__ import annotations
 
 import hashlib
@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from eb_pytorch.eblog import cpus, wrapped
 from eb_pytorch.errors import UserError
-from eb_pytorch.records import model, store
+from eb_pytorch.records import model, record, store
 from eb_pytorch.records.model import End, Facts, Header, Run, Step, SuiteFindings
 from eb_pytorch.torchtests.output import RunnerOutput, lines_of, parse_time
 
@@ -21,14 +22,15 @@ _STEP_OF = {
 }
 _LOGGED = (r'This is EasyBuild |Build dir set to |building and installing |Setting parallelism|Starting \w+ step|'
            r'Stopping after |Build stats: |Closing log for |\.\.\. \(took |eb-pytorch records ')
-_SHOWN = (r'processing EasyBuild easyconfig |Temporary log file in case|Results of the build|COMPLETED: |FAILED: |'
-          r'building and installing |\.\.\. \(took |eb-pytorch records |' + '|'.join(_STEP_OF))
+_SHOWN = (r'processing EasyBuild easyconfig|Temporary log file in case|Results of the build|COMPLETED: |FAILED: |'
+          r'building and installing|\.\.\. \(took |eb-pytorch records |' + '|'.join(_STEP_OF))
 _LOG_PREFIX = r'(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+) \S+ INFO '
 # Two patterns that each start with plain text are searched much faster than one for both.
 _EB_NEEDLES = [re.compile(f'INFO (?:{_LOGGED})'.encode()), re.compile(f'== (?!2)(?:{_SHOWN})'.encode())]
 _EB_LINE = re.compile(rf'(?:^|(?<=[\d\]Z:] ))== (?:{_LOG_PREFIX})?((?:{_LOGGED}|{_SHOWN}).*)')
 _ANY_STAMP = re.compile(rb'== (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d+) ')
 _MOST_STEPS = 1000
+_PYTORCH = re.compile(r'(?i)PyTorch-v?\d+(\W|$)')  # and not PyTorch-bundle or PyTorch-Lightning
 
 
 class ImportedRun(NamedTuple):
@@ -41,18 +43,19 @@ class ImportedRun(NamedTuple):
 def read(chunks: Iterable[bytes], source: str) -> Iterator[ImportedRun]:
     build, count, saw_easybuild = _Build(), 0, False
 
-    def in_listing() -> bool:
-        return build.output.in_listing()
+    def needs_every_line() -> bool:
+        return build.output.in_listing() or build.unfinished_message is not None
 
     for chunk in chunks:
         needles = _EB_NEEDLES if b'=' in chunk and b'== ' in chunk else []
         positions = (match.start() for needle in needles for match in needle.finditer(chunk))
-        for line in lines_of(chunk, in_listing, positions):
+        for line in lines_of(chunk, needs_every_line, positions):
             own = _EB_LINE.search(line) if '== ' in line else None
             if not own:
-                build.output.feed_line(line)
+                build.feed_other(line)
                 continue
             saw_easybuild = True
+            build.end_message()
             moment = parse_time(own[1]) if own[1] else None
             if build.is_over_at(own[2]):
                 finished, build = build, build.successor()
@@ -64,8 +67,8 @@ def read(chunks: Iterable[bytes], source: str) -> Iterator[ImportedRun]:
     last = list(build.result(source))
     yield from last
     if not count and not last:
-        raise UserError('has no PyTorch tests in it: it is the log of other software, or of a build that did not '
-                        'reach the test step' if saw_easybuild else
+        raise UserError('has no PyTorch tests in it: it is the log of other software, or of a run of eb that built '
+                        'nothing' if saw_easybuild else
                         'is no log of EasyBuild or of run_test.py, so it has no PyTorch tests in it')
 
 
@@ -82,7 +85,10 @@ class _Build:
         self.last: float | None = None
         self.steps: list[Step] = []
         self.status: str | None = None
+        self.reason: str | None = None
         self.stated_seconds: float | None = None
+        self.tests_ended: float | None = None
+        self.unfinished_message: wrapped.Message | None = None
 
     def successor(self) -> _Build:
         following = _Build()
@@ -104,6 +110,23 @@ class _Build:
     def feed(self, text: str, moment: float | None, stamp: str | None) -> None:
         if moment:
             self.first_stamp, self.started, self.last = self.first_stamp or stamp, self.started or moment, moment
+            self._feed_whole(text, moment)
+        else:
+            self.unfinished_message = wrapped.Message(text)
+            self.end_message(only_if_whole=True)
+
+    def feed_other(self, line: str) -> None:
+        self.output.feed_line(line)
+        if self.unfinished_message and not line.startswith('== '):
+            self.unfinished_message.add(line)
+        self.end_message(only_if_whole=not line.startswith('== '))
+
+    def end_message(self, only_if_whole: bool = False) -> None:
+        if (message := self.unfinished_message) and (message.is_whole or not only_if_whole):
+            self.unfinished_message = None
+            self._feed_whole(message.text, None)
+
+    def _feed_whole(self, text: str, moment: float | None) -> None:
         if found := re.match(r'This is EasyBuild (\S+).* on host (\S+?)\.?$', text):
             self.facts['easybuild'], self.host = found.groups()
         elif found := re.match(r'Build dir set to .*/([^/]+)/([^/]+)/([^/]+?)$', text):
@@ -115,7 +138,7 @@ class _Build:
             self.name = (self.name if found[1] else None) or f'{found[2]}-{found[3]}'
         elif found := re.match(r'Setting parallelism: (\d{1,6})', text):
             self.facts['parallel'] = int(found[1])
-        elif found := re.match(r'eb-pytorch records this run as ([\w-]+)', text):
+        elif found := re.match(rf'eb-pytorch records this run as ({record.ID_PATTERN.pattern})(?![\w-])', text):
             self.recorded_as = found[1]
         elif found := re.search(r'(?:in case of crash|in the log file\(s\)) ([^,]+)', text):
             self.log_file = found[1]
@@ -127,14 +150,17 @@ class _Build:
     def _feed_logged(self, text: str, moment: float) -> None:
         found = re.match(r'Starting (\w+) step$', text)
         if found or text.startswith(('... (took', 'Stopping after', 'Build stats', 'Closing log')):
+            if self.steps and (self.steps[-1].name, self.steps[-1].status) == ('test', model.RUNNING):
+                self.tests_ended = moment
             self._end_step(moment - (self.started or moment))
             self.output.clock(moment)
         if found:
             self._begin_step(found[1], moment - (self.started or moment))
         elif text.startswith(('Build stats', 'Stopping after')):
             self.status = model.SUCCESS
-            if cpu := re.search(r"'cpu_model', '([^']+)'|'cpu_model': '([^']+)'", text):
-                self.facts['cpu_model'] = ' '.join((cpu[1] or cpu[2]).split())
+            if stop := re.match(r'Stopping after (\w{1,30})', text):
+                self.reason = f'{model.STOPPED_AFTER} {stop[1]}'
+            self.facts['cpu_model'] = cpus.model_in(text)
         elif text.startswith('Closing log for') and self.steps and self.steps[-1].name != 'extensions':
             self.status = self.status or model.FAILED
 
@@ -166,15 +192,15 @@ class _Build:
                                            wall_seconds=round(max(0.0, end - (step.start or 0)), 3))
 
     def result(self, source: str) -> Iterator[ImportedRun]:
+        self.end_message()
         output = self.output
-        reached_tests = (self.name or '').startswith('PyTorch-') and any(step.name == 'test' for step in self.steps)
-        if not (output.launches or output.ends_without_start or reached_tests):
+        if not (output.launches or self._is_of_pytorch()):
             return
         if self.steps and self.steps[-1].name != 'test':
-            output.close(None)
+            output.close(None if output.has_a_pool else self.tests_ended)
         origin = self.started or (output.launches[0].start if output.launches else None)
-        suites = model.gather_suites((one.part(origin or 0) for one in output.launches),
-                                     {one.suite: None for one in output.launches if output.is_done(one.suite)}, False)
+        done = dict.fromkeys(filter(output.is_done, {one.suite for one in output.launches}))
+        suites = model.gather_suites((one.part(origin or 0) for one in output.launches), done, False)
         end, steps = self._ending(origin, suites.values())
         header = Header(self._id(), self.name or 'run_test', origin, self.host, imported_from=source)
         facts = Facts(**self.facts, runner=None if self.recorded_as or not suites else 'stock',
@@ -182,6 +208,13 @@ class _Build:
         run = Run(header, end, facts, steps, suites, selected=output.stock_alone or None,
                   findings=self._findings(suites, source))
         yield ImportedRun(run, self.recorded_as, self.log_file)
+
+    def _is_of_pytorch(self) -> bool:
+        """Where no suite has started."""
+        if not self.name:
+            return bool(self.output.ends_without_start)
+        has_built = any(step.name in ('configure', 'build', 'test') for step in self.steps)
+        return bool(_PYTORCH.match(self.name)) and (has_built or (bool(self.steps) and self.status != model.SUCCESS))
 
     def _findings(self, suites: Mapping[str, model.Suite], log: str) -> dict[str, SuiteFindings]:
         found = self.output.failures.as_the_verdict_counted(
@@ -205,7 +238,9 @@ class _Build:
             wall = self.stated_seconds or model.total(step.wall_seconds for step in steps)
         if status != model.SUCCESS:
             steps[-1] = steps[-1]._replace(status=status or model.INTERRUPTED)
-        return End(status or model.INTERRUPTED, wall, None if status else 'the log is cut off'), steps
+        elif steps[-1].status == model.RUNNING:  # eb says nothing of a step under a second
+            steps[-1] = steps[-1]._replace(status=status, wall_seconds=0.0, error_seconds=1.0)
+        return End(status or model.INTERRUPTED, wall, self.reason if status else 'the log is cut off'), steps
 
     def _id(self) -> str:
         """From what the log says, so that no way of saving or packing it, and no time zone, makes a second run."""

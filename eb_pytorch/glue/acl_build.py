@@ -17,10 +17,13 @@ from easybuild.tools import environment, systemtools
 from eb_pytorch import paths
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.glue import given
+from eb_pytorch.glue import given, stock
 from eb_pytorch.glue.console import Console
+from eb_pytorch.torchtests import acl_failures
 
 ROOT_VARIABLE, MODULE_VARIABLE = 'ACL_ROOT_DIR', 'EBROOTARMCOMPUTELIBRARY'
+added_to: set[str] = set()
+"""The text of each easyconfig to which our hooks have added ACL."""
 
 
 def given_options(easyconfig: Any) -> dict[str, str]:
@@ -38,7 +41,11 @@ class AclBuild:
                            if acl.NAME in (dep['name'], str(dep['full_mod_name']).split('/')[0])), None)
         architecture = systemtools.get_cpu_architecture()
         obstacle = acl.obstacle(setting, architecture, switches)
-        insisted = setting == 'on' or ('USE_MKLDNN_ACL' in switches and not options.is_off(switches['USE_MKLDNN_ACL']))
+        switched_on = 'USE_MKLDNN_ACL' in switches and not options.is_off(switches['USE_MKLDNN_ACL'])
+        insisted = setting == 'on' or switched_on
+        is_their_dependency = dependency and block.cfg.rawtxt not in added_to
+        self._stock_has_it = bool((is_their_dependency and (switched_on or stock.sets_acl_flags()))
+                                  or (switched_on and ROOT_VARIABLE in switches))
         self.wanted = not obstacle and bool(dependency or insisted)
         self.version: str | None = dependency and dependency['version']
         self._switched_off = setting == 'off'
@@ -57,6 +64,24 @@ class AclBuild:
             console.warn(self._warning)
         if self._note:
             console.say(self._note)
+        if self.wanted:
+            console.say('ACL changes some numerical results. To build without it, set EB_PYTORCH_ACL=off.')
+
+    def skip_known_failures(self, console: Console) -> list[str]:
+        """Only where ACL is our doing. Where stock would have it too, stock would fail them."""
+        block, skipped = self._block, []
+        excluded = tuple(' '.join(given.excluded_tests(block)).split())
+        for known in acl_failures.of_release(block.version) if self.wanted and not block.dry_run else ():
+            if known.suite.startswith(excluded):
+                continue
+            if self._stock_has_it:
+                console.warn(f'These tests are known to fail under ACL, and may fail the install: {known}. Set '
+                             "EB_PYTORCH_ACL=off, or add this to the easyconfig: excluded_tests.setdefault('', [])"
+                             f'.append({known.suite!r})')
+            elif acl_failures.skip(known, Path(block.start_dir, 'test')):
+                console.say(f'skipped, as stock does without ACL, because they are known to fail under it: {known}')
+                skipped.append(str(known))
+        return skipped
 
     @property
     def fact(self) -> str:

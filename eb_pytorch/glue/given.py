@@ -5,6 +5,7 @@ import os
 import shlex
 from typing import Any
 
+from easybuild.tools import systemtools
 from easybuild.tools.run import run_shell_cmd
 
 from eb_pytorch.compiling import options
@@ -32,3 +33,8 @@ def expanded(easyconfig: Any, text: str) -> str:
 
 def _written(easyconfig: Any) -> dict[str, str]:
     return options.by_name([*options.as_list(easyconfig.get_ref('prebuildopts')), *easyconfig.get_ref('custom_opts')])
+
+
+def excluded_tests(block: Any) -> list[str]:
+    architectures = ('', None, systemtools.get_cpu_architecture())
+    return [name for arch, listed in block.cfg['excluded_tests'].items() if arch in architectures for name in listed]

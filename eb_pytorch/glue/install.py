@@ -4,7 +4,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from eb_pytorch import units
 from eb_pytorch.analysis import chain
 from eb_pytorch.compiling import options
 from eb_pytorch.errors import Guard
-from eb_pytorch.glue import acl_build, build_step, ccache, describe, summing_up, test_step
+from eb_pytorch.glue import acl_build, build_step, ccache, describe, easyblocks, summing_up, test_step
 from eb_pytorch.glue.build_step import BuildStep
 from eb_pytorch.glue.console import Console, as_easybuild_errors
 from eb_pytorch.glue.requeue import Requeue
@@ -30,24 +30,6 @@ from eb_pytorch.recording.recorder import Recorder, status_after
 from eb_pytorch.records import model, store
 from eb_pytorch.records.model import Facts, Run
 from eb_pytorch.runner.context import Context
-
-
-class NoPlugin:
-    """Adds nothing. It stands in before the first step, and where PyTorch is an extension of other software."""
-
-    def _nothing(self, *_: object) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    configuring = building = testing = sanity_checking = _nothing
-
-    def run_test_command(self, run: test_step.RunCommand) -> Any:
-        return run()
-
-    def raise_what_cannot_be_ignored(self) -> None:
-        pass
-
-    def limit_compiles(self) -> None:
-        pass
 
 
 class Install:
@@ -74,7 +56,7 @@ class Install:
     def whole_run(self) -> Iterator[None]:
         """Opens the record, and closes it however the run ends. No hook of eb fires on SIGTERM."""
         self._begin()
-        status, reason = model.SUCCESS, f'stopped after {stop}' if (stop := self._block.cfg['stop']) else None
+        status, reason = model.SUCCESS, f'{model.STOPPED_AFTER} {stop}' if (stop := self._block.cfg['stop']) else None
         try:
             yield
         except BaseException as error:
@@ -218,7 +200,8 @@ class Install:
         site = estimate.load_site_estimator(self._decisions.settings.estimator)
         self._estimates = estimate.Estimator(estimate.from_runs(runs, host.cpu_model()), site, self._console.warn)
         name = describe.name(self._block)
-        last = next((run for run in runs if run.header.name == name and run.end.status == model.SUCCESS), None)
+        last = next((run for run in runs if run.header.name == name and run.end.status == model.SUCCESS
+                     and not run.shortcuts()), None)
         took, left = (last and last.end.wall_seconds) or 0, self._deadline.seconds_left()
         if took and took > left and not self._decisions.settings.requeue:
             self._console.warn(f'The last install of this took {units.duration(took)}, and '
@@ -236,6 +219,8 @@ class Install:
             if not self._build_step:
                 self._decisions = self._decisions._replace(budget=self._decisions.budget._replace(one_by_one=False))
         self._announce()
+        with self._guard('skip the tests that are known to fail under ACL', 'They may fail the install'):
+            self._recorder.add(Facts(known_skips=self._acl.skip_known_failures(self._console) or None))
         with self._guard('describe the build'):
             self._recorder.add(describe.facts(block, self._decisions.budget, self._acl.fact))
         if gpus := self._decisions.budget.gpus:
@@ -245,6 +230,8 @@ class Install:
 
     def _announce(self) -> None:
         settings, chosen, mode, why_this_mode = self._decisions
+        for about in easyblocks.about_the_base():
+            self._console.say(about)
         self._console.say(chosen.announcement(parallel_runner=mode == model.PARALLEL))
         for line in filter(None, (*chosen.about_the_gpus(mode == model.PARALLEL), why_this_mode)):
             self._console.say(line)

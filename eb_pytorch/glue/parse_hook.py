@@ -8,9 +8,10 @@ from typing import Any
 from easybuild.tools import systemtools
 from easybuild.tools.config import build_option
 
+from eb_pytorch import paths
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.glue import acl_build, ccache, dependencies, stock
+from eb_pytorch.glue import acl_build, ccache, dependencies, easyblocks, stock
 from eb_pytorch.glue.console import Console, as_easybuild_errors
 
 
@@ -18,6 +19,10 @@ def adjust_pytorch(ec: Any) -> None:
     """Call this from a parse_hook, for every easyconfig. It leaves all but source builds of PyTorch alone."""
     if ec.get_ref('name') != 'PyTorch' or 'excluded_tests' not in ec:  # the -whl ones have another easyblock
         return
+    if not stock.has_psutil():
+        stock.warn_of_psutil()
+        return
+    _see_to_our_easyblock()
     with as_easybuild_errors():
         settings = stock.settings_for(ec)
         if settings.custom_opts:
@@ -30,6 +35,23 @@ def adjust_pytorch(ec: Any) -> None:
 @cache  # eb parses an easyconfig several times
 def _note(text: str) -> None:
     Console().say(text)
+
+
+@cache
+def _warn(text: str) -> None:
+    Console().warn(text)
+
+
+def _see_to_our_easyblock() -> None:
+    if easyblocks.is_ours_in_use():
+        return
+    if easyblocks.was_ours_given():
+        _warn(f'eb has dropped the easyblock of easybuild-pytorch for {easyblocks.put_ours_on_top()}, so the hooks put '
+              'ours on top of that one. To do without them, name ours first in --include-easyblocks.')
+    else:
+        _warn('eb does not use the easyblock of easybuild-pytorch, so PyTorch gets only our hooks, and tests that are '
+              f'known to fail under ACL are not skipped. Add {paths.EASYBLOCK} to --include-easyblocks; a list on '
+              'the command line replaces the configured one.')
 
 
 def _add_acl(ec: Any, setting: str) -> None:
@@ -56,6 +78,7 @@ def _add_acl(ec: Any, setting: str) -> None:
         _note(f'{acl.NAME} is not added to PyTorch {pytorch}: it is in --filter-deps')
     elif version:
         ec['dependencies'] = [*ec.get_ref('dependencies'), (acl.NAME, version)]
+        acl_build.added_to.add(ec.rawtxt)
         _note(f'{acl.NAME} {version} is added to the dependencies of PyTorch {pytorch}. Set EB_PYTORCH_ACL=off '
               + ('if the job does not run on aarch64.' if submitting else 'to build without it.'))
     elif not os.environ.get('ACL_ROOT_DIR'):

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from eb_pytorch.errors import Guard, Say
-from eb_pytorch.glue import describe, test_step
+from eb_pytorch.glue import describe, given
 from eb_pytorch.glue.witness import Witness
 from eb_pytorch.records.store import Store
 from eb_pytorch.runner import preview
@@ -33,7 +33,7 @@ class Reuse:
                 if self._witness:
                     built = self._witness.look_at_the_source()
                     with self._guard('tell what will be reused', 'The test step says what it reuses'):
-                        excluded = ' '.join(test_step.excluded_tests(self._block)).split()
+                        excluded = ' '.join(given.excluded_tests(self._block)).split()
                         for line in preview.lines(settings.store, describe.name(self._block), built, excluded,
                                                   settings.resume):
                             self._say(line)

@@ -1,10 +1,9 @@
-"""Load the stock easyblock, once it is known that this EasyBuild and these settings can work."""
+"""What we need of this EasyBuild, its Python and the settings."""
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import os
 import sys
-import tempfile
 from functools import cache
 from typing import Any
 
@@ -18,45 +17,49 @@ from eb_pytorch.glue.console import Console, as_easybuild_errors
 from eb_pytorch.planning import estimate
 
 OLDEST_EASYBUILD = (5, 2)
+EASYBLOCKS_VERSION = getattr(easybuild.easyblocks, 'VERSION', FRAMEWORK_VERSION)
 
 
 @cache
 def check_requirements() -> None:
     """eb loads the easyblock and the hooks as it starts, so this stops it before it builds even a dependency."""
-    easyblocks_version = getattr(easybuild.easyblocks, 'VERSION', FRAMEWORK_VERSION)
-    for part, version in (('framework', FRAMEWORK_VERSION), ('easyblocks', easyblocks_version)):
-        if tuple(int(number) for number in str(version).split('.')[:2]) < OLDEST_EASYBUILD:
+    for part, version in (('framework', FRAMEWORK_VERSION), ('easyblocks', EASYBLOCKS_VERSION)):
+        if _release(version) < OLDEST_EASYBUILD:
             raise EasyBuildError('easybuild-pytorch needs EasyBuild 5.2 or later, and this has %s %s. Upgrade '
                                  'EasyBuild, or leave out our --include-easyblocks and --hooks.', part, version)
-    _import_psutil()
     with as_easybuild_errors():
         estimate.load_site_estimator(settings.load(os.environ).estimator)
     for warning in settings.misspellings(os.environ):
         Console().warn(warning)
 
 
-def _import_psutil() -> None:
+@cache
+def has_psutil() -> bool:
     """If the plugin has an environment of its own, as under pipx, the psutil there will do."""
     sys.path.append(str(paths.PACKAGE.parent))
     try:
         importlib.import_module('psutil')
     except ImportError:
-        raise EasyBuildError('easybuild-pytorch needs psutil in the Python that runs eb. '
-                             'Run: %s -m pip install psutil', sys.executable) from None
+        return False
     finally:
         del sys.path[-1]
+    return True
 
 
-def load_easyblock() -> Any:
-    """eb copies each easyblock to reprod/ under its file name. Under the same name as ours, one would be lost."""
-    check_requirements()
-    stock: Any = importlib.util.find_spec('easybuild.easyblocks.p.pytorch')
-    link = os.path.join(tempfile.mkdtemp(prefix='stock-easyblock-'), 'pytorch_stock.py')
-    os.symlink(stock.origin, link)
-    spec: Any = importlib.util.spec_from_file_location('easybuild.easyblocks.pytorch_stock', link)
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.EB_PyTorch
+@cache
+def warn_of_psutil() -> None:
+    """Only where PyTorch is concerned: eb loads us for any software."""
+    Console().warn('easybuild-pytorch is off, and PyTorch is built the stock way: the Python that runs eb has no '
+                   f'psutil. Run: {sys.executable} -m pip install psutil')
+
+
+def sets_acl_flags() -> bool:
+    """Whether the stock easyblock builds with ACL where that is a dependency."""
+    return _release(EASYBLOCKS_VERSION) >= (5, 3)
+
+
+def _release(version: object) -> tuple[int, ...]:
+    return tuple(int(number) for number in str(version).split('.')[:2])
 
 
 def easyconfig_parameters() -> dict[str, list[Any]]:

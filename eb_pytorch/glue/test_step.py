@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Callable
 
-from easybuild.tools import environment, systemtools
+from easybuild.tools import environment
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
 
 from eb_pytorch.errors import UserError
-from eb_pytorch.glue import acl_build, test_command
+from eb_pytorch.glue import acl_build, given, test_command
 from eb_pytorch.glue.console import Console, OutOfTime
 from eb_pytorch.glue.requeue import Requeue
 from eb_pytorch.machine import budget
@@ -28,11 +28,6 @@ RunCommand = Callable[[], Any]
 """PythonPackage's test step: the trial install and the test command. It returns that one's output and exit status."""
 
 
-def excluded_tests(block: Any) -> list[str]:
-    architectures = ('', None, systemtools.get_cpu_architecture())
-    return [name for arch, listed in block.cfg['excluded_tests'].items() if arch in architectures for name in listed]
-
-
 def check_excluded_tests(block: Any) -> None:
     cfg = block.cfg
     command = ' '.join(str(cfg.get_ref(name)) for name in ('runtest', 'testopts'))
@@ -40,7 +35,7 @@ def check_excluded_tests(block: Any) -> None:
                      or cfg['stop'] in ('configure', 'build'))
     if tests_run and '%(excluded_tests)s' in command and not test_command.why_no_shim(block):
         commands = ' '.join(str(cfg.get_ref(name)) for name in ('prebuildopts', 'pretestopts', 'runtest'))
-        exclusions.check(Path(block.start_dir), block.version, excluded_tests(block), commands)
+        exclusions.check(Path(block.start_dir), block.version, given.excluded_tests(block), commands)
 
 
 class TestStep:

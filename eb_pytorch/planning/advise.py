@@ -71,7 +71,7 @@ def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estima
     serial, divisible, build_source = _build_work(runs, cpu_model, gpu)
     compilers = _compilers(runs, files, gpu)
     other_steps = next((sum(step.wall_seconds or 0 for step in run.steps if step.name not in ('build', 'test'))
-                        for run in runs if run.end.status == model.SUCCESS), 0.0)
+                        for run in runs if run.end.status == model.SUCCESS and not run.was_stopped), 0.0)
     least_memory = int(1.5 * (last.facts.memory_bytes or 0)) if last and _ran_out_of_memory(last) else 0
     overhead = forecast.overhead_of(tested) if tested else 0.0
     sizes, test_sources = [], {}

@@ -86,25 +86,33 @@ def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]
     # A suite that has failed in one shard is not done while another runs.
     done = {name for name, suite in run.suites.items() if suite.status != model.RUNNING}
     done -= {part.suite for part, _ in running}
-    like_this = [one for one in earlier if one.header.name == run.header.name and one.end.status == model.SUCCESS]
-    model_run = min(like_this, key=lambda other: other.was_cached, default=None)
-    begun = {one.name for one in run.steps}
-    later = sum(one.wall_seconds or 0 for one in model_run.steps if one.name not in begun) if model_run else 0.0
+    like_this = [one for one in earlier if one.header.name == run.header.name]
+    later = _steps_to_come(run, like_this)
     eta, source = None, None
     if step and step.name == 'test' and run.selected is not None:
         left = [one for one in selection_of(run) if one.suite not in done]
-        eta = _tests_left(run, left, running, _calibrated(run, estimates)) + later
+        eta = _tests_left(run, left, running, _calibrated(run, estimates)) + (later or 0.0)
         sources = [estimates(one.suite).source for one in left]
         source = max(set(sources), key=sources.count, default=None)
     elif step and step.name == 'build' and run.compile and run.compile.seconds_left:
-        eta = time_left(run.compile.seconds_left, max(0.0, now - run.compile.time)) + later
-        source = f'the compile so far, and run {model_run.header.id}' if model_run else 'of the compile alone'
-    elif step and model_run:
-        eta = time_left(model_run.step_seconds(step.name) or 0, max(0.0, now - (step.start or 0))) + later
-        source = f'run {model_run.header.id}'
+        eta = time_left(run.compile.seconds_left, max(0.0, now - run.compile.time)) + (later or 0.0)
+        source = 'of the compile alone' if later is None else 'the compile so far, and earlier runs'
+    elif step and later is not None and (usual := _usual_seconds(step.name, like_this)) is not None:
+        eta, source = time_left(usual, max(0.0, now - (step.start or 0))) + later, 'earlier runs'
     return Status(run, step.name if step else None, done=len(done), running=running, eta_seconds=eta, eta_source=source,
                   total=None if run.selected is None else len(run.selected),
                   failed=[name for name, suite in run.suites.items() if suite.status in model.BAD_ENDS])
+
+
+def _usual_seconds(step: str, earlier: Sequence[Run]) -> float | None:
+    return next((seconds for run in earlier if (seconds := run.whole_step_seconds(step)) is not None), None)
+
+
+def _steps_to_come(run: Run, earlier: Sequence[Run]) -> float | None:
+    """Each as in the last run that did all of it. None if none did all of the compile or of the tests."""
+    names = {'build', 'test', *(step.name for one in earlier for step in one.steps)} - {step.name for step in run.steps}
+    usual = {name: _usual_seconds(name, earlier) for name in names}
+    return None if None in (usual.get('build', 0), usual.get('test', 0)) else model.total(usual.values()) or 0.0
 
 
 def _calibrated(run: Run, estimates: Estimates) -> Estimates:

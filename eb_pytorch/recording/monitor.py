@@ -68,16 +68,19 @@ class Monitor:
                 self._compiler_peak = max(self._compiler_peak, proctree.largest_compiler_bytes(tree))
 
     def _sample(self) -> None:
-        (then, cpu_then, counts_then), self._before = self._before, (self._clock(), self._cpu, self._counters.read())
-        now, cpu, counts = self._before
+        (then, cpu_then, counts_then), now, counts = self._before, self._clock(), self._counters.read()
+        # The time of a process can show late, or twice as its parent reaps it. What cannot fit goes to the next sample.
+        cpu = min(self._cpu, cpu_then + (now - then) * len(os.sched_getaffinity(0)))
+        self._before = now, cpu, counts
         busy, throttled, io_pressure, memory_pressure, oom_kills = (
             None if old is None or new is None else max(0, new - old) for old, new in zip(counts_then, counts))
 
         def rate(seconds: float | None) -> float | None:
             return None if seconds is None else max(0.0, seconds) / (now - then)
 
+        others = None if busy is None else min(busy, (now - then) * (os.cpu_count() or 1)) - (cpu - cpu_then)
         self._write(Sample(now, now - then, rate(cpu - cpu_then), self._sample_peak,
-                           rate(None if busy is None else busy - (cpu - cpu_then)), rate(throttled),
+                           rate(others), rate(throttled),
                            rate(io_pressure), rate(memory_pressure), None if oom_kills is None else int(oom_kills),
                            *self._look_at_the_gpus(now)))
         self._sample_peak = 0

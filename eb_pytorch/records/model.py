@@ -22,6 +22,8 @@ COMPILED, CACHED, STOPPED = 'compiled', 'cached', 'stopped'
 # What can be found of a case, besides PASSED and FAILED. A flaky one passed only on a later try.
 ERROR, SKIPPED, CRASHED, HUNG, FLAKY = 'error', 'skipped', 'crashed', 'hung', 'flaky'
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
+COPIED_BEFORE_ITS_END, STOPPED_AFTER = 'its record was copied without an end', 'stopped after'
+KNOWN_SKIPS = 'Skipped, because they are known to fail under the ACL that the plugin added'
 NO_GPU_MARK = 'This CUDA build had no GPU, so its CUDA tests were skipped.'
 
 
@@ -46,6 +48,8 @@ class Facts(NamedTuple):
     environment: dict[str, str] | None = None
     acl: str | None = None
     acl_proof: str | None = None
+    known_skips: list[str] | None = None
+    """Tests that we skipped, because they are known to fail under the ACL that we added."""
     gpu_build: bool | None = None
     cpu_model: str | None = None
     gpu: str | None = None
@@ -308,6 +312,30 @@ class Run(NamedTuple):
     def was_cached(self) -> bool:
         """Whether so much came from the cache that the build step does not tell what a compile takes."""
         return self.compile is not None and self.compile.cached > self.compile.done / 10
+
+    @property
+    def was_stopped(self) -> bool:
+        """By eb --stop."""
+        return self.end.status == SUCCESS and (self.end.reason or '').startswith(STOPPED_AFTER)
+
+    @property
+    def was_resumed(self) -> bool:
+        return any(suite.is_resumed for suite in self.suites.values())
+
+    def shortcuts(self) -> list[str]:
+        """Why its time is not that of a whole install, though it may have succeeded."""
+        return [name for name, holds in (('stopped', self.was_stopped), ('resumed', self.was_resumed),
+                                         ('cached', self.was_cached)) if holds]
+
+    def whole_step_seconds(self, name: str) -> float | None:
+        """None unless the step did all its work here."""
+        took_a_shortcut = self.was_cached if name == 'build' else name == 'test' and self.was_resumed
+        has_ended = all(step.status == SUCCESS for step in self.steps if step.name == name)
+        return self.step_seconds(name) if has_ended and not took_a_shortcut else None
+
+    def unfinished_suites(self) -> list[str]:
+        return [name for name in {**(self.selected or {}), **self.suites}
+                if name not in self.suites or self.suites[name].status == UNFINISHED]
 
     def suites_span(self) -> float | None:
         """From the start of the first suite to the end of the last."""

@@ -204,6 +204,8 @@ class RecordReader:
             self.selected = _only(bool, event['suites'])
         elif kind == 'compile':
             self.compile = _build(Compile, event)
+        elif kind == 'end' and event.get('status') == model.RUNNING:  # as an earlier release imported a fresh copy
+            self.end = _build(End, {**event, 'status': model.INTERRUPTED, 'reason': model.COPIED_BEFORE_ITS_END})
         elif kind == 'end':
             self.end = _build(End, event)
 

@@ -48,6 +48,10 @@ def write_whole(target: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def is_a_record(path: Path) -> bool:
+    return record.MAGIC in _head(str(path))[:30]
+
+
 def read(path: Path) -> Run:
     try:
         return _read(str(path))
@@ -79,6 +83,23 @@ def _summary(path: str) -> Summary:
         tail = file.read()
     last_line = tail.rfind(b'\n', 0, -1) + 1
     return Summary(header, record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).end, *machine)
+
+
+def _ended(run: Run) -> Run:
+    """A fresh copy of a record that has no end looks alive, and nothing will ever be added to it."""
+    if run.end.status != model.RUNNING or not run.path:
+        return run
+    found = record.RecordReader(Path(run.path).read_bytes()).run(live=False)._replace(path=run.path)
+    return found._replace(end=found.end._replace(reason=model.COPIED_BEFORE_ITS_END))
+
+
+def _is_an_earlier_copy(stored: Path, run: Run) -> bool:
+    try:
+        end = _read(str(stored)).end
+    except BadRecord:
+        return False
+    return end.reason == model.COPIED_BEFORE_ITS_END and (
+        (run.end.wall_seconds or 0) > (end.wall_seconds or 0) or run.end.reason != end.reason)
 
 
 def _complaint(path: str, error: Exception) -> str:
@@ -128,6 +149,7 @@ class Store:
                 self._skip(path, error)
 
     def find(self, prefix: str) -> Run:
+        """By the start of its id, or the latest of an easyconfig."""
         named = [path for path in self._paths if os.path.basename(path).startswith(prefix)]
         if len(named) == 1 or str(self.path(prefix)) in named:
             return read(Path(named[0]) if len(named) == 1 else self.path(prefix))
@@ -136,8 +158,17 @@ class Store:
         if len(ids) > 1 and prefix not in ids:
             raise UserError(f'{prefix!r} matches {len(ids)} runs: {units.some_of(ids)}. Give more of the id.')
         if not ids:
-            raise UserError(f"{prefix!r} is neither a file nor a run in {self.folder}. See 'eb-pytorch list'.")
+            name = self.easyconfig_called(prefix)
+            for run in self.runs(summary for summary in self.newest_first() if summary.header.name == name):
+                return run
+            raise UserError(f'{prefix!r} is neither a file nor a run or an easyconfig in {self.folder}. '
+                            "See 'eb-pytorch list'.")
         return read(self.path(prefix if prefix in ids else ids[0]))
+
+    def easyconfig_called(self, given: str) -> str | None:
+        """By its name, its file or its module."""
+        name = os.path.basename(given).removesuffix('.eb') if given.endswith('.eb') else given.replace('/', '-')
+        return name if any(summary.header.name == name for summary in self.newest_first()) else None
 
     def is_running(self, run_id: str) -> bool:
         summary = self._summary(str(self.path(run_id))) if self.path(run_id).exists() else None
@@ -156,21 +187,24 @@ class Store:
         return list(islice((run for run in self.runs(ended[:10 * count]) if wanted(run)), count))
 
     def add(self, run: Run) -> bool:
-        """Store a run that has ended, unless it is there."""
+        """Store a run as it is now, unless as much of it is there."""
         target = self.folder / f'{run.header.id}{SUFFIX}'
         findings = attachments.folder_of(target) / attachments.FINDINGS
         try:
             if run.findings and not findings.exists():  # also for a log that an earlier release has imported
                 write_whole(findings, b''.join(map(record.findings_line, run.findings.values())))
-            if target.exists():
+            if target.exists() and not _is_an_earlier_copy(target, _ended(run)):
                 return False
             if run.path:
                 attachments.copy(Path(run.path), target)
-            write_whole(target, record.dump(run))
+            write_whole(target, record.dump(_ended(run)))
         except OSError as error:
             raise UserError(f'Cannot write to {self.folder}: {error.strerror}. '
                             'Set EB_PYTORCH_STORE to a folder that you can write to.') from None
         return True
+
+    def as_stored(self, run: Run) -> Run:
+        return read(self.path(run.header.id)) if run.end.status == model.RUNNING else run
 
     @cached_property
     def _paths(self) -> list[str]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
@@ -33,11 +34,13 @@ class _Picture:
         self._name = name
         self._tooltips: dict[str, str] = {}
 
-    def bar(self, axes: Any, row: float, start: float, length: float, colour: str, tooltip: str) -> None:
+    def bar(self, axes: Any, row: float, start: float, length: float, colour: str, tooltip: str) -> str:
         identifier = f'{self._name}-bar-{len(self._tooltips)}'
         self._tooltips[identifier] = units.printable(tooltip)
-        axes.add_artist(Rectangle((start, row - 0.42), length, 0.84, facecolor=colour, edgecolor='white',
-                                  linewidth=0.3, gid=identifier))
+        darker = [0.7 * part for part in to_rgb(colour)]  # a short bar is all edge
+        axes.add_artist(Rectangle((start, row - 0.42), length, 0.84, facecolor=colour, edgecolor=darker,
+                                  linewidth=0.5, gid=identifier))
+        return identifier
 
     def svg(self) -> str:
         output = io.StringIO()
@@ -78,10 +81,11 @@ def timeline(run: Run, files: Sequence[CompiledFile], name: str, longest: float)
     bars += [(bar.row + 1, bar.start, bar.end - bar.start, _COLOURS.get(bar.status, GREY), bar.label,
               f'{bar.status}, {bar.details.get("precision", model.MEASURED)}') for bar in placed]
     for row, start, length, colour, label, detail in bars:
-        picture.bar(axes, row, start / unit, length / unit, colour, f'{label}: {units.duration(length)} ({detail})')
+        tooltip = f'{label}: {units.duration(length)} ({detail})'
+        identifier = picture.bar(axes, row, start / unit, length / unit, colour, tooltip)
         if rows <= 24 and length / longest * _CHARACTERS_ACROSS > len(label) + 1:
             axes.text((start + length / 2) / unit, row, units.printable(label), ha='center', va='center',
-                      color='white', fontsize=7.5)
+                      color='white', fontsize=7.5, gid=identifier.replace('-bar-', '-label-'))
     axes.set(xlim=(0, longest / unit), ylim=(rows - 0.5, -0.5))
     axes.set_yticks([0, rows / 2][:rows], ['steps', 'files, suites' if compiled else 'suites'][:rows])
     seen = {bar.status: _COLOURS.get(bar.status, GREY) for bar in placed}

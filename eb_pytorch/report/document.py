@@ -41,7 +41,7 @@ class Table(NamedTuple):
 
     def what_is_left_out(self) -> str:
         left_out = len(self.rows) - len(self.rows[:self.rows_on_a_terminal])
-        return f'... and {left_out} more, which --format html and json have' if left_out else ''
+        return f'... and {left_out} more, which --all shows' if left_out else ''
 
 
 class Document(NamedTuple):
@@ -51,6 +51,12 @@ class Document(NamedTuple):
     footnotes: Sequence[str] = ()
     entries: Sequence[Sequence[str]] = ()
     """A list, after the sentences. Each entry is a heading and its lines."""
+
+
+def with_top(document: Document, rows: int) -> Document:
+    """With that many rows of each table that a terminal cuts."""
+    return document._replace(tables=[table if table.rows_on_a_terminal is None else
+                                     table._replace(rows_on_a_terminal=rows) for table in document.tables])
 
 
 def paragraphs(document: Document) -> list[list[str]]:

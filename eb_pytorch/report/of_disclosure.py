@@ -31,6 +31,7 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
         'Run a second time': [f'{suite.name} ({suite.second_chance}; now {suite.status})' for suite in suites
                               if suite.second_chance],
         'Failed before, and passed on this resume': cases(model.PASSED_ON_RESUME),
+        model.KNOWN_SKIPS: run.facts.known_skips or [],
         'Crashed': cases(model.CRASHED), 'Hung': cases(model.HUNG),
     }
     nothing = ['Nothing was reused or run again, and nothing crashed.'] if suites and not any(lists.values()) else []

@@ -12,36 +12,46 @@ if TYPE_CHECKING:
     from eb_pytorch.analysis.history import History
 
 COLUMNS = ('id', 'easyconfig', 'status', 'started', 'wall')
+MACHINE_COLUMNS = ('host', 'CPU model', 'GPU')
 
 
 def summary_data(run: Run | Summary) -> dict[str, Any]:
+    known = run.summary() if isinstance(run, Run) else run
     return {'id': run.header.id, 'name': run.header.name, 'status': run.end.status,
-            'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds}
+            'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds,
+            'host': run.header.host, 'cpu_model': known.cpu_model, 'gpu': known.gpu}
 
 
 def summary_row(run: Run | Summary) -> tuple[Cell, ...]:
     return run.header.id, run.header.name, run.end.status, date(run.header.started), seconds(run.end.wall_seconds)
 
 
+def machine_row(run: Summary) -> tuple[Cell, ...]:
+    return run.header.host or '-', run.cpu_model or '-', run.gpu or '-'
+
+
 def data(history: History) -> list[dict[str, Any]]:
     from eb_pytorch.report.of_run import suite_data
     if history.suite:
-        return [{**summary_data(run), **suite_data(run.suites[history.suite]), 'easyconfig': run.header.name}
-                for run in history.runs]
+        return [{**summary_data(run), **suite_data(run.suites[history.suite]), 'easyconfig': run.header.name,
+                 'shortcuts': ['resumed'] * run.suites[history.suite].is_resumed} for run in history.runs]
     return [{**summary_data(run), 'build_seconds': run.step_seconds('build'), 'suites': len(run.suites),
-             'test_seconds': run.step_seconds('test'), 'failed_suites': _failed_suites(run)} for run in history.runs]
+             'test_seconds': run.step_seconds('test'), 'failed_suites': _failed_suites(run),
+             'shortcuts': run.shortcuts()} for run in history.runs]
 
 
 def document(history: History) -> Document:
     from statistics import median
     if history.suite:
-        table = Table('', (*COLUMNS, 'CPU', 'peak memory'), [_suite_row(run, history.suite) for run in history.runs])
+        table = Table('', (*COLUMNS, 'CPU', 'peak memory', *MACHINE_COLUMNS),
+                      [_suite_row(run, history.suite) for run in history.runs])
     else:
-        table = Table('', (*COLUMNS, 'build', 'tests', 'suites', 'failed', 'CPUs', 'runner'),
+        table = Table('', (*COLUMNS, 'build', 'tests', 'suites', 'failed', 'CPUs', 'runner', *MACHINE_COLUMNS),
                       list(map(_run_row, history.runs)))
     times = [entry['wall_seconds'] for entry in data(history)
-             if entry['status'] in (model.SUCCESS, model.PASSED) and entry['wall_seconds'] is not None]
-    spread = (f' Those that went well took {units.duration(min(times))} to {units.duration(max(times))}, '
+             if entry['status'] in (model.SUCCESS, model.PASSED) and entry['wall_seconds'] is not None
+             and not entry['shortcuts']]
+    spread = (f' The whole ones that went well took {units.duration(min(times))} to {units.duration(max(times))}, '
               f'with a median of {units.duration(median(times))}.' if times else '')
     answer = f'{history.suite or history.name}: {units.plural(len(history.runs), "run")}.{spread}'
     return Document('', [answer], [table])
@@ -52,11 +62,16 @@ def _failed_suites(run: Run) -> int:
 
 
 def _run_row(run: Run) -> tuple[Cell, ...]:
-    return (*summary_row(run), seconds(run.step_seconds('build')), seconds(run.step_seconds('test')),
-            count(len(run.suites)), count(_failed_suites(run)), count(run.facts.usable_cpus), run.facts.runner or '-')
+    status = ', '.join([run.end.status, *run.shortcuts()])
+    return (run.header.id, run.header.name, status, date(run.header.started), seconds(run.end.wall_seconds),
+            seconds(run.step_seconds('build')), seconds(run.step_seconds('test')), count(len(run.suites)),
+            count(_failed_suites(run)), count(run.facts.usable_cpus), run.facts.runner or '-',
+            *machine_row(run.summary()))
 
 
 def _suite_row(run: Run, name: str) -> tuple[Cell, ...]:
     suite = run.suites[name]
-    return (run.header.id, run.header.name, 'reused' if suite.reused_from else suite.status, date(run.header.started),
-            marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds), size(suite.peak_memory_bytes))
+    status = 'reused' if suite.reused_from else suite.status + ', resumed' * suite.is_resumed
+    return (run.header.id, run.header.name, status, date(run.header.started),
+            marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds), size(suite.peak_memory_bytes),
+            *machine_row(run.summary()))

@@ -14,6 +14,7 @@ from eb_pytorch.report.document import Cell, Document, Foldout, Table, count, da
 
 CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',
                'failed_tests', 'second_attempt', 'reused_from')
+SUITES_ON_A_TERMINAL = 20
 CASES_ON_A_PAGE = 100
 PRECISION_NOTE = ('Times marked ~ are not measurements. "minutes" is right to 30 s for each pass of a suite; '
                   '"estimated" is inferred from the times of other lines, or lacks a pass.')
@@ -76,7 +77,7 @@ def document(run: Run, details: Details) -> Document:
         (_with_its_cases(suite.name, by_suite.get(suite.name, [])), suite.status,
          marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds),
          size(suite.peak_memory_bytes), count((suite.counts or {}).get('tests')), ', '.join(_notes(suite)))
-        for suite in ordered])
+        for suite in ordered], rows_on_a_terminal=SUITES_ON_A_TERMINAL)
     facts = Table('Build and machine', ('what', 'value'), list(_facts(run)))
     imprecise = any(suite.precision != model.MEASURED and suite.wall_seconds is not None for suite in ordered)
     return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, details)),
@@ -112,9 +113,11 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
                'What follows is of the last.')
     yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
            + (f', of which {units.duration(tests)} in the test step' if tests else '')
-           + (f': {units.headline(end.reason).rstrip(".:")}.' if end.reason else '.'))
+           + (f': {units.headline(end.reason).rstrip(":").removesuffix(".")}.' if end.reason else '.'))
     if run.facts.gpus == 0:
         yield model.NO_GPU_MARK
+    if run.facts.known_skips:
+        yield f'{model.KNOWN_SKIPS}: {"; ".join(run.facts.known_skips)}.'
     if run.compile:
         yield from of_compile.sentences(run.compile, details.files)
     suites = longest_first(run)

@@ -10,6 +10,7 @@ GITHUB_COMMENT_LIMIT = 65_536
 _MARKDOWN_ROWS, _MARKDOWN_CELL = 40, 400
 # An underscore inside a word means nothing to Markdown, and suite names are full of them.
 _MARKUP = re.compile(r'[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])')
+_LINK = re.compile(r'(?i):(?=//)|www(?=\.)|\bGH(?=-\d)')
 _ENTITIES = str.maketrans({'&': '&amp;', '<': '&lt;', '>': '&gt;', '@': '@&#8203;'})
 
 
@@ -68,4 +69,4 @@ def _markdown_lines(document: Document, most_rows: int) -> Iterator[str]:
 def _inert(text: str) -> str:
     """Text that makes no markup, link or mention."""
     text = text_of(text if len(text) <= _MARKDOWN_CELL else f'{text[:_MARKDOWN_CELL]}...')
-    return _MARKUP.sub(r'\\\g<0>', text).translate(_ENTITIES).replace('://', ':&#8203;//')
+    return _LINK.sub(r'\g<0>&#8203;', _MARKUP.sub(r'\\\g<0>', text).translate(_ENTITIES))

@@ -14,7 +14,8 @@ from eb_pytorch.torchtests import failure_lines
 MOST_LAUNCHES = 100_000  # a full run has about 1,100
 # Output is searched for these, and only the lines around them are parsed. That is what makes a 1 GB log quick.
 NEEDLES = (b' ... [', b'Finished ', b' was successful, full logs', b' failed!', b'PRINTING LOG FILE of ',
-           b'Got exit code ', b'Running test batch ', *failure_lines.NEEDLES, b'Name: tests to run')
+           b'Got exit code ', b'Running test batch ', b'(file granularity)', *failure_lines.NEEDLES,
+           b'Name: tests to run')
 _LISTING = NEEDLES[-1]
 # Lines reach 450,000 characters, and processes that share the output glue theirs together.
 _BEFORE, _AFTER, _AFTER_A_LIST = 1500, 4000, 2**21
@@ -30,6 +31,7 @@ _EVENTS = {
     'took': rf'Ran {_TEST} for (\d{{1,9}}\.\d+) seconds \.\.\. \[eb-pytorch\]',
     'log': rf'(FINISHED )?PRINTING LOG FILE of {_TEST}',
     'exit': r'Got exit code (-?\d{1,3})',
+    'pool': r'parallel \(file granularity\) tests',
     'batch': r"Running test batch '.{0,40}' cost",
     'result': rf'(?<![\w/.+-]){_TEST} (?:was successful, full logs|(failed!)( Received signal)?)',
 }
@@ -38,6 +40,7 @@ _ANY_EVENT = re.compile('|'.join(f'(?P<{kind}>{pattern})' for kind, pattern in _
 _LISTED = re.compile(rf'\s*(?:(Serial|Parallel) tests \(\d+\):|{_TEST})\s*')
 # A worker of the pool imports torch before it says that it runs its suite.
 _POOL_START_SECONDS = 3.0
+_MOST_GAPS_IN_A_LISTING = 3
 
 
 def parse_time(text: str, utc: bool = False) -> float | None:
@@ -84,7 +87,7 @@ class Launch:
     exact_seconds: float | None = None
     minutes: int | None = None
     ended = failed = signalled = overlapped = False
-    ended_in_silence = False
+    ended_in_silence = before_any_pool = False
     retries = 0
     # Without a time on the line that ends it, the times printed before and after that line are bounds.
     not_before: float | None = None
@@ -115,7 +118,7 @@ class Launch:
             return (self.minutes or 0) * 60, model.MINUTES, 30.0
         after = self.successor
         one_at_a_time = after and not self.overlapped and model.OTHER_TESTS not in (self.tests, after.tests)
-        if one_at_a_time and high is not None and (not stated or high <= stated[1] + 1):
+        if (one_at_a_time or self.before_any_pool) and high is not None and (not stated or high <= stated[1] + 1):
             return high, model.MEASURED, 0.0  # the next started the moment that this ended
         if stated:
             low, high = max(low, stated[0]), stated[1] if high is None else min(high, stated[1])
@@ -138,6 +141,8 @@ class RunnerOutput:
         self.stock_alone: dict[str, bool] = {}
         self.ends_without_start = 0
         self.complete = False
+        self.has_a_pool = False
+        """Up to 1.12 the runner takes one suite at a time, and says nothing when one has passed."""
         self.last_time: float | None = None
         self._by_suite: dict[str, list[Launch]] = {}
         self._latest: dict[tuple[str, int], Launch] = {}
@@ -147,6 +152,7 @@ class RunnerOutput:
         self._seen: set[tuple[str, int, str]] = set()
         self._repeating = False
         self._listing: str | None = None
+        self._gaps = 0
 
     def feed(self, chunk: bytes, now: float | None = None) -> None:
         """`chunk` is whole lines. For a live run, `now` is when they were printed."""
@@ -160,7 +166,8 @@ class RunnerOutput:
         if stamp := _LINE_STAMP.match(line):
             line, now = line[stamp.end():], now or parse_time(stamp[1], utc=bool(stamp[2]))
         if _LISTING.decode() in line:
-            self._listing = ''
+            self._listing, self._gaps = '', 0
+            self._on_pool(now)
         elif self._listing is None or not self._list(line):
             self._listing = None
             owner = self._owner()
@@ -218,7 +225,8 @@ class RunnerOutput:
         elif entry and entry[3]:
             self.listed.setdefault(entry[2], set()).add((int(entry[3]), int(entry[4])))
             self.stock_alone[entry[2]] = self._listing == 'Serial'
-        return bool(entry) or not line
+        self._gaps = 0 if entry and (entry[1] or entry[3]) else self._gaps + 1
+        return (bool(entry) or not line) and self._gaps <= _MOST_GAPS_IN_A_LISTING
 
     def _find(self, suite: str, shard: str | None) -> Launch | None:
         return self._latest.get((suite, int(shard or 1)))
@@ -242,12 +250,17 @@ class RunnerOutput:
             raise UserError(f'starts more than {MOST_LAUNCHES:,} suites in one build, which no real run does')
         self._seen.add(key)
         self.complete = False
+        if shard:
+            self._on_pool(now)
         for earlier in list(self._open):
-            runs_alone = earlier.tests == model.SERIAL_TESTS or self.stock_alone.get(earlier.suite)
+            earlier.ended_in_silence = earlier.before_any_pool
+            runs_alone = (earlier.before_any_pool or earlier.tests == model.SERIAL_TESTS
+                          or self.stock_alone.get(earlier.suite))
             if runs_alone or (earlier.suite, earlier.shard) == key[:2] or len(self._open) > 256:
                 self._end(earlier, now)
                 earlier.overlapped |= not runs_alone
         new = Launch(len(self.launches), suite, key[1], int(shards or 1), now or printed, time)
+        new.before_any_pool = not self.has_a_pool
         self.clock(new.start, new)
         self._open.append(new)
         for sharing in self._open:
@@ -256,6 +269,20 @@ class RunnerOutput:
         self._by_suite.setdefault(suite, []).append(new)
         self._latest[key[:2]] = new
         self._changed.add(new)
+
+    def _on_pool(self, _: object) -> None:
+        """In a part of a log, the first sign of it can come late. What we took for ended may then still run."""
+        if not self.has_a_pool:
+            self.has_a_pool = True
+            for one in self.launches:
+                one.before_any_pool = False
+                if one.ended_in_silence and not one.failed and self._latest[one.suite, one.shard] is one:
+                    one.ended = one.ended_in_silence = False
+                    one.end = one.not_after = one.successor = None
+                    self._open.append(one)
+                    self._changed.add(one)
+            for sharing in self._open:
+                sharing.overlapped |= len(self._open) > 1
 
     def _on_executing(self, now: float | None, command: str, time: str) -> None:
         file, shard = re.search(r"'([^']+)\.py'", command), re.search(r"'--shard-id=(\d{1,4})'", command)
@@ -283,6 +310,7 @@ class RunnerOutput:
             finished.exact_seconds = float(seconds)
 
     def _on_log(self, now: float | None, at_end: str | None, suite: str, shard: str | None, _: object) -> None:
+        self._on_pool(now)
         self._printing = None if at_end else self._find(suite, shard)
         if at_end:
             self._end(self._find(suite, shard), now)
@@ -305,6 +333,8 @@ class RunnerOutput:
         ending = self._find(suite, shard)
         if failed and (ending is None or self.complete):  # any test may print that, and the runner repeats it
             return
+        if ending and ending.failed and not self.has_a_pool:  # the failures are repeated at the very end
+            self.close(now)
         self._end(ending, now)
         if ending and failed:
             ending.failed = True

@@ -34,6 +34,26 @@ ACL_FOR = {'2.1.2': '23.05.1', '2.3.0': '23.08', '2.6.0': '24.04', '2.7.1': '25.
 GCC_OF = {'2022b': '12.2.0', '2023a': '12.3.0', '2023b': '13.2.0', '2024a': '13.3.0',
           '2025a': '14.2.0', '2025b': '14.3.0'}
 FLAGS = ('USE_MKLDNN=ON', 'USE_MKLDNN_ACL=ON')
+SUITE = 'inductor/test_cpu_select_algorithm'
+FAILS_UNDER_ACL = """import sys
+sys.path.insert(0, __file__.rpartition('/inductor/')[0])
+from planted import TestCase, run_tests
+class TestSelectAlgorithmCPU(TestCase):
+    def test_passes(self):
+        pass
+    def test_int8_woq_mm_concat_batch_size_1(self):
+        self.fail('another failure')
+for size in range(54):
+    setattr(TestSelectAlgorithmCPU, f'test_int8_woq_mm_batch_size_{size}_cpu_bfloat16', lambda self: self.fail('ACL'))
+if __name__ == '__main__':
+    run_tests()
+"""
+# The x86 torch has no ACL, so this answers for it.
+PROOF = """import os, sys
+if any(word.endswith('acl_proof.py') for word in sys.orig_argv):
+    print('ACL-PROOF: {"compiled_in": true, "implementation": null, "error": null}', flush=True)
+    os._exit(0)
+"""
 
 
 def pretend_aarch64(site, with_our_hooks=True):
@@ -110,6 +130,32 @@ def test_the_flags_reach_the_build_and_a_torch_without_acl_fails_before_any_suit
     assert 'ACL was asked for, but it is not compiled into the torch under test' in site.output and not site.notes()
     facts = site.command('report')['facts']
     assert (facts['acl'], facts['acl_proof']) == ('25.02', 'not compiled in')
+
+
+@pytest.fixture(scope='module')
+def world_with_known_failures(tmp_path_factory):
+    return rig.make_world(tmp_path_factory.mktemp('arm'), extra_files={f'test/{SUITE}.py': FAILS_UNDER_ACL})
+
+
+@pytest.mark.parametrize('runner, whose', [('parallel', 'ours'), ('stock', 'ours'), ('parallel', 'theirs')])
+def test_known_failures_are_skipped_and_named_only_where_we_added_acl(world_with_known_failures, tmp_path, runner,
+                                                                      whose):
+    site = pretend_aarch64(rig.Site(world_with_known_failures, tmp_path, None))
+    (install_acl(site) / 'sitecustomize.py').write_text(PROOF)
+    with next(tmp_path.glob('modules/ArmComputeLibrary/*.lua')).open('a') as module:
+        module.write(f'prepend_path("PYTHONPATH", "{tmp_path}/acl")\n')
+    if whose == 'theirs':
+        depend_on_acl(site, '25.02')
+        easyconfig = tmp_path / rig.EASYCONFIG  # PyTorch retries each failure in a process of its own
+        easyconfig.write_text(easyconfig.read_text() + f"pretestopts = 'sed -i s/54/2/ test/{SUITE}.py && '\n")
+    status = site.eb('--stop=test', '--try-amend=max_failed_tests=0', suites=SUITE, EB_PYTORCH_RUNNER=runner)
+    before_the_compile, named = site.output.partition('== building...')[0], 'CPU.test_int8_woq_mm_batch_size_*'
+    assert status != 0 and 'ACL changes some numerical results' in before_the_compile and named in before_the_compile
+    outcomes = [outcome for outcomes in site.test_cases().values() for outcome in outcomes]
+    assert (outcomes.count('skipped'), outcomes.count('failure')) == ((54, 1) if whose == 'ours' else (0, 3))
+    assert (named in site.command_text('report')) is (whose == 'ours')
+    assert ('WARNING: These tests are known to fail' in before_the_compile) is (whose == 'theirs')
+    assert f'{1 if whose == "ours" else 3} test failure' in site.output
 
 
 def test_an_old_pytorch_gets_the_source_layout(site):

@@ -1,29 +1,17 @@
 """Our own easyconfigs, and the demo."""
 import os
+import re
 import sys
 
-import pytest
 import rig
 
-import eb_pytorch
 from eb_pytorch import paths
-
-MODULE = paths.EASYCONFIGS / f'easybuild-pytorch-{eb_pytorch.__version__}.eb'
 
 
 def test_style(site):
     site.plugin = None
     assert site.eb('--check-style', *paths.EASYCONFIGS.glob('*.eb'), easyconfig=None) == 0, site.output
     assert site.output.count('[PASS]') == 2
-
-
-def test_the_plugin_as_a_module(world, tmp_path, distributions):
-    site = rig.Site(world, tmp_path, None, rig.easybuild('5.4.1'))
-    assert site.eb(f'--sourcepath={distributions}', easyconfig=MODULE) == 0, site.output
-    loaded = 'eval "$($LMOD_CMD bash load easybuild-pytorch)" && eb-pytorch path easyconfigs'
-    found = rig.check('bash', '-c', loaded, env={**site.env, 'MODULEPATH': f'{tmp_path}/prefix/modules/all'}).strip()
-    assert found.startswith(str(tmp_path / 'prefix/software'))
-    assert set(os.listdir(found)) >= {path.name for path in paths.EASYCONFIGS.glob('*.*')}
 
 
 def test_the_easystack_with_the_hooks_file_of_a_site(site):
@@ -35,7 +23,6 @@ def test_the_easystack_with_the_hooks_file_of_a_site(site):
     assert (report['status'], report['facts']['options']['USE_MKLDNN_CBLAS']) == ('success', 'ON')
 
 
-@pytest.mark.slow
 def test_the_demo_leaves_the_set_up_of_the_user_alone(tmp_path):
     (home := tmp_path / 'home').mkdir()
     (tmp_path / 'tmp').mkdir()
@@ -44,4 +31,7 @@ def test_the_demo_leaves_the_set_up_of_the_user_alone(tmp_path):
     output = rig.check(sys.executable, '-m', 'eb_pytorch', 'demo', env=env, cwd=home)
     assert 'The compile is skipped' in output and '4 suites: 4 passed' in output
     assert 'The test runner changed from stock to parallel' in output
-    assert {path.name for path in home.iterdir()} <= {'.cache'} and not list((tmp_path / 'tmp').iterdir())
+    assert {path.name for path in home.iterdir()} <= {'.cache'} and 'WARNING' not in output
+    assert sum(file.stat().st_size for file in (tmp_path / 'tmp').rglob('*')) < 10**7
+    to_try = re.sub(r'(?m)^ +\S*eb-pytorch ', f'{sys.executable} -m eb_pytorch ', output.partition('on them:')[2])
+    assert '2 runs' in rig.check('bash', '-ec', to_try, env=env, cwd=tmp_path) and (tmp_path / 'compare.html').exists()

@@ -39,3 +39,8 @@ def test_the_source_layout_only_links_into_the_installation(tmp_path):
     for name in ('arm_compute/graph.h', 'support/x.h', 'include/arm_compute/graph.h', 'build/libarm_compute.so'):
         assert (tmp_path / 'layout' / name).is_file()
     assert sorted(root.rglob('*')) == before
+
+
+def test_the_newest_release_takes_the_version_of_upstreams_easyconfig():
+    assert acl.choose('2.13.0', ['25.02', '53.2.0', '54.0.0']) == '53.2.0' and not acl.choose('2.13.0', ['25.02'])
+    assert acl.check_version('2.13.0', '53.2.0') is None and 'not known' in acl.check_version('2.13.0', '25.02')

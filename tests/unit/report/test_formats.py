@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import re
 import shutil
 import sys
 
@@ -9,6 +10,7 @@ import rig
 import samples
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 
 from eb_pytorch.cli import common
 
@@ -90,3 +92,40 @@ def test_on_a_terminal_tables_fit_its_width_and_names_stay_text(command, tmp_pat
     shown = command(name).out
     assert r'[red]:smile:\x1b[2J' in shown and '\x1b' not in shown
     assert max(map(len, shown[shown.index('\u2500'):].splitlines())) <= 100
+
+
+def test_the_timeline_zooms_and_short_suites_keep_their_colour(command, runs, browser, tmp_path):
+    assert command('report', '--format=html', '-o', tmp_path / 'page.html').status == 0
+    browser.get((tmp_path / 'page.html').as_uri())
+    bar = browser.find_element(By.XPATH, '//*[*[starts-with(text(), "dir/test_1: 8")]]/*[name()="path"]')
+    assert bar.value_of_css_property('stroke') != 'rgb(255, 255, 255)'
+    tick = browser.find_element(By.CSS_SELECTOR, '[id^=xtick] text')
+
+    def widths():
+        return [browser.execute_script('return arguments[0].getBoundingClientRect().width', one) for one in (bar, tick)]
+
+    bar_before, tick_before = widths()
+    browser.find_element(By.CSS_SELECTOR, 'input.zoom').send_keys(Keys.END)
+    assert widths() == [pytest.approx(256 * bar_before, rel=0.1), pytest.approx(tick_before, rel=0.2)]
+    assert 'dir/test_1' in browser.execute_script(
+        'return [...document.querySelectorAll(".labels text")].map(label => label.textContent)')
+    assert browser.get_log('browser') == []
+
+
+def test_a_long_table_shows_its_top_and_options_give_the_rest(command, runs):
+    def rows(*options):
+        return command('report', *options).out.count('\ndir/test_')
+
+    assert (rows(), rows('--top=5'), rows('--all')) == (19, 4, 699)
+    assert '680 more, which --all shows' in command('report').out
+
+
+def test_a_headline_is_one_line_and_ends_between_words(command, tmp_path):
+    run = samples.run({'test_a': 5}, status='failed')
+    samples.stored(tmp_path, run._replace(end=run.end._replace(reason='unbroken ' * 60 + '\nsecond line')))
+    assert command('report').out.splitlines()[2].endswith(' unbroken ...')
+
+
+def test_a_name_is_no_link_in_markdown(command, tmp_path):
+    samples.stored(tmp_path, samples.run({'www.example.com': 5, 'a WWW.example.com': 5, 'http://example.com': 5}))
+    assert not re.search(r'(?i)www\.|://', command('report', '--format=markdown').out)
