@@ -55,11 +55,8 @@ class Witness:
 
     def __init__(self, block: Any, acl: str) -> None:
         self._block = block
-        self._inputs = {
-            'sources': {source['name']: compute_checksum(source['path'], 'sha256') for source in block.src},
-            'toolchain': {'toolchain': describe.toolchain(block)},
-            'dependencies': describe.dependencies(block),
-        }
+        self._inputs = {'toolchain': {'toolchain': describe.toolchain(block)},
+                        'dependencies': describe.dependencies(block)}
         self._options = {**describe.build_options(block), 'ACL': acl}
         self._gpus = gpus.kinds_in_the_node() or 'none'
         self._format_1_fingerprint = self._as_in_format_1()
@@ -71,7 +68,7 @@ class Witness:
         self._test_commands: list[Command] = []
 
     def look_at_the_source(self) -> Identity:
-        """Call just before the compile. Patches count by what they did, so that one of a test file costs little."""
+        """Call just before the compile. Archives and patches count by what they left, so a test's patch costs little."""
         block, source = self._block, Path(self._block.start_dir)
         tests = f'{source}/test/'
         self._files['source files'] = {
@@ -136,6 +133,7 @@ class Witness:
         commands = written('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installopts', 'build_type')
         return identity.fingerprint({
             **self._inputs,
+            'sources': {source['name']: compute_checksum(source['path'], 'sha256') for source in self._block.src},
             'patches': {patch['name']: compute_checksum(patch['path'], 'sha256') for patch in self._block.patches},
             'options': {**switches, **self._options, **commands},
             'test command': {**of_tests, **written('pretestopts', 'runtest', 'testopts', 'excluded_tests')},

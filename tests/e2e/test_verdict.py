@@ -13,7 +13,7 @@ SPLIT = "def estimate(suite, default):\n    return {'seconds': 9000} if suite ==
 
 
 def verdict(site):
-    return re.findall(r'(?m)^== (?:COMPLETED|FAILED).*|^Missing \(.*|^\t\S+ \(\d+ failed.*|^\d+ test fail.*',
+    return re.findall(r'(?m)^== (?:COMPLETED|FAILED).*|^Missing \(.*|^\t\S+ \(\d+ failed.*|^\d+ test failure.*',
                       re.sub(r' \(took .*', '', site.output))
 
 

@@ -231,7 +231,8 @@ class Site:
             for case in ET.parse(report).iter('testcase'):
                 if case.get('name'):
                     marks = sorted({child.tag for child in case} & {'failure', 'error', 'skipped'})
-                    key = ('/'.join(report.parts[-3:-1]), case.get('classname'), case.get('name'))
+                    owner = case.get('classname', '').rpartition('.')[2]  # PyTorch cuts it only in some reports
+                    key = ('/'.join(report.parts[-3:-1]), owner, case.get('name'))
                     cases.setdefault(key, set()).add('+'.join(marks) or 'passed')
         return cases
 

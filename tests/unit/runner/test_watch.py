@@ -34,6 +34,11 @@ def test_forks_count_shared_memory_once():
         assert proctree.memory_bytes([proctree.snapshot(process.pid)]) / 2**20 == pytest.approx(400, rel=0.1)
 
 
+def heed_sigint():
+    """A shell has its background jobs ignore it, and these tests may be one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Hanging:
     def __init__(self, *usual_seconds):
         self.said, self.now = [], 0
@@ -42,7 +47,7 @@ class Hanging:
 
     def seconds_until_stopped(self, case, cpus=0):
         before, start = self.hangs.hangs, self.now
-        with subprocess.Popen(['sleep', '60']) as process:
+        with subprocess.Popen(['sleep', '60'], preexec_fn=heed_sigint) as process:
             tree = [proctree.snapshot(process.pid)]
             while self.hangs.hangs == before:
                 self.now += 10
