@@ -68,7 +68,7 @@ class Witness:
         self._test_commands: list[Command] = []
 
     def look_at_the_source(self) -> Identity:
-        """Call just before the compile. Archives and patches count by what they left, so a test's patch costs little."""
+        """Call just before the compile. Sources and patches count by what they left, so a test's patch costs little."""
         block, source = self._block, Path(self._block.start_dir)
         tests = f'{source}/test/'
         self._files['source files'] = {

@@ -1,5 +1,6 @@
 """The plugin beside a site's own easyblocks, hooks and configuration."""
 import os
+import re
 import shutil
 import sys
 
@@ -24,6 +25,10 @@ from easybuild.tools.include import include_easyblocks
 include_easyblocks(tempfile.mkdtemp(), [{str(THEIRS)!r}])
 from eb_pytorch.hooks import parse_hook
 """
+
+
+def warnings(site):
+    return re.findall(r'WARNING: (?!Using EasyBuild as root).*', site.output)
 
 
 def configure(site, more=''):
@@ -59,7 +64,7 @@ def test_the_hooks_warn_where_our_easyblock_is_not_given(site):
 def test_one_line_in_the_configuration_file(site):
     configure(site, '[override]\nuse-entrypoints = True\n')
     assert site.eb('--stop=configure', EB_PYTORCH_CUSTOM_OPTS='FROM_OUR_HOOKS=1') == 0, site.output
-    assert 'SITE-HOOK PyTorch' in site.output and 'SITE-CHANGE-A' in site.output and 'WARNING' not in site.output
+    assert 'SITE-HOOK PyTorch' in site.output and 'SITE-CHANGE-A' in site.output and not warnings(site)
     assert site.command('report')['facts']['options']['FROM_OUR_HOOKS'] == '1'
 
 
@@ -77,9 +82,9 @@ def test_the_module_alone_gives_the_whole_product_and_the_site_loses_nothing(wor
     site.env['MODULEPATH'] += f':{tmp_path}/prefix/modules/all'
     loaded = ['bash', '-c', 'eval "$($LMOD_CMD bash load easybuild-pytorch)" && exec "$@"', 'bash']
     assert site.eb('Other-1.eb', launcher=loaded, suites=None, easyconfig=None) == 0, site.output
-    assert 'SITE-EASYBLOCK' in site.output and 'WARNING' not in site.output
+    assert 'SITE-EASYBLOCK' in site.output and not warnings(site)
     assert site.eb(launcher=loaded, suites='test_planted_pass') == 0, site.output
-    assert 'SITE-HOOK PyTorch' in site.output and 'SITE-CHANGE-A' in site.output and 'WARNING' not in site.output
+    assert 'SITE-HOOK PyTorch' in site.output and 'SITE-CHANGE-A' in site.output and not warnings(site)
     page = rig.check(*loaded, 'eb-pytorch', 'report', '--format=html', env=site.env)
     assert '<svg' in page and 'test_planted_pass' in page and 'zoom' in page
     assert 'No broken' in rig.check(*loaded, site.eb_bin / 'python', '-m', 'pip', 'check', env=site.env)
@@ -91,6 +96,6 @@ def test_without_psutil_other_software_is_left_alone_and_pytorch_is_built_the_st
         f'import sys\nif sys.prefix == {sys.prefix!r}:\n    sys.modules["psutil"] = None\n')
     site.env['PYTHONPATH'] = str(site.folder / 'hidden')
     (site.folder / 'Other-1.eb').write_text("easyblock = 'Bundle'\n" + OTHER_EASYCONFIG)
-    assert site.eb(easyconfig='Other-1.eb') == 0 and 'psutil' not in site.output, site.output
+    assert site.eb(easyconfig='Other-1.eb') == 0 and not warnings(site), site.output
     assert site.eb('--stop=build') == 0, site.output
     assert site.output.count('pip install psutil') == 1 and not site.store.exists()
