@@ -27,7 +27,8 @@ def build(sandbox, tmp_path, needs):
 
 
 def count_of_stock(build):
-    return re.findall(r'\d+ test failures?, \d+ test errors? \(out of \d+\)', build.output)[0]
+    """But for the total: a crash loses the report of the passes before it, and a resume has kept them."""
+    return re.search(r'(?s)(Missing \(.*?)\n.*?(\d+ test failures?, \d+ test errors?)', build.output).groups()
 
 
 def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
@@ -71,7 +72,8 @@ def test_a_patch_of_a_test_file_runs_only_that_suite_again(build):
     build.files[name] = build.files[name].replace("self.fail('planted')", 'pass')
     assert build.build(stop='test', EB_PYTORCH_RESUME='1') == [] and len(build.notes()['pass']) == 2
     assert 'their test files have changed, so these run again: test_planted_fail' in build.output
-    assert [one['case'] for one in build.command('compare')['newly_passing_cases']] == ['TestPlanted.test_b_fails']
+    compared = build.command('compare', *(run['id'] for run in build.command('list')[-2:]))
+    assert [one['case'] for one in compared['newly_passing_cases']] == ['TestPlanted.test_b_fails']
     assert list(build.store.rglob('*.xml'))  # --stop is no install
 
 
