@@ -1,4 +1,5 @@
 """What `eb --use-entrypoints` runs beside a site's own hooks. It brings both our easyblock and our hooks."""
+from contextlib import suppress
 from typing import Any
 
 from easybuild.tools.entrypoints import EntrypointHook
@@ -7,14 +8,20 @@ from eb_pytorch.glue import easyblocks
 from eb_pytorch.hooks import adjust_pytorch
 
 
-def eb_pytorch_start() -> None:
+def _use_our_easyblock() -> None:
     if not easyblocks.is_ours_in_use():
         easyblocks.put_ours_on_top()
 
 
+def eb_pytorch_start() -> None:
+    """This early, so that an easyconfig may have our parameters."""
+    with suppress(Exception):  # it is raised again if PyTorch is concerned, and is to stop no other software
+        _use_our_easyblock()
+
+
 def eb_pytorch_parse(ec: Any) -> None:
     if ec.get_ref('name') == 'PyTorch':
-        eb_pytorch_start()  # for each entry of an easystack, eb includes the easyblocks anew
+        _use_our_easyblock()  # for each entry of an easystack, eb includes the easyblocks anew
     adjust_pytorch(ec)
 
 

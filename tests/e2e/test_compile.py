@@ -9,24 +9,13 @@ import machine
 import psutil
 import pytest
 import rig
-from small_build import SmallBuild, source_file
+from small_build import source_file
 
-from eb_pytorch import demo, paths
+from eb_pytorch import paths
 from eb_pytorch.units import GIB, MIB
 
 ALL = [f'light_{number}.cpp' for number in range(4)]
 EIGHT_CPUS = {'EASYBUILD_PARALLEL': '8', 'EB_PYTORCH_CPUS': '8'}
-
-
-@pytest.fixture(scope='module')
-def sandbox(tmp_path_factory):
-    return demo.make_sandbox(tmp_path_factory.mktemp('small'), rig.torch(demo.VERSION), {})
-
-
-@pytest.fixture
-def build(sandbox, tmp_path, needs):
-    needs('g++, cmake and ccache', all(map(shutil.which, ('g++', 'cmake', 'ccache'))))
-    return SmallBuild(sandbox, tmp_path)
 
 
 def built_value(build):

@@ -5,25 +5,11 @@ from pathlib import Path
 
 import pytest
 import rig
-from small_build import SmallBuild
-
-from eb_pytorch import demo
 
 SUITES = 'test_planted_pass test_planted_fail test_planted_killed'
 # The job always has a little time left, until the test ends it.
 SQUEUE = '#!/bin/sh\nif [ -e "$PLANTED_NOTES/time-is-up" ]; then echo 0:05; else echo 0:30; fi\n'
 SCONTROL = '#!/bin/sh\necho "$*" >> "$PLANTED_NOTES/scontrol"\n'
-
-
-@pytest.fixture(scope='module')
-def sandbox(tmp_path_factory):
-    return demo.make_sandbox(tmp_path_factory.mktemp('small'), rig.torch(demo.VERSION), {})
-
-
-@pytest.fixture
-def build(sandbox, tmp_path, needs):
-    needs('g++, cmake and ccache', all(map(shutil.which, ('g++', 'cmake', 'ccache'))))
-    return SmallBuild(sandbox, tmp_path)
 
 
 def count_of_stock(build):
