@@ -2,7 +2,6 @@
 from __future__ import annotations
 
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Callable
@@ -32,6 +31,7 @@ class Guard:
                 self._warned.add(activity)
             if is_first:
                 with suppress(Exception):
+                    import traceback  # which the command would pay for at every start
                     self._warn(f'eb-pytorch could not {activity} ({type(error).__name__}: {error}). '
                                f'The install goes on. {loss}.')
                     self._log(traceback.format_exc())

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import gc
 import importlib
 import sys
@@ -29,10 +30,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(100_000)  # reading records makes many objects and no cycles
+    atexit.register(gc.freeze)  # nor is it worth looking for them at the end
     try:
-        arguments = _parser().parse_args(argv)
+        argv = sys.argv[1:] if argv is None else argv
+        arguments = _parser(*argv[:1]).parse_args(argv)
         module, function = arguments.handler.split('.')
-        gc.set_threshold(100_000)  # reading records makes many objects and no cycles
         return getattr(importlib.import_module(f'eb_pytorch.cli.{module}'), function)(arguments) or 0
     except UserError as error:
         output.complain(str(error))
@@ -54,13 +57,16 @@ def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(only: str | None = None) -> argparse.ArgumentParser:
+    """With `only` that subcommand, if there is one of that name: the others take milliseconds to set up."""
     parser = _Parser(prog='eb-pytorch', description='Install PyTorch with EasyBuild, and see where the time went.',
                      epilog='EB_PYTORCH_STORE sets the folder of run records.')
     parser.add_argument('--version', action='version', version=f'eb-pytorch {eb_pytorch.__version__}')
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
 
     def command(name: str, handler: str, text: str, formats: Sequence[str] = _PLAIN) -> Callable[..., object]:
+        if only not in (None, name):
+            return lambda *names, **options: None
         subparser = commands.add_parser(name, help=text, description=f'{text[0].upper()}{text[1:]}.')
         subparser.set_defaults(handler=handler, output=None, top=None)
         if formats:
@@ -119,4 +125,4 @@ def _parser() -> argparse.ArgumentParser:
     add('--cpus', type=count, metavar='N', help='the most that a node has')
     add('--memory', type=size, metavar='SIZE', help='the most that a node has')
     add('--gpus', **gpus, help='those to ask for, such as 4x80G; default: what the run had, and at least one')
-    return parser
+    return parser if commands.choices else _parser()

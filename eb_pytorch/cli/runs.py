@@ -5,6 +5,7 @@ import json
 from argparse import Namespace
 from importlib import import_module
 from itertools import islice
+from types import ModuleType
 
 from eb_pytorch.analysis.history import Machines, find
 from eb_pytorch.cli import common, output
@@ -30,17 +31,22 @@ def _machines(arguments: Namespace) -> Machines:
     return Machines(arguments.host, arguments.cpu, arguments.gpu)
 
 
+def _format(module: str) -> ModuleType:
+    return import_module(f'eb_pytorch.report.{module}')
+
+
 def report(arguments: Namespace) -> None:
     from eb_pytorch.analysis import chain, triage
-    from eb_pytorch.report import exports, of_run
+    from eb_pytorch.report import of_run
     store = common.open_store()
     run = common.find_run(store, arguments.run)
     files = attachments.compiled_files(run)
     details = of_run.Details(files, triage.failures_of(run, attachments.findings(run)), chain.up_to(store, run))
     common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details),
-                html=lambda: import_module('eb_pytorch.report.html').of_run(of_run.document(run, details), run, files),
-                csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(of_run.suite_data, of_run.longest_first(run))),
-                trace=lambda: json.dumps(exports.trace([run], [files])))
+                html=lambda: _format('html').of_run(of_run.document(run, details), run, files),
+                csv=lambda: _format('exports').as_csv(
+                    of_run.CSV_COLUMNS, map(of_run.suite_data, of_run.longest_first(run))),
+                trace=lambda: json.dumps(_format('exports').trace([run], [files])))
 
 
 def failures(arguments: Namespace) -> None:
@@ -55,7 +61,7 @@ def failures(arguments: Namespace) -> None:
 
 def compare_runs(arguments: Namespace) -> int:
     from eb_pytorch.analysis import causes, compare, noise
-    from eb_pytorch.report import exports, of_comparison
+    from eb_pytorch.report import of_comparison
     store = common.open_store()
     old, new = _pair(store, arguments.old, arguments.new)
     before = (summary for summary in store.newest_first(before=old.header.started or 0)
@@ -63,13 +69,12 @@ def compare_runs(arguments: Namespace) -> int:
     earlier = [run for run in store.runs(islice(before, noise.MOST_EARLIER_RUNS), outcomes_only=True)
                if compare.is_like(run, old)]
     files = [attachments.compiled_files(run) for run in (old, new)]
-    result = compare.with_cases(compare.compare(old, new, earlier, files), *map(attachments.findings, (old, new)))
+    result = compare.with_cases(compare.compare(old, new, earlier, files), *attachments.findings_side_by_side(old, new))
     found = causes.find(result)
     common.show(arguments, lambda: of_comparison.data(result, found), lambda: of_comparison.document(result, found),
-                html=lambda: import_module('eb_pytorch.report.html').of_comparison(
-                    of_comparison.document(result, found), result, files),
-                csv=lambda: exports.as_csv(of_comparison.CSV_COLUMNS, of_comparison.csv_rows(result)),
-                trace=lambda: json.dumps(exports.trace([old, new], files)))
+                html=lambda: _format('html').of_comparison(of_comparison.document(result, found), result, files),
+                csv=lambda: _format('exports').as_csv(of_comparison.CSV_COLUMNS, of_comparison.csv_rows(result)),
+                trace=lambda: json.dumps(_format('exports').trace([old, new], files)))
     if arguments.fail_if_slower is not None and (failure := compare.why_too_slow(result, arguments.fail_if_slower)):
         output.complain(failure)
         return 1

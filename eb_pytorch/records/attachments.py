@@ -35,6 +35,18 @@ def findings(run: Run) -> Mapping[str, SuiteFindings]:
     return _parsed(Path(run.path), _findings_text(Path(run.path)).splitlines())
 
 
+def findings_side_by_side(old: Run, new: Run) -> list[Mapping[str, SuiteFindings]]:
+    """Those of both runs, which may lack the suites that have none in either: these are most."""
+    if not (old.path and new.path) or old.findings is not None or new.findings is not None:
+        return [findings(old), findings(new)]
+    paths = Path(old.path), Path(new.path)
+    lines = [_by_prefix(path) for path in paths]
+    wanted = dict.fromkeys(prefix for own in lines for prefix, line in own.items()
+                           if not line.startswith(b'"findings":[]', len(prefix)))
+    return [_parsed(path, (line for prefix, line in own.items() if prefix in wanted))
+            for path, own in zip(paths, lines)]
+
+
 def findings_of_some(record_path: Path, suites: Iterable[str]) -> dict[str, SuiteFindings]:
     return _parsed(record_path, _last_lines(record_path, suites).values())
 
@@ -49,8 +61,12 @@ def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
 
 
 def _last_lines(record_path: Path, suites: Iterable[str]) -> dict[str, bytes]:
-    by_prefix = {line[:line.find(b'"findings":')]: line for line in _findings_text(record_path).split(b'\n')}
+    by_prefix = _by_prefix(record_path)
     return {suite: line for suite in suites if (line := by_prefix.get(record.findings_prefix(suite)))}
+
+
+def _by_prefix(record_path: Path) -> dict[bytes, bytes]:
+    return {line[:line.find(b'"findings":')]: line for line in _findings_text(record_path).split(b'\n')}
 
 
 def _findings_text(record_path: Path) -> bytes:

@@ -232,7 +232,8 @@ class Suite(NamedTuple):
     @property
     def is_resumed(self) -> bool:
         """Whether its time is not that of all its tests in this run."""
-        return bool(self.reused_from or self.reused_cases)
+        first = self.parts[0]
+        return bool(first.reused_from or first.reused_cases)
 
     @property
     def second_chance(self) -> str | None:
@@ -367,8 +368,8 @@ def gather_suites(parts: Iterable[Part], done: Mapping[str, Mapping[str, int] | 
 def _suite(name: str, parts: list[Part], done: bool, counts: Mapping[str, int] | None, live: bool) -> Suite:
     first = parts[0]
     if len(parts) == 1 and done and first.status == PASSED:  # the usual case, kept short for large stores
-        return Suite(name, PASSED, first.wall_seconds, first.cpu_seconds, first.peak_memory_bytes,
-                     first.precision, first.error_seconds, counts, parts)
+        return tuple.__new__(Suite, (name, PASSED, first.wall_seconds, first.cpu_seconds, first.peak_memory_bytes,
+                                     first.precision, first.error_seconds, counts, parts))
     ends = {part.status for part in parts if not part.run_again_because}
     unsettled = RUNNING if live else UNFINISHED
     status = next((end for end in BAD_ENDS if end in ends), PASSED if done and ends == {PASSED} else unsettled)

@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from operator import itemgetter
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
@@ -29,6 +30,8 @@ _CHOICES = {
 _LARGEST_NUMBER = 1e15
 _LATEST_START = 1e11
 Item = TypeVar('Item', bound=NamedTuple)
+_log_path = cache(os.path.join)  # the cases of a suite share their log
+Getter = Callable[[list[Any]], tuple[Any, ...]]
 
 
 class BadRecord(Exception):
@@ -143,7 +146,7 @@ def findings_prefix(suite: str) -> bytes:
 def parse_findings(text: bytes, folder_of_logs: str) -> model.SuiteFindings:
     try:
         fields = json.loads(text)
-        found = [_build(model.Finding, {**one, 'log': one.get('log') and os.path.join(folder_of_logs, one['log'])})
+        found = [_build(model.Finding, {**one, 'log': _log_path(folder_of_logs, one['log'])} if one.get('log') else one)
                  for one in fields['findings']]
         return model.SuiteFindings(str(fields['suite']), found, bool(fields['is_whole']))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -166,7 +169,7 @@ class RecordReader:
         """`outcomes_only` halves the work: it leaves out the samples, and the parts that have not ended."""
         lines = data.split(b'\n')
         if outcomes_only:
-            lines = [text for text in lines if not text.startswith(_BULK) or b'"status":' in text]
+            lines = [text for text in lines if not text.startswith(_BULK) or text.find(b'"status":') > 0]  # beats `in`
         self.header = parse_header(lines[0])
         self.end: End | None = None
         self.compile: Compile | None = None
@@ -179,8 +182,11 @@ class RecordReader:
         number = 1
         try:
             for number, event in _events(lines):
-                if event['event'] == 'part':  # most are replaced by a later line, so they are built last
+                if (kind := event['event']) == 'part':  # most are replaced by a later line, so they are built last
                     latest_parts[event['number']] = number, event
+                elif kind == 'done':
+                    counts = event.get('counts')
+                    self.done[event['suite']] = None if counts is None else _only(int, counts)
                 else:
                     self._apply(event)
             self.parts = []
@@ -193,9 +199,6 @@ class RecordReader:
         kind = event['event']
         if kind == 'sample':
             self.samples.append(_build(Sample, event))
-        elif kind == 'done':
-            counts = event.get('counts')
-            self.done[event['suite']] = None if counts is None else _only(int, counts)
         elif kind == 'step':
             self.steps[event['number']] = _build(Step, event)
         elif kind == 'facts':
@@ -257,21 +260,20 @@ def _field_types(cls: type) -> dict[str, tuple[type, ...]]:
 
 
 @cache
-def _check_shape(cls: type, names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[list[str], ...]:
-    """The fields that are unknown, numbers and containers. Thousands of events have the same shape."""
+def _check_shape(cls: Any, names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[list[str], list[str], Getter]:
+    """The fields that are numbers and containers, and a getter of all. Thousands of events have the same shape."""
     allowed = _field_types(cls)
     known = {name: kind for name, kind in zip(names, kinds) if name in allowed}
     if any(kind not in allowed[name] for name, kind in known.items()):
         raise ValueError(known)
-    return ([name for name in names if name not in allowed], [name for name in known if known[name] in _NUMBERS],
-            [name for name in known if known[name] in (dict, list)])
+    return ([name for name in known if known[name] in _NUMBERS],
+            [name for name in known if known[name] in (dict, list)],
+            itemgetter(*map([*names, *cls._field_defaults].index, cls._fields)))
 
 
 def _build(cls: type[Item], fields: dict[str, Any]) -> Item:
-    """Unknown fields are dropped from `fields`, so that a later release may add some."""
-    unknown, numbers, containers = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
-    for name in unknown:
-        del fields[name]
+    """Unknown fields are left out, so that a later release may add some."""
+    numbers, containers, in_order = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
     for name in numbers:
         if not 0 <= fields[name] < _LARGEST_NUMBER:
             raise ValueError(name)
@@ -282,4 +284,4 @@ def _build(cls: type[Item], fields: dict[str, Any]) -> Item:
     if cls in _CHOICES and (fields.get('status', model.RUNNING) not in _CHOICES[cls]
                             or fields.get('precision', model.MEASURED) not in model.PRECISIONS):
         raise ValueError(fields)
-    return cls(**fields)  # type: ignore[call-overload, no-any-return]
+    return tuple.__new__(cls, in_order([*fields.values(), *cls._field_defaults.values()]))  # keywords are far slower

@@ -76,13 +76,17 @@ def _is_live(header: Header, last_write: float) -> bool:
 
 def _summary(path: str) -> Summary:
     """The first two lines and the last are enough for a run that has ended."""
-    with open(path, 'rb', buffering=4096) as file:
-        header = record.parse_header(file.readline(units.MIB))
-        machine = record.peek_machine(file.readline(units.MIB))
-        tail_start = file.seek(max(0, os.fstat(file.fileno()).st_size - 2048))
-        tail = file.read()
-    last_line = tail.rfind(b'\n', 0, -1) + 1
-    return Summary(header, record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).end, *machine)
+    file = os.open(path, os.O_RDONLY)  # a file object costs as much as the reading
+    try:
+        if len(lines := os.read(file, 8192).split(b'\n', 2)) < 3:
+            lines = [*os.pread(file, 2 * units.MIB, 0).split(b'\n', 2), b'']
+        tail_start = max(0, os.lseek(file, 0, os.SEEK_END) - 2048)
+        tail = os.pread(file, 2048, tail_start)
+    finally:
+        os.close(file)
+    header, last_line = record.parse_header(lines[0]), tail.rfind(b'\n', 0, -1) + 1
+    end = record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).end
+    return Summary(header, end, *record.peek_machine(lines[1]))
 
 
 def _ended(run: Run) -> Run:

@@ -2,9 +2,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple, Union
+from typing import Any, Callable, NamedTuple, Union
 
 from eb_pytorch import units
 from eb_pytorch.records import model
@@ -30,6 +30,23 @@ class Snippet(str):
 Cell = Union[str, Amount, Foldout]
 # A cell with one of these stands out.
 ALARMS = frozenset({*model.BAD_ENDS, model.INTERRUPTED})
+
+
+class Rows(Sequence[Sequence[Cell]]):
+    """A row for each item, made only if it is shown: a terminal shows 20 of 700."""
+
+    def __init__(self, row_of: Callable[[Any], Sequence[Cell]], items: Sequence[Any]) -> None:
+        self._row_of, self._items = row_of, items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Sequence[Cell]]:
+        return map(self._row_of, self._items)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = self._items[index]
+        return Rows(self._row_of, chosen) if isinstance(index, slice) else self._row_of(chosen)
 
 
 class Table(NamedTuple):

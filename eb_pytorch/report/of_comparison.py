@@ -9,7 +9,7 @@ from eb_pytorch.analysis.causes import Cause
 from eb_pytorch.analysis.change import Change, largest_first
 from eb_pytorch.analysis.compare import Comparison
 from eb_pytorch.records import model
-from eb_pytorch.report.document import Cell, Document, Table, marked, seconds
+from eb_pytorch.report.document import Cell, Document, Rows, Table, marked, seconds
 from eb_pytorch.report.of_run import PRECISION_NOTE
 
 CSV_COLUMNS = ('name', 'group', 'old_seconds', 'new_seconds', 'delta_seconds', 'old_cpu_seconds', 'new_cpu_seconds',
@@ -71,13 +71,13 @@ def document(comparison: Comparison, found: Sequence[Cause]) -> Document:
         Table('Parts of the difference', ('part', 'wall time'),
               [(name, seconds(delta, signed=True)) for name, delta in parts]),
         Table('Steps', ('step', *_COLUMNS), list(map(_row, comparison.steps))),
-        Table('Compiled files', ('file', *_COLUMNS), list(map(_row, _files(comparison))), _FILES_SHOWN),
+        Table('Compiled files', ('file', *_COLUMNS), Rows(_row, _files(comparison)), _FILES_SHOWN),
         *(Table(title, ('suite', *_COLUMNS[:2]), [_row(change)[:3] for change in getattr(comparison, group)], 30)
           for group, title in _APART.items()),
         *(Table(title, ('suite', 'case'), [(one.suite or '', one.finding.case or '')
                                            for one in getattr(comparison, group)], 30)
           for group, title in _CASES.items()),
-        Table('Suites', ('suite', *_COLUMNS), list(map(_row, suites)), max(last_significant, _SMALL_CHANGES_SHOWN)),
+        Table('Suites', ('suite', *_COLUMNS), Rows(_row, suites), max(last_significant, _SMALL_CHANGES_SHOWN)),
     ]
     notes = [comparison.noise_rule]
     if comparison.overlap > 1.05:

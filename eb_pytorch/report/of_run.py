@@ -10,7 +10,19 @@ from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run, Suite
 from eb_pytorch.report import of_compile, of_history
-from eb_pytorch.report.document import Cell, Document, Foldout, Table, count, date, iso_date, marked, seconds, size
+from eb_pytorch.report.document import (
+    Cell,
+    Document,
+    Foldout,
+    Rows,
+    Table,
+    count,
+    date,
+    iso_date,
+    marked,
+    seconds,
+    size,
+)
 
 CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',
                'failed_tests', 'second_attempt', 'reused_from')
@@ -73,16 +85,19 @@ def document(run: Run, details: Details) -> Document:
     for failure in details.failures:
         by_suite.setdefault(failure.suite, []).append(failure)
     ordered = sorted(longest_first(run), key=lambda suite: suite.status == model.PASSED)
-    suites = Table('Suites', ('suite', 'status', 'wall', 'CPU', 'peak memory', 'tests', 'notes'), [
-        (_with_its_cases(suite.name, by_suite.get(suite.name, [])), suite.status,
-         marked(suite.wall_seconds, suite.precision), seconds(suite.cpu_seconds),
-         size(suite.peak_memory_bytes), count((suite.counts or {}).get('tests')), ', '.join(_notes(suite)))
-        for suite in ordered], rows_on_a_terminal=SUITES_ON_A_TERMINAL)
+    suites = Table('Suites', ('suite', 'status', 'wall', 'CPU', 'peak memory', 'tests', 'notes'),
+                   Rows(lambda suite: _row(suite, by_suite.get(suite.name, [])), ordered), SUITES_ON_A_TERMINAL)
     facts = Table('Build and machine', ('what', 'value'), list(_facts(run)))
     imprecise = any(suite.precision != model.MEASURED and suite.wall_seconds is not None for suite in ordered)
     return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, details)),
                     [_chain_table(details.chain), steps, suites, of_compile.table(details.files), facts],
                     [PRECISION_NOTE] if imprecise else [])
+
+
+def _row(suite: Suite, failures: Sequence[Failure]) -> tuple[Cell, ...]:
+    return (_with_its_cases(suite.name, failures), suite.status, marked(suite.wall_seconds, suite.precision),
+            seconds(suite.cpu_seconds), size(suite.peak_memory_bytes), count((suite.counts or {}).get('tests')),
+            ', '.join(_notes(suite)))
 
 
 def _with_its_cases(suite: str, failures: Sequence[Failure]) -> Cell:

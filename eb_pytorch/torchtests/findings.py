@@ -3,10 +3,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Finding
-from eb_pytorch.torchtests.junit import Case
+
+if TYPE_CHECKING:
+    from eb_pytorch.torchtests.junit import Case
 
 _EXCEPTION = re.compile(r'(?m)^[\w.]*(?:Error|Exception)\b.*')
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import host
 from eb_pytorch.recording.recorder import Recorder
-from eb_pytorch.records import model, record, store
+from eb_pytorch.records import attachments, model, record, store
 from eb_pytorch.records.model import Header, Part
 
 RECORD = record.dump(samples.run({'test_a': 10, 'test_b': 20}))
@@ -47,6 +47,22 @@ def _restricted(found, expected):
         assert len(found) == len(expected)
         return list(map(_restricted, found, expected))
     return found
+
+
+@pytest.mark.parametrize('length', [0, 7_000, 9_000, 500_000])
+def test_a_summary_has_the_machine_after_options_of_any_length(tmp_path, length):
+    run = samples.run({'test_a': 10}, options={'prebuildopts': 'x' * length}, cpu_model='Neoverse V2', gpu='H100')
+    samples.stored(tmp_path, run)
+    assert store.Store(tmp_path / 'store', pytest.fail).summaries() == [run.summary()]
+
+
+def test_findings_side_by_side_have_each_suite_with_a_finding_in_either_run(tmp_path):
+    suites = dict.fromkeys(['test_mended', 'test_broken', 'test_fine'], 10)
+    ids = samples.stored(tmp_path, *(samples.with_failures(samples.run(suites), {suite: ['TestIt.test_it']})
+                                     for suite in ('test_mended', 'test_broken')))
+    runs = list(map(store.Store(tmp_path / 'store', pytest.fail).find, ids))
+    assert attachments.findings_side_by_side(*runs) == [
+        {suite: attachments.findings(run)[suite] for suite in ('test_mended', 'test_broken')} for run in runs]
 
 
 def test_a_record_cut_anywhere_keeps_what_came_before():
