@@ -66,32 +66,40 @@ def _other_runs(store: Store, run: Run, suites: set[str]) -> Iterator[OtherRun]:
 
 
 def with_history(run: Run, failures: Sequence[Failure], others: Sequence[OtherRun]) -> list[Failure]:
+    are_here = [_is_here(other, run) for other in others]
+
     @cache  # many cases have the same past
     def judge(status: str, past: tuple[str | None, ...]) -> str | None:
-        return _history(run, status, [(other, its_status) for other, its_status in zip(others, past) if its_status])
+        return _history(run, status, [one for one in zip(others, past, are_here) if one[1]])
 
-    never_run = Statuses({}, is_whole=False)
-    pasts = {suite: [other.suites.get(suite or '', never_run) for other in others]
-             for suite in {failure.suite for failure in failures}}
-    return [Failure(suite, finding, judge(finding.status, tuple([past.of(finding.case) for past in pasts[suite]])))
+    @cache
+    def pasts(suite: str | None) -> list[tuple[Mapping[str | None, str], str | None]]:
+        known = (other.suites.get(suite or '', Statuses({}, is_whole=False)) for other in others)
+        return [(statuses.by_case, statuses.of_other_cases()) for statuses in known]
+
+    return [Failure(suite, finding, judge(finding.status, tuple([by_case.get(finding.case, otherwise)
+                                                                 for by_case, otherwise in pasts(suite)])))
             for suite, finding, _ in failures]
 
 
-def _history(run: Run, status: str, seen: Sequence[tuple[OtherRun, str]]) -> str | None:
-    def is_here(other: OtherRun) -> bool:
-        """The log of a failed install does not tell its CPU."""
-        return other.cpu_model is None or run.facts.cpu_model is None or (
-            (other.cpu_model, other.gpu) == (run.facts.cpu_model, run.facts.gpu))
+def _is_here(other: OtherRun, run: Run) -> bool:
+    """The log of a failed install does not tell its CPU."""
+    return other.cpu_model is None or run.facts.cpu_model is None or (
+        (other.cpu_model, other.gpu) == (run.facts.cpu_model, run.facts.gpu))
 
-    here = [(other.is_earlier, its_status) for other, its_status in seen if is_here(other)]
-    if model.FLAKY in (status, *(its_status for _, its_status in here)):
+
+def _history(run: Run, status: str, seen: Sequence[tuple[OtherRun, str | None, bool]]) -> str | None:
+    """`seen` has each other run that tells of the case, its status there, and whether that was on such a machine."""
+    here = [(other.is_earlier, its_status) for other, its_status, is_here in seen if is_here]
+    statuses = {its_status for _, its_status in here}
+    if status == model.FLAKY or model.FLAKY in statuses:
         return FLAKY
-    if any(its_status == model.PASSED for _, its_status in here):
+    if model.PASSED in statuses:
         passed = [its_status == model.PASSED for is_earlier, its_status in here if is_earlier]
-        passed_later = any(its_status == model.PASSED for is_earlier, its_status in here if not is_earlier)
+        passed_later = (False, model.PASSED) in here
         return NEW if passed == sorted(passed, reverse=True) and not passed_later else FLAKY
-    failing = {(other.cpu_model, other.gpu) for other, its_status in seen if its_status != model.PASSED}
-    if passing := {(other.cpu_model, other.gpu) for other, _ in seen} - failing:
+    failing = {(other.cpu_model, other.gpu) for other, its_status, _ in seen if its_status != model.PASSED}
+    if passing := {(other.cpu_model, other.gpu) for other, _, _ in seen} - failing:
         return ONLY_THIS_CPU if any(gpu == run.facts.gpu for _, gpu in passing) else ONLY_THIS_GPU
     return ALWAYS if seen else None
 

@@ -199,9 +199,9 @@ class Statuses(NamedTuple):
     by_case: Mapping[str | None, str]
     is_whole: bool
 
-    def of(self, case: str | None) -> str | None:
-        """None if the suite may never have got to it: it has not ended, or failed with no case to blame."""
-        return self.by_case.get(case) or (PASSED if self.is_whole and self.by_case.get(None, FLAKY) == FLAKY else None)
+    def of_other_cases(self) -> str | None:
+        """None if the suite may never have got to them: it has not ended, or failed with no case to blame."""
+        return PASSED if self.is_whole and self.by_case.get(None, FLAKY) == FLAKY else None
 
 
 class End(NamedTuple):
