@@ -31,7 +31,7 @@ class Guard:
                 self._warned.add(activity)
             if is_first:
                 with suppress(Exception):
-                    import traceback  # which the command would pay for at every start
                     self._warn(f'eb-pytorch could not {activity} ({type(error).__name__}: {error}). '
                                f'The install goes on. {loss}.')
+                    import traceback  # which the command would pay for at every start
                     self._log(traceback.format_exc())

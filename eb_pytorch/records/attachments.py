@@ -32,7 +32,7 @@ def findings(run: Run) -> Mapping[str, SuiteFindings]:
     """By suite, with whole paths of logs. Empty for a run that was recorded before findings were."""
     if run.findings is not None or not run.path:
         return run.findings or {}
-    return _parsed(Path(run.path), _findings_text(Path(run.path)).splitlines())
+    return _parsed(Path(run.path), _lines(Path(run.path)))
 
 
 def findings_side_by_side(old: Run, new: Run) -> list[Mapping[str, SuiteFindings]]:
@@ -40,11 +40,9 @@ def findings_side_by_side(old: Run, new: Run) -> list[Mapping[str, SuiteFindings
     if not (old.path and new.path) or old.findings is not None or new.findings is not None:
         return [findings(old), findings(new)]
     paths = Path(old.path), Path(new.path)
-    lines = [_by_prefix(path) for path in paths]
-    wanted = dict.fromkeys(prefix for own in lines for prefix, line in own.items()
-                           if not line.startswith(b'"findings":[]', len(prefix)))
-    return [_parsed(path, (line for prefix, line in own.items() if prefix in wanted))
-            for path, own in zip(paths, lines)]
+    lines = list(map(_lines, paths))
+    wanted = {_prefix(line) for own in lines for line in own if line.find(b'"findings":[]') < 0}
+    return [_parsed(path, (line for line in own if _prefix(line) in wanted)) for path, own in zip(paths, lines)]
 
 
 def findings_of_some(record_path: Path, suites: Iterable[str]) -> dict[str, SuiteFindings]:
@@ -61,19 +59,19 @@ def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
 
 
 def _last_lines(record_path: Path, suites: Iterable[str]) -> dict[str, bytes]:
-    by_prefix = _by_prefix(record_path)
+    by_prefix = {_prefix(line): line for line in _lines(record_path)}
     return {suite: line for suite in suites if (line := by_prefix.get(record.findings_prefix(suite)))}
 
 
-def _by_prefix(record_path: Path) -> dict[bytes, bytes]:
-    return {line[:line.find(b'"findings":')]: line for line in _findings_text(record_path).split(b'\n')}
+def _prefix(line: bytes) -> bytes:
+    return line[:line.find(b'"findings":')]
 
 
-def _findings_text(record_path: Path) -> bytes:
+def _lines(record_path: Path) -> list[bytes]:
     try:
-        return (folder_of(record_path) / FINDINGS).read_bytes()
+        return (folder_of(record_path) / FINDINGS).read_bytes().split(b'\n')
     except OSError:
-        return b''
+        return []
 
 
 def _parsed(record_path: Path, lines: Iterable[bytes]) -> dict[str, SuiteFindings]:

@@ -56,11 +56,14 @@ def test_a_summary_has_the_machine_after_options_of_any_length(tmp_path, length)
     assert store.Store(tmp_path / 'store', pytest.fail).summaries() == [run.summary()]
 
 
-def test_findings_side_by_side_have_each_suite_with_a_finding_in_either_run(tmp_path):
+@pytest.mark.parametrize('cut_line', [b'', b'{"suite":"test_broken","findings":[{"case":"TestIt.te'])
+def test_findings_side_by_side_have_each_suite_with_a_finding_in_either_run(tmp_path, cut_line):
     suites = dict.fromkeys(['test_mended', 'test_broken', 'test_fine'], 10)
     ids = samples.stored(tmp_path, *(samples.with_failures(samples.run(suites), {suite: ['TestIt.test_it']})
                                      for suite in ('test_mended', 'test_broken')))
     runs = list(map(store.Store(tmp_path / 'store', pytest.fail).find, ids))
+    with (tmp_path / f'store/{ids[1]}.d' / attachments.FINDINGS).open('ab') as file:
+        file.write(cut_line)
     assert attachments.findings_side_by_side(*runs) == [
         {suite: attachments.findings(run)[suite] for suite in ('test_mended', 'test_broken')} for run in runs]
 
