@@ -3,9 +3,7 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
-from importlib import import_module
 from itertools import islice
-from types import ModuleType
 
 from eb_pytorch.analysis.history import Machines, find
 from eb_pytorch.cli import common, output
@@ -31,22 +29,21 @@ def _machines(arguments: Namespace) -> Machines:
     return Machines(arguments.host, arguments.cpu, arguments.gpu)
 
 
-def _format(module: str) -> ModuleType:
-    return import_module(f'eb_pytorch.report.{module}')
-
-
 def report(arguments: Namespace) -> None:
     from eb_pytorch.analysis import chain, triage
-    from eb_pytorch.report import of_run
+    from eb_pytorch.report import exports, of_run
     store = common.open_store()
     run = common.find_run(store, arguments.run)
     files = attachments.compiled_files(run)
     details = of_run.Details(files, triage.failures_of(run, attachments.findings(run)), chain.up_to(store, run))
-    common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details),
-                html=lambda: _format('html').of_run(of_run.document(run, details), run, files),
-                csv=lambda: _format('exports').as_csv(
-                    of_run.CSV_COLUMNS, map(of_run.suite_data, of_run.longest_first(run))),
-                trace=lambda: json.dumps(_format('exports').trace([run], [files])))
+
+    def page() -> str:
+        from eb_pytorch.report import html
+        return html.of_run(of_run.document(run, details), run, files)
+
+    common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details), html=page,
+                csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(of_run.suite_data, of_run.longest_first(run))),
+                trace=lambda: json.dumps(exports.trace([run], [files])))
 
 
 def failures(arguments: Namespace) -> None:
@@ -61,7 +58,7 @@ def failures(arguments: Namespace) -> None:
 
 def compare_runs(arguments: Namespace) -> int:
     from eb_pytorch.analysis import causes, compare, noise
-    from eb_pytorch.report import of_comparison
+    from eb_pytorch.report import exports, of_comparison
     store = common.open_store()
     old, new = _pair(store, arguments.old, arguments.new)
     before = (summary for summary in store.newest_first(before=old.header.started or 0)
@@ -71,10 +68,14 @@ def compare_runs(arguments: Namespace) -> int:
     files = [attachments.compiled_files(run) for run in (old, new)]
     result = compare.with_cases(compare.compare(old, new, earlier, files), *attachments.findings_side_by_side(old, new))
     found = causes.find(result)
+
+    def page() -> str:
+        from eb_pytorch.report import html
+        return html.of_comparison(of_comparison.document(result, found), result, files)
+
     common.show(arguments, lambda: of_comparison.data(result, found), lambda: of_comparison.document(result, found),
-                html=lambda: _format('html').of_comparison(of_comparison.document(result, found), result, files),
-                csv=lambda: _format('exports').as_csv(of_comparison.CSV_COLUMNS, of_comparison.csv_rows(result)),
-                trace=lambda: json.dumps(_format('exports').trace([old, new], files)))
+                html=page, csv=lambda: exports.as_csv(of_comparison.CSV_COLUMNS, of_comparison.csv_rows(result)),
+                trace=lambda: json.dumps(exports.trace([old, new], files)))
     if arguments.fail_if_slower is not None and (failure := compare.why_too_slow(result, arguments.fail_if_slower)):
         output.complain(failure)
         return 1

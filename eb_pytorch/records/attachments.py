@@ -6,11 +6,13 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Callable, TypeVar
 
 from eb_pytorch.records import record
 from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
 
 COMPILED_FILES, FINDINGS = 'compile.jsonl', 'findings.jsonl'
+T = TypeVar('T')
 
 
 def folder_of(record_path: Path) -> Path:
@@ -46,21 +48,22 @@ def findings_side_by_side(old: Run, new: Run) -> list[Mapping[str, SuiteFindings
 
 
 def findings_of_some(record_path: Path, suites: Iterable[str]) -> dict[str, SuiteFindings]:
-    return _parsed(record_path, _last_lines(record_path, suites).values())
+    folder = os.path.abspath(folder_of(record_path))
+    return _last_whole_lines(record_path, suites, lambda line: record.parse_findings(line, folder))
 
 
 def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
-    """Reads no other line, and not the record: this is asked of every run in the store."""
-    found = {}
-    for suite, line in _last_lines(record_path, suites).items():
-        with suppress(record.BadRecord):
-            found[suite] = record.parse_statuses(line)
+    return _last_whole_lines(record_path, suites, record.parse_statuses)
+
+
+def _last_whole_lines(record_path: Path, suites: Iterable[str], parse: Callable[[bytes], T]) -> dict[str, T]:
+    """Parses no other line, and not the record: this is asked of every run in the store."""
+    wanted, found = {record.findings_prefix(suite): suite for suite in suites}, {}
+    for line in reversed(_lines(record_path)):
+        if (suite := wanted.get(_prefix(line))) and suite not in found:
+            with suppress(record.BadRecord):
+                found[suite] = parse(line)
     return found
-
-
-def _last_lines(record_path: Path, suites: Iterable[str]) -> dict[str, bytes]:
-    by_prefix = {_prefix(line): line for line in _lines(record_path)}
-    return {suite: line for suite in suites if (line := by_prefix.get(record.findings_prefix(suite)))}
 
 
 def _prefix(line: bytes) -> bytes:

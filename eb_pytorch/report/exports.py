@@ -1,7 +1,6 @@
 """Data for other programs: CSV for a spreadsheet, and a trace for Perfetto."""
 from __future__ import annotations
 
-import csv
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from eb_pytorch.report import timeline
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    import csv  # every report loads this module, and few need that
     output = io.StringIO()
     writer = csv.writer(output, lineterminator='\n')
     writer.writerow(columns)

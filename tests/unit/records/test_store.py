@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import rig
@@ -57,7 +58,7 @@ def test_a_summary_has_the_machine_after_options_of_any_length(tmp_path, length)
 
 
 @pytest.mark.parametrize('cut_line', [b'', b'{"suite":"test_broken","findings":[{"case":"TestIt.te'])
-def test_findings_side_by_side_have_each_suite_with_a_finding_in_either_run(tmp_path, cut_line):
+def test_every_reader_of_findings_gives_the_last_whole_line_of_a_suite(tmp_path, cut_line):
     suites = dict.fromkeys(['test_mended', 'test_broken', 'test_fine'], 10)
     ids = samples.stored(tmp_path, *(samples.with_failures(samples.run(suites), {suite: ['TestIt.test_it']})
                                      for suite in ('test_mended', 'test_broken')))
@@ -66,6 +67,9 @@ def test_findings_side_by_side_have_each_suite_with_a_finding_in_either_run(tmp_
         file.write(cut_line)
     assert attachments.findings_side_by_side(*runs) == [
         {suite: attachments.findings(run)[suite] for suite in ('test_mended', 'test_broken')} for run in runs]
+    path, broken = Path(runs[1].path), attachments.findings(runs[1])['test_broken']
+    assert attachments.findings_of_some(path, ['test_broken', 'test_absent']) == {'test_broken': broken}
+    assert attachments.statuses(path, ['test_broken']) == {'test_broken': ({'TestIt.test_it': 'failed'}, True)}
 
 
 def test_a_record_cut_anywhere_keeps_what_came_before():
