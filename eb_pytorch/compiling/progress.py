@@ -3,7 +3,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import cache
 
+from eb_pytorch.compiling import needs
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile
 
@@ -13,6 +15,12 @@ RECENT_FILES = 100
 def time_left(expected: float, elapsed: float) -> float:
     """Of work that still runs. What is overdue by an hour is more likely to need another hour than another second."""
     return max(abs(expected - elapsed), 0.1 * elapsed)
+
+
+@cache
+def _weight(output: str) -> int:
+    """Time goes with memory, roughly. A build begins with its light files, so a plain mean would promise too much."""
+    return needs.kind_of(output.removesuffix('.o')).rough_bytes
 
 
 class Progress:
@@ -57,10 +65,10 @@ class Progress:
         pace = took / took_before if took_before else 1.0
         real = [file for file in self._done.values() if file.status == model.COMPILED]
         like_new_ones = real or list(self._earlier.values()) or list(self._done.values())
-        usual = sum(file.wall_seconds for file in like_new_ones) / len(like_new_ones)
+        usual = sum(file.wall_seconds for file in like_new_ones) / sum(_weight(file.output) for file in like_new_ones)
 
         def expected(output: str) -> float:
-            return self._earlier[output].wall_seconds * pace if output in self._earlier else usual
+            return self._earlier[output].wall_seconds * pace if output in self._earlier else usual * _weight(output)
 
         begun = [time_left(expected(output), now - start) for output, start in running.items()]
         waiting = sum(map(expected, self._planned - self._done.keys() - running.keys()))

@@ -24,6 +24,13 @@ def test_without_earlier_runs_the_files_so_far_set_the_pace():
     assert (found.done, found.total, found.seconds_left(10, {})) == (2, 10, 40)
 
 
+def test_light_files_at_the_start_do_not_make_the_heavier_kinds_look_cheap():
+    found = Progress({})
+    found.plan(['a.c.o', 'b.cpp.o', 'c.cu.o'])
+    found.add(file('a.c.o', 0, 1))
+    assert found.seconds_left(1, {}) == 6 + 16
+
+
 def test_earlier_times_are_scaled_by_how_this_run_fares():
     assert progress({**dict.fromkeys(NAMES, 5), '9': 500}, file('0', 0, 10)).seconds_left(10, {}) == 80 + 1000
 
