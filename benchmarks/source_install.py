@@ -30,28 +30,37 @@ def install(folder):
         [folder / 'run', 'PYTHONPATH=/site/plugin', 'python', '-m', 'eb_pytorch', 'report', '--format=json']))
 
 
-def ninja_commands(folder, compiled):
-    """(seconds, first output) of each command that is no compile, longest first."""
+def ninja_commands(folder):
+    """(start, end, first output) of each command, in seconds from Ninja's start."""
     commands = {}
     for line in (folder / 'root' / SOURCE / 'build/.ninja_log').read_text().splitlines()[1:]:
         start, end, _, output, command = line.split('\t')
-        if f'build/{output}' not in compiled:
-            commands.setdefault(command, ((int(end) - int(start)) / 1000, output))
-    return sorted(commands.values(), reverse=True)
+        commands.setdefault(command, (int(start) / 1000, int(end) / 1000, output))
+    return list(commands.values())
+
+
+def show_where_the_time_went(build_seconds, files, commands):
+    compiled = {file['output'] for file in files}
+    in_ninja = max(end for _, end, _ in commands)
+    print(f'Ninja ran for {in_ninja:.0f} s, and CMake and setup.py for the other {build_seconds - in_ninja:.0f} s')
+    others = sorted(((end - start, Path(output).name) for start, end, output in commands
+                     if f'build/{output}' not in compiled), reverse=True)
+    print(f"Ninja's commands that are no compile took {sum(seconds for seconds, _ in others):.0f} s:",
+          ', '.join(f'{name} {seconds:.0f} s' for seconds, name in others[:5]))
 
 
 def show(folder, report):
-    for step in report['steps']:
+    steps = {step['name']: step for step in report['steps']}
+    for name, step in steps.items():
         if step['wall_seconds'] >= 5:
-            print(f'{step["name"]} step: {step["wall_seconds"]:.0f} s, {step["cpu_seconds"]:.0f} s of CPU time')
-    compile_ = report['compile']
-    files = compile_['files']
-    print(f'{compile_["compiled"]} files compiled and {compile_["cached"]} from the cache, in '
-          f'{sum(file["wall_seconds"] for file in files):.0f} s; the largest took '
+            print(f'{name} step: {step["wall_seconds"]:.0f} s, {step["cpu_seconds"]:.0f} s of CPU time')
+    files = report['compile']['files']
+    misses = [file['name'] for file in files if file['status'] != 'cached']
+    print(f'{report["compile"]["cached"]} of {len(files)} files came from the cache. Together they took '
+          f'{sum(file["wall_seconds"] for file in files):.0f} s, and the largest '
           f'{max(file["peak_memory_bytes"] for file in files) / 2**30:.2f} GiB')
-    others = ninja_commands(folder, {file['output'] for file in files})
-    print(f"Ninja's other commands took {sum(seconds for seconds, _ in others):.0f} s:",
-          ', '.join(f'{output} {seconds:.0f} s' for seconds, output in others[:5]))
+    print('costliest misses:', ', '.join(misses[:3]) or 'none')
+    show_where_the_time_went(steps['build']['wall_seconds'], files, ninja_commands(folder))
     print('suites:', ', '.join(f'{suite["name"]} {suite["status"]}' for suite in report['suites']), flush=True)
 
 

@@ -144,7 +144,12 @@ def _of_the_build_step(comparison: Comparison) -> Iterator[tuple[Change, float]]
         (step.old_seconds or 0) - compared.old.busy_seconds, (step.new_seconds or 0) - compared.new.busy_seconds,
         step.old_cpu_seconds and step.old_cpu_seconds - (files.old_cpu_seconds or 0),
         step.new_cpu_seconds and step.new_cpu_seconds - (files.new_cpu_seconds or 0)))
-    yield outside, outside.delta_seconds
+    # Links and code generators run beside the compiles. When the cache takes those away, that work shows instead.
+    cache = compared.parts(0.0)[builds.CACHE]
+    uncovered = min(abs(cache), (outside.new_cpu_seconds if cache < 0 else outside.old_cpu_seconds) or 0)
+    was_hidden = outside.delta_seconds * cache < 0 and abs(outside.delta_seconds) <= uncovered
+    if not (was_hidden and _kind_of(outside) == 'waiting'):
+        yield outside, outside.delta_seconds
 
 
 def _summed(name: str, changes: Sequence[Change]) -> Change:

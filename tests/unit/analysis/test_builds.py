@@ -9,11 +9,12 @@ FILES = {f'src/{number}.cpp': 20 for number in range(40)}
 
 @pytest.fixture
 def built(tmp_path):
-    def run(files, lanes=4, outside=30, **facts):
+    def run(files, lanes=4, outside=30, outside_cpu=None, **facts):
         seconds = [one['wall_seconds'] if isinstance(one, dict) else one for one in files.values()]
         wall = max(sum(seconds) / lanes, *seconds) + outside
         one = samples.run({'test_a': 10}, build=wall, **facts)
-        one = one._replace(steps=[one.steps[0]._replace(cpu_seconds=sum(seconds) + outside), one.steps[1]])
+        cpu = sum(seconds) + (outside_cpu or outside)
+        one = one._replace(steps=[one.steps[0]._replace(cpu_seconds=cpu), one.steps[1]])
         return samples.stored(tmp_path, samples.with_files(tmp_path, one, files, lanes))[0]
     return run
 
@@ -35,6 +36,15 @@ def test_compare_explains_the_build_step(command, built, changes, kind, evidence
     assert result['causes'][0]['kind'] == kind and evidence in result['causes'][0]['text']
     assert result['parts'][0]['name'] == share
     assert sum(part['delta_seconds'] for part in result['parts']) == pytest.approx(result['delta_seconds'], abs=0.01)
+
+
+@pytest.mark.parametrize('order', [1, -1], ids=['cold first', 'cached first'])
+@pytest.mark.parametrize('outside, has_waited', [(80, False), (180, True)])
+def test_links_that_no_longer_run_beside_compiles_are_not_waiting(command, built, outside, has_waited, order):
+    hits = {name: {'wall_seconds': 0.1, 'status': 'cached'} for name in FILES}
+    runs = built(FILES, outside=30, outside_cpu=80), built(hits, outside=outside, outside_cpu=80)
+    kinds = {cause['kind'] for cause in command('compare', *runs[::order], '--format=json').json['causes']}
+    assert kinds == {'cache', *['waiting'] * has_waited}
 
 
 def test_equal_builds_have_no_cause(command, built):
