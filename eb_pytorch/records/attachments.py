@@ -3,16 +3,14 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, TypeVar
 
 from eb_pytorch.records import record
 from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
 
 COMPILED_FILES, FINDINGS = 'compile.jsonl', 'findings.jsonl'
-T = TypeVar('T')
 
 
 def folder_of(record_path: Path) -> Path:
@@ -47,22 +45,19 @@ def findings_side_by_side(old: Run, new: Run) -> list[Mapping[str, SuiteFindings
     return [_parsed(path, (line for line in own if _prefix(line) in wanted)) for path, own in zip(paths, lines)]
 
 
-def findings_of_some(record_path: Path, suites: Iterable[str]) -> dict[str, SuiteFindings]:
-    folder = os.path.abspath(folder_of(record_path))
-    return _last_whole_lines(record_path, suites, lambda line: record.parse_findings(line, folder))
+def findings_of_some(record_path: Path, suites: Sequence[str]) -> dict[str, SuiteFindings]:
+    wanted = set(map(record.findings_prefix, suites))
+    found = _parsed(record_path, (line for line in _lines(record_path) if _prefix(line) in wanted))
+    return {suite: found[suite] for suite in suites if suite in found}
 
 
 def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
-    return _last_whole_lines(record_path, suites, record.parse_statuses)
-
-
-def _last_whole_lines(record_path: Path, suites: Iterable[str], parse: Callable[[bytes], T]) -> dict[str, T]:
-    """Parses no other line, and not the record: this is asked of every run in the store."""
+    """Parses only the last whole line of each, and not the record: this is asked of every run in the store."""
     wanted, found = {record.findings_prefix(suite): suite for suite in suites}, {}
     for line in reversed(_lines(record_path)):
         if (suite := wanted.get(_prefix(line))) and suite not in found:
             with suppress(record.BadRecord):
-                found[suite] = parse(line)
+                found[suite] = record.parse_statuses(line)
     return found
 
 
