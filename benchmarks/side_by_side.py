@@ -122,7 +122,7 @@ def main(arguments, folder):
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('suites', type=Path, nargs='?')
-    parser.add_argument('--torch', default='2.8.0', choices=rig.RUNNER_PATCHES)
+    parser.add_argument('--torch', default='2.8.0', choices=rig.VERSIONS)
     parser.add_argument('--gpu', action='store_true', help="a CUDA build, with PyPI's torch (a download of 4 GB)")
     parser.add_argument('--without-a-device', action='store_true', help='go on with --gpu where there is none')
     parser.add_argument('--runs', type=int, default=1, help='how often to run both; the medians are given')

@@ -6,13 +6,15 @@ import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch.errors import UserError
 
-# Only some builds of a release carry its test folder.
+# Only some builds of a release carry its test folder, and none of 2.9.1 does.
 BUILDS = {
+    '2.9.1': 'cpu_generic_py313_hb91059a_0',
     '2.8.0': 'cpu_generic_py311_h63106fc_0',
     '2.7.1': 'cpu_generic_py312_he4c2e77_3',
     '2.6.0': 'cpu_generic_py311_h41d1b62_4',
@@ -55,8 +57,11 @@ class Prebuilt(NamedTuple):
         return self.env / 'lmod/lmod/libexec/lmod'
 
 
-def fetch(version: str, folder: Path) -> Prebuilt:
-    """Set up PyTorch `version` in `folder`, unless an earlier call has."""
+def fetch(version: str, folder: Path, tests_of: Prebuilt | None = None, packages: Sequence[str] = ()) -> Prebuilt:
+    """Set up PyTorch `version` in `folder`, unless an earlier call has.
+
+    A build that carries no tests gets a copy of those of `tests_of`. `packages` replace test tools of the same name.
+    """
     prebuilt, finished = Prebuilt(folder), folder / 'finished'
     if finished.exists():
         return prebuilt
@@ -64,12 +69,13 @@ def fetch(version: str, folder: Path) -> Prebuilt:
         raise UserError('The prebuilt PyTorch that carries its tests is for Linux on x86_64. Use such a machine.')
     shutil.rmtree(folder, ignore_errors=True)
     _install_conda_packages([f'pytorch =={version} {BUILDS[version]}', *TOOLS], prebuilt)
-    pip = subprocess.run([prebuilt.env / 'bin/python', '-I', '-m', 'pip', 'install', '-q', *TEST_PACKAGES],
+    tools = {spec.partition('==')[0]: spec for spec in (*TEST_PACKAGES, *packages)}
+    pip = subprocess.run([prebuilt.env / 'bin/python', '-I', '-m', 'pip', 'install', '-q', *tools.values()],
                          capture_output=True, text=True)
     if pip.returncode:
         raise UserError(f"pip could not install PyTorch's test tools. Check the network and try again. "
                         f'It said: {" ".join(pip.stderr.split())}')
-    carried = folder / 'packages' / f'pytorch-{version}-{BUILDS[version]}' / 'info/test'
+    carried = tests_of.tree if tests_of else folder / 'packages' / f'pytorch-{version}-{BUILDS[version]}' / 'info/test'
     for name in ('test', 'tools'):
         shutil.copytree(carried / name, prebuilt.tree / name)
     (prebuilt.tree / 'pytest.ini').write_text(PYTEST_INI)

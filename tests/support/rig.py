@@ -37,6 +37,9 @@ RUNNER_PATCHES = {
     '2.7.1': ['2.6.0_show-test-duration'],
     '2.6.0': [],
 }
+# No package carries the tests of 2.9.1, so that torch runs under the runner and the suites of 2.8.0.
+BORROWED_TESTS = {'2.9.1': '2.8.0'}
+VERSIONS = [*BORROWED_TESTS, *RUNNER_PATCHES]
 TEST_CASE = '#!/bin/sh\necho "CASE-ENV MAX_JOBS=$MAX_JOBS"\n'
 DESCRIBE = """
 import json, sys
@@ -64,20 +67,27 @@ def lock(name):
         yield
 
 
-@lock('torch')
 def torch(version, cuda=False):
     """A prebuilt PyTorch whose runner has EasyBuild's patches. With `cuda`, torch itself is PyPI's CUDA build."""
-    found = prebuilt.fetch(version, CACHE / f'torch-{version}{"-cuda" * cuda}')
+    lender = torch(BORROWED_TESTS[version]) if version in BORROWED_TESTS else None
+    with lock(f'torch-{version}'):
+        return _patched_torch(version, cuda, lender)
+
+
+def _patched_torch(version, cuda, lender):
+    found = prebuilt.fetch(version, CACHE / f'torch-{version}{"-cuda" * cuda}', tests_of=lender,
+                           packages=['pytest==8.4.1'] if lender else [])
     if not (found.folder / 'patched').exists():
         if cuda:
             shutil.rmtree(found.site_packages / 'torch')
             check(found.env / 'bin/python', '-I', '-m', 'pip', 'install', '--ignore-installed', f'torch=={version}')
             prebuilt.switch_on_xml_reports(found)
-        for name in RUNNER_PATCHES[version]:
+        for name in RUNNER_PATCHES[BORROWED_TESTS.get(version, version)]:
             text = (STOCK_EASYCONFIGS / f'p/PyTorch/PyTorch-{name}.patch').read_text()
             for diff in re.split(r'(?m)^(?=diff --git)', text)[1:]:
                 target = found.site_packages if diff.startswith('diff --git a/torch/') else found.tree
-                check(found.env / 'bin/patch', '-p1', '--no-backup-if-mismatch', '-d', target, input=diff)
+                if not (lender and target == found.tree):  # a borrowed tree has the patches already
+                    check(found.env / 'bin/patch', '-p1', '--no-backup-if-mismatch', '-d', target, input=diff)
         (found.folder / 'patched').touch()
     return found
 
