@@ -12,12 +12,15 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from eb_pytorch.builder.gate import Gate, install_launcher
+from eb_pytorch.builder import launcher_copy
+from eb_pytorch.builder.disks import Disks
+from eb_pytorch.builder.gate import Gate
 from eb_pytorch.builder.tracker import Tracker
 from eb_pytorch.cli import common
 from eb_pytorch.compiling.admission import Admission
 from eb_pytorch.compiling.needs import Needs
 from eb_pytorch.compiling.progress import Progress
+from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.errors import Guard
 from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.units import GIB
@@ -37,10 +40,11 @@ def measure(folder):
     guard = Guard(sys.exit)
     recorder = Recorder(guard)
     recorder.begin(folder / 'store', 'benchmark')
-    launcher = install_launcher(folder, 2, {'program': 'env', 'base': str(folder), 'salt': '', 'variables': {}})
-    tracker = Tracker(Progress({}), None, recorder, say=len)
-    tracker.planned(f'{number}.o' for number in range(FILES))
-    gate = Gate(launcher, folder, Admission(8 * GIB, Needs({})), tracker, recorder.now, guard)
+    tracker = Tracker(Progress({}), None, Disks(str(folder), str(folder)), recorder, say=len)
+    tracker.planned(Task(f'{number}.c', f'{number}.o') for number in range(FILES))
+    gate = Gate(folder, Admission(8 * GIB, Needs({})), tracker, recorder.now, guard)
+    launcher = launcher_copy.install(folder / 'launcher', launcher_copy.LauncherSettings(
+        gate.address, 2, str(folder), {'program': 'env', 'salt': '', 'variables': {}, 'unset': []}))
     flags = [f'-DOPTION_{number}' for number in range(100)]
 
     def compile_all(*prefix):

@@ -1,9 +1,11 @@
 """Compile, test and install PyTorch from source through the plugin, and then once more with the build folder gone.
 
-usage: python benchmarks/source_install.py FOLDER [--installs N]      (as root, on Debian)
+usage: python benchmarks/source_install.py FOLDER [--installs N] [--cuda]      (as root, on Debian)
 
 It makes a Debian 13 root in FOLDER. The first install takes hours of CPU time. The cache and the records stay in
 FOLDER, so a later call starts warm. Exit status 1: an install failed, or its module does not import torch.
+
+With --cuda it compiles some CUDA files instead, as cuda_kernels.py tells. Exit status 1: the cache was wrong.
 """
 import argparse
 import json
@@ -12,9 +14,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cuda_kernels
+
 HERE = Path(__file__).resolve().parent
 EASYCONFIG = 'PyTorch-2.6.0-source.eb'
 SOURCE = 'site/prefix/build/PyTorch/2.6.0/system-system-source/pytorch-v2.6.0'
+EB_OPTIONS = ['--rebuild', '--rpath', '--disable-trace', '--ignore-locks',
+              '--include-easyblocks=/site/plugin/easyblocks/pytorch.py', '--hooks=/site/plugin/eb_pytorch/hooks.py']
 IMPORT = ('eval "$(MODULEPATH=/site/prefix/modules/all:/site/modules /usr/share/lmod/lmod/libexec/lmod bash load '
           'PyTorch)" && cd / && python -c "import torch; print(torch.__file__, torch.ones(2).sum())"')
 
@@ -22,9 +28,7 @@ IMPORT = ('eval "$(MODULEPATH=/site/prefix/modules/all:/site/modules /usr/share/
 def install(folder):
     """Returns the report of the run."""
     shutil.rmtree(folder / 'root/site/prefix/build', ignore_errors=True)
-    subprocess.run([folder / 'eb', f'/site/{EASYCONFIG}', '--rebuild', '--rpath', '--disable-cleanup-builddir',
-                    '--disable-trace', '--include-easyblocks=/site/plugin/easyblocks/pytorch.py',
-                    '--hooks=/site/plugin/eb_pytorch/hooks.py'], check=True)
+    subprocess.run([folder / 'eb', f'/site/{EASYCONFIG}', '--disable-cleanup-builddir', *EB_OPTIONS], check=True)
     subprocess.run([folder / 'run', 'bash', '-c', IMPORT], check=True)
     return json.loads(subprocess.check_output(
         [folder / 'run', 'PYTHONPATH=/site/plugin', 'python', '-m', 'eb_pytorch', 'report', '--format=json']))
@@ -64,12 +68,14 @@ def show(folder, report):
     print('suites:', ', '.join(f'{suite["name"]} {suite["status"]}' for suite in report['suites']), flush=True)
 
 
-def main(folder, installs):
+def main(folder, installs, cuda):
     if not (folder / 'ready').exists():
         subprocess.run([HERE / 'source_root.sh', folder], check=True)
     shutil.rmtree(folder / 'root/site/plugin', ignore_errors=True)
     for name in ('eb_pytorch', 'easyblocks'):
         shutil.copytree(HERE.parent / name, folder / 'root/site/plugin' / name)
+    if cuda:
+        sys.exit(not cuda_kernels.main(folder, EB_OPTIONS))
     for _ in range(installs):
         show(folder, install(folder))
 
@@ -78,8 +84,9 @@ if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('folder', type=Path)
     parser.add_argument('--installs', type=int, default=2)
+    parser.add_argument('--cuda', action='store_true')
     given = parser.parse_args()
     try:
-        main(given.folder.resolve(), given.installs)
+        main(given.folder.resolve(), given.installs, given.cuda)
     except subprocess.CalledProcessError as error:
         sys.exit(str(error))

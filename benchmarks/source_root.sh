@@ -1,7 +1,8 @@
 #!/bin/bash
 # A Debian 13 root in which real eb really compiles PyTorch 2.6.0, from Debian's source and against Debian's libraries.
 # usage: source_root.sh DEST      (as root; source_install.py calls it)
-# makes: DEST/eb, which runs eb there, and DEST/run, which runs any command there. DEST/root/site is /site inside.
+# makes: DEST/eb, which runs eb there, and DEST/run, which runs any command there. Both take NAME=VALUE words first.
+# DEST/root/site is /site inside.
 set -euo pipefail
 mkdir -p "$1"; dest=$(realpath "$1"); root=$dest/root; here=$(dirname "$(realpath "$0")")
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | head -1)
@@ -17,7 +18,8 @@ exec unshare -m bash -c 'for folder in proc sys dev; do mount --rbind /\$folder 
 RUN
 cat > "$dest/eb" <<EB
 #!/bin/bash
-exec "$dest/run" LMOD_CMD=/usr/share/lmod/lmod/libexec/lmod MODULEPATH=/site/modules EASYBUILD_PREFIX=/site/prefix \\
+variables=(); while [[ \$1 == [A-Z]*=* ]]; do variables+=("\$1"); shift; done
+exec "$dest/run" "\${variables[@]}" LMOD_CMD=/usr/share/lmod/lmod/libexec/lmod MODULEPATH=/site/modules EASYBUILD_PREFIX=/site/prefix \\
   EASYBUILD_SOURCEPATH=/site/sources EASYBUILD_ROBOT_PATHS=/site EASYBUILD_OUTPUT_STYLE=basic EASYBUILD_IGNORE_CHECKSUMS=1 \\
   EASYBUILD_ALLOW_USE_AS_ROOT_AND_ACCEPT_CONSEQUENCES=1 eb "\$@"
 EB

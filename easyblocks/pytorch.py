@@ -92,3 +92,7 @@ class EB_PyTorch(BasePyTorch, TestCommandMixin):
     def test_cases_step(self) -> None:
         self.plugin.limit_compiles()
         super().test_cases_step()
+
+    def make_devel_module(self, *args: Any, **kwargs: Any) -> Any:
+        self.plugin.before_the_devel_module()
+        return super().make_devel_module(*args, **kwargs)

@@ -11,3 +11,5 @@ EASYCONFIGS = _TOP / 'easyconfigs'
 HOOKS = PACKAGE / 'hooks.py'
 TORCH_SIDE = PACKAGE / 'torch_side'
 SHIM = 'eb_pytorch_shim.py'
+# In eb's build folder: all that the plugin writes there.
+OWN_FOLDER = '.eb-pytorch'

@@ -41,8 +41,8 @@ def tally(run: Run, failures: Sequence[Failure]) -> Tally:
 
 def reasons(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
     found, allowed = tally(run, failures), run.facts.max_failed_tests
-    if run.compile and run.compile.error_file:
-        yield f'The compile failed in {run.compile.error_file}: {run.compile.error_text}'
+    if run.compile and run.compile.error:
+        yield f'The {run.compile.error}'
     if found.total:
         limit = '' if allowed is None else f' and {allowed} {"is" if allowed == 1 else "are"} allowed'
         yield f'{units.plural(found.total, "test")} failed{limit}.'

@@ -1,7 +1,7 @@
-"""Tell compilers apart, for the key of the cache. The launcher imports a copy, so this needs nothing of the package.
+"""Tell compilers apart by their content. It is part of the launcher.
 
 ccache's own check fails both ways under eb. With --rpath it sees a new wrapper in every run, and never hits. And it
-does not know what -march=native means on this CPU.
+knows neither what -march=native means on this CPU, nor the programs that gcc and nvcc start.
 """
 from __future__ import annotations
 
@@ -9,20 +9,22 @@ import hashlib
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 NATIVE_FLAGS = ('-march=native', '-mcpu=native')
 # gcc is only a driver for these.
-HELPERS = ('cc1', 'cc1plus', 'as')
-# These change what nvcc does, and ccache cannot see them in the command.
-VARIABLES = ('NVCC_PREPEND_FLAGS', 'NVCC_APPEND_FLAGS', 'NVCC_CCBIN', 'CCC_OVERRIDE_OPTIONS')
+HELPERS = ('cc1', 'cc1plus', 'as', 'ld')
+# These change what a compiler does, and ccache cannot see them in the command.
+VARIABLES = ('NVCC_PREPEND_FLAGS', 'NVCC_APPEND_FLAGS', 'NVCC_CCBIN', 'CUDAFE_FLAGS', 'PTXAS_FLAGS',
+             'CCC_OVERRIDE_OPTIONS')
 
 
-def digest(launchers: list[str], compilers: list[str]) -> str:
+def digest(compilers: Iterable[str], other_files: Iterable[str] = ()) -> str:
+    """Return a digest of the compilers, of the programs that they start, and of the content of `other_files`."""
     checksum = hashlib.sha256(repr([os.environ.get(name) for name in VARIABLES]).encode())
-    for launcher in launchers:
-        checksum.update(behind_wrappers(launcher).read_bytes())
+    for file in other_files:
+        checksum.update(Path(file).read_bytes())
     for compiler in compilers:
         for evidence in _evidence(behind_wrappers(compiler)):
             checksum.update(evidence)
@@ -30,10 +32,8 @@ def digest(launchers: list[str], compilers: list[str]) -> str:
 
 
 def behind_wrappers(program: str) -> Path:
-    """Each wrapper of --rpath and --use-ccache calls the next program of its name in PATH."""
+    """Return the real program. Each wrapper of --rpath and --use-ccache calls the next one of its name in PATH."""
     name = os.path.basename(program)
-    if os.path.isdir(program):  # nvcc's -ccbin
-        program, name = os.path.join(program, 'gcc'), 'gcc'
     for found in filter(None, (shutil.which(program), *(shutil.which(name, path=one) for one in os.get_exec_path()))):
         path = Path(found).absolute()
         if path.parent.parent.name != 'rpath_wrappers' and path.resolve().name != 'ccache':
@@ -45,8 +45,8 @@ def _evidence(compiler: Path) -> Iterator[bytes]:
     yield compiler.read_bytes()
     yield _answer(compiler, '--version')
     for helper in HELPERS:
-        if path := shutil.which(_answer(compiler, f'-print-prog-name={helper}').strip()):
-            yield Path(os.fsdecode(path)).read_bytes()
+        if path := shutil.which(os.fsdecode(_answer(compiler, f'-print-prog-name={helper}').strip())):
+            yield behind_wrappers(path).read_bytes()
     for flag in NATIVE_FLAGS:
         # The indented lines are the commands that the driver would run, with "native" spelt out.
         lines = _answer(compiler, flag, '-###', '-E', '-x', 'c', os.devnull).splitlines()

@@ -1,26 +1,27 @@
-"""The thread in eb that the launchers talk to. It does the I/O for Admission, and tells a listener what happened."""
+"""The thread in eb that the launchers talk to. It does the I/O for Admission, and tells the tracker what happened."""
 from __future__ import annotations
 
 import marshal
 import os
 import selectors
-import shlex
 import shutil
 import socket
-import struct
-import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
-from eb_pytorch.builder import compiler_identity, launcher
+import psutil
+
+from eb_pytorch.builder import launcher, launcher_copy
+from eb_pytorch.builder.inputs import Inputs
 from eb_pytorch.builder.tracker import Tracker
 from eb_pytorch.compiling import ninja
 from eb_pytorch.compiling.admission import Admission, Ticket
+from eb_pytorch.compiling.tasks import Invocation, Task
 from eb_pytorch.errors import Guard
-from eb_pytorch.machine import host, resident
+from eb_pytorch.machine import resident, sockets
 from eb_pytorch.machine.counters import Counters
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile
@@ -34,44 +35,35 @@ class Outcome(NamedTuple):
     cpu_seconds: float
     largest_process_bytes: int
     output: bytes
+    tools: str | None
 
 
 class Caller(NamedTuple):
+    """A launcher that has asked for its turn."""
     connection: socket.socket
     pid: int
-    oom_kills_before: int | None
-
-
-def install_launcher(folder: Path, bound: int, cache: dict[str, Any] | None) -> Path:
-    """Returns the program to give to CMake. It is a copy, because the plugin may be upgraded during the compile."""
-    for module in (launcher, compiler_identity):
-        shutil.copy(str(module.__file__), folder)
-    (folder / launcher.SETTINGS).write_bytes(marshal.dumps({'bound': bound, 'cache': cache}))
-    program = folder / 'eb-pytorch-launcher'
-    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", str(folder / "launcher.py")])} "$@"\n')
-    program.chmod(0o755)
-    if host.output_of(str(program), '--', 'true') is None:
-        raise ChildProcessError(f'{sys.executable} does not start with the modules of this build loaded')
-    return program
+    invocation: Invocation
+    oom_kills_before: int | None = None
 
 
 class Gate:
     """Lives from the configure step to the end of the install. If it fails, the launchers go on without it."""
 
-    def __init__(self, program: Path, source_folder: Path, admission: Admission, tracker: Tracker,
-                 clock: Callable[[], float], guard: Guard) -> None:
-        self._program, self._source_folder = program, source_folder
+    def __init__(self, source_folder: Path, admission: Admission, tracker: Tracker, clock: Callable[[], float],
+                 guard: Guard) -> None:
+        self._source_folder = source_folder
         self._admission, self._tracker, self._clock, self._guard = admission, tracker, clock, guard
         self._counters = Counters()
         self._callers: dict[Ticket, Caller] = {}
         self._ninja = shutil.which('ninja')
         self._lister = ThreadPoolExecutor(1)
         self._build_folders: set[str] = set()
-        self._listings: list[Future[list[str]]] = []
+        self._listings: list[Future[list[Task]]] = []
         self._next_look = 0.0
         self._selector = selectors.DefaultSelector()
-        self._listener = host.listen(program.parent / launcher.SOCKET, socket.SOCK_SEQPACKET)
+        self._listener, self.address = sockets.listen(socket.SOCK_SEQPACKET)
         self._selector.register(self._listener, selectors.EVENT_READ)
+        self.inputs = Inputs()
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name='eb-pytorch compile', daemon=True)
         self._thread.start()
@@ -100,8 +92,8 @@ class Gate:
         for key, _ in self._selector.select(timeout):
             if key.fileobj is not self._listener:
                 self._receive(key.fileobj, key.data)  # type: ignore[arg-type]
-            elif not self._closing:
-                self._selector.register(self._listener.accept()[0], selectors.EVENT_READ)
+            elif not self._closing and (connection := sockets.accept(self._listener)):
+                self._selector.register(connection, selectors.EVENT_READ)
         now = self._clock()
         if self._admission.running and now >= self._next_look:
             self._look_at_memory(now)
@@ -114,7 +106,8 @@ class Gate:
             for listing in [listing for listing in self._listings if listing.done()]:
                 self._listings.remove(listing)
                 self._tracker.planned(listing.result())
-            self._tracker.tick(now, {ticket.output: ticket.started for ticket in self._admission.running})
+            self._tracker.tick(now, {ticket.task.output: ticket.started for ticket in self._admission.running
+                                     if not ticket.task.is_link})
 
     def _receive(self, connection: socket.socket, ticket: Ticket | None) -> None:
         data = b''
@@ -128,54 +121,59 @@ class Gate:
         elif ticket:
             self._end(ticket, Outcome(**marshal.loads(data)))
         else:
-            self._greet(connection, **marshal.loads(data))
+            with suppress(psutil.NoSuchProcess):  # the next receive finds that out
+                self._greet(connection)
 
-    def _greet(self, connection: socket.socket, source: str, output: str, folder: str) -> None:
-        ticket = self._admission.ask(self._clock(), self._name(folder, source), self._name(folder, output))
-        pid = struct.unpack('3i', connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        self._callers[ticket] = Caller(connection, pid, None)
+    def _greet(self, connection: socket.socket) -> None:
+        process = psutil.Process(sockets.peer_pid(connection))
+        words, folder = process.cmdline(), process.cwd()
+        if '--' not in words:  # it is ending
+            return
+        invocation = Invocation(words[words.index('--') + 1:], folder, process.environ())
+        ticket = self._admission.ask(self._clock(), invocation.task(self._source_folder))
+        self._callers[ticket] = Caller(connection, process.pid, invocation)
         self._selector.modify(connection, selectors.EVENT_READ, ticket)
         if folder not in self._build_folders:
             self._build_folders.add(folder)
-            self._listings.append(self._lister.submit(self._object_files, folder))
+            self._listings.append(self._lister.submit(self._planned_compiles, invocation))
 
-    def _object_files(self, folder: str) -> list[str]:
-        if not self._ninja or not Path(folder, 'build.ninja').exists():
+    def _planned_compiles(self, first: Invocation) -> list[Task]:
+        if not self._ninja or not Path(first.folder, 'build.ninja').exists():
             return []
-        return [self._name(folder, name) for name in ninja.object_files(self._ninja, Path(folder), self._program.name)]
-
-    def _name(self, folder: str, path: str) -> str:
-        """The same in every run, wherever the build folder is."""
-        return os.path.normpath(os.path.join(folder, path)).removeprefix(f'{self._source_folder}/')
+        return [first._replace(words=words).task(self._source_folder)
+                for words in ninja.compiles(self._ninja, Path(first.folder), launcher_copy.PROGRAM)]
 
     def _end(self, ticket: Ticket, outcome: Outcome) -> None:
+        caller = self._callers[ticket]
         # A compiler that speaks another language is known to be killed only by the kernel's count.
-        killed = outcome.killed or (outcome.status != 0
-                                    and self._counters.oom_kills() != self._callers[ticket].oom_kills_before)
+        killed = outcome.killed or (outcome.status != 0 and self._counters.oom_kills() != caller.oom_kills_before)
         status = (model.KILLED if killed else model.FAILED if outcome.status else
                   model.CACHED if outcome.cached else model.COMPILED)
         file = self._file(ticket, status, outcome.cpu_seconds, outcome.largest_process_bytes)
         status, again = self._admission.end(ticket, status, file.peak_memory_bytes or 0)
+        if not outcome.status:
+            self.inputs.add(caller.invocation, outcome.tools)
         with self._guard('record the compile', 'Some files may be missing from the report'):
-            self._tracker.ended(file._replace(status=status))
+            self._tracker.ended(file._replace(status=status), ticket.task.is_link)
             if outcome.status and not again:
-                self._tracker.failed(ninja.Failure(ticket.name, ninja.first_error(
-                    outcome.output.decode(errors='replace'), outcome.killed)))
+                self._tracker.command_failed(ticket.task, outcome.output.decode(errors='replace'), outcome.killed)
         if not again:
             self._answer(ticket, launcher.DONE)
             del self._callers[ticket]
 
     def _lose(self, ticket: Ticket) -> None:
         if ticket in self._admission.running:
-            self._tracker.ended(self._file(ticket, model.UNFINISHED, None, 0))
+            self._tracker.ended(self._file(ticket, model.UNFINISHED, None, 0), ticket.task.is_link)
         self._admission.forget(ticket)
         del self._callers[ticket]
 
     def _file(self, ticket: Ticket, status: str, cpu_seconds: float | None, largest_process_bytes: int) -> CompiledFile:
-        return CompiledFile(ticket.name, ticket.output, status, start=ticket.started,
+        task = ticket.task
+        return CompiledFile(task.name, task.output, status, start=ticket.started,
                             wall_seconds=self._clock() - ticket.started, cpu_seconds=cpu_seconds,
                             peak_memory_bytes=max(ticket.peak_bytes, largest_process_bytes) or None,
-                            waited_seconds=0.0 if ticket.least_bytes else ticket.started - ticket.asked)
+                            waited_seconds=0.0 if ticket.least_bytes else ticket.started - ticket.asked,
+                            architectures=task.architectures, threads=task.threads)
 
     def _answer(self, ticket: Ticket, word: bytes) -> None:
         with suppress(OSError):  # the launcher is gone, and the next receive finds that out
@@ -184,5 +182,8 @@ class Gate:
     def _look_at_memory(self, now: float) -> None:
         tree = resident.Tree(os.getpid())
         used = {ticket: tree.bytes_below(self._callers[ticket].pid) for ticket in self._admission.running}
-        for ticket in self._admission.observe(now, used, tree.bytes_below(os.getpid()) - sum(used.values())):
-            tree.kill_below(self._callers[ticket].pid)
+        self._admission.observe(now, used, tree.bytes_below(os.getpid()) - sum(used.values()))
+        # At every look: a launcher may have been between two of its commands at the last one.
+        for ticket in self._admission.running:
+            if ticket.is_being_stopped:
+                tree.kill_below(self._callers[ticket].pid)

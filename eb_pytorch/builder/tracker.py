@@ -5,8 +5,10 @@ import threading
 from collections.abc import Iterable, Mapping
 
 from eb_pytorch import units
-from eb_pytorch.compiling.ninja import Failure
+from eb_pytorch.builder.disks import Disks
+from eb_pytorch.compiling import failure
 from eb_pytorch.compiling.progress import Progress
+from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.errors import Say
 from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
@@ -17,33 +19,38 @@ LINES, SILENCE_SECONDS = 10, 300
 
 
 class Tracker:
-    """The gate's thread feeds it. eb's own calls `failed` and `sum_up` when a build command has ended."""
+    """The gate's thread feeds it. eb's own calls `build_failed` and `sum_up` when a build command has ended."""
 
-    def __init__(self, progress: Progress, cache: str | None, recorder: Recorder, say: Say) -> None:
-        self._progress, self._recorder, self._say = progress, recorder, say
+    def __init__(self, progress: Progress, cache: str | None, disks: Disks, recorder: Recorder, say: Say) -> None:
+        self._progress, self._disks, self._recorder, self._say = progress, disks, recorder, say
         self._lock = threading.Lock()
         self._recorded = self._shown = Compile(cache=cache)
-        self._failure: Failure | None = None
+        self._failure: failure.Failure | None = None
         self._has_news = self._is_interrupted = False
 
-    def planned(self, outputs: Iterable[str]) -> None:
+    def planned(self, tasks: Iterable[Task]) -> None:
         with self._lock:
-            self._progress.plan(outputs)
+            self._progress.plan(tasks)
             self._has_news = True
 
-    def ended(self, file: CompiledFile) -> None:
+    def ended(self, file: CompiledFile, is_link: bool) -> None:
         with self._lock:
-            self._recorder.attach(file)
-            self._progress.add(file)
+            self._recorder.attach(file, is_link)
+            if not is_link:
+                self._progress.add(file)
             self._has_news = True
         if file.status == model.KILLED:
-            self._say(f'the compiler of {file.name} was killed at {units.size(file.peak_memory_bytes)}; '
-                      'a killed compile is run again, alone and once')
+            self._say(f'the {"linker" if is_link else "compiler"} of {file.name} was killed at '
+                      f'{units.size(file.peak_memory_bytes)}; what is killed is run again, alone and once')
 
-    def failed(self, failure: Failure) -> None:
-        with self._lock:
-            self._failure = None if self._is_interrupted else self._failure or failure
-            self._has_news = True
+    def command_failed(self, task: Task, output: str, killed: bool) -> None:
+        kind = model.LINK_ERROR if task.is_link else model.COMPILE_ERROR
+        self._fail(failure.of_command(task.name, kind, output, killed))
+
+    def build_failed(self, output: str | None, message: str) -> None:
+        """Note the cause, unless a launcher has told of one. `output` is None if eb failed, and not its command."""
+        if found := failure.of_a_full_disk(message) if output is None else failure.of_build(output):
+            self._fail(found)
 
     def interrupted(self) -> None:
         with self._lock:
@@ -57,27 +64,39 @@ class Tracker:
     def tick(self, now: float, running: Mapping[str, float]) -> None:
         """Dense at first, as the samples are."""
         with self._lock:
+            self._disks.look(now)
             interval = min(LONGEST_INTERVAL, max(SHORTEST_INTERVAL, now / 200))
             if (self._has_news or running) and now - self._recorded.time >= interval:
                 self._record(now, self._progress.seconds_left(now, running))
                 self._show_now_and_then()
 
+    def tell_the_failure(self) -> None:
+        if error := self._last_state().error:
+            self._say(f'the {error}')
+
     def sum_up(self) -> None:
-        with self._lock:
-            if self._has_news:
-                self._record(self._recorder.now(), None)
-            state = self._recorded
-        if state.error_file:
-            self._say(f'the compile failed in {state.error_file}: {state.error_text}')
-        elif state.done:
+        state = self._last_state()
+        if state.done and not state.error:
             hits = f', and {state.cached} came from the cache' if state.cache else ''
             self._say(f'{units.plural(state.done - state.cached, "file")} compiled{hits}')
 
+    def _last_state(self) -> Compile:
+        with self._lock:
+            if self._has_news:
+                self._record(self._recorder.now(), None)
+            return self._recorded
+
+    def _fail(self, found: failure.Failure) -> None:
+        with self._lock:
+            self._disks.look(self._recorder.now())
+            if not (self._is_interrupted or self._failure):
+                self._failure, self._has_news = failure.with_the_disks(found, self._disks.by_name), True
+
     def _record(self, now: float, seconds_left: float | None) -> None:
-        progress, failure = self._progress, self._failure
+        progress, (file, text, kind) = self._progress, self._failure or (None, None, None)
         self._recorded = self._recorded._replace(
             time=now, done=progress.done, total=progress.total, cached=progress.cached, seconds_left=seconds_left,
-            error_file=failure.file if failure else None, error_text=failure.text if failure else None)
+            error_file=file, error_text=text, error_kind=kind)
         self._recorder.add(self._recorded)
         self._has_news = False
 

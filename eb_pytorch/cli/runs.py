@@ -35,7 +35,8 @@ def report(arguments: Namespace) -> None:
     store = common.open_store()
     run = common.find_run(store, arguments.run)
     files = attachments.compiled_files(run)
-    details = of_run.Details(files, triage.failures_of(run, attachments.findings(run)), chain.up_to(store, run))
+    details = of_run.Details(files, triage.failures_of(run, attachments.findings(run)), chain.up_to(store, run),
+                             attachments.links(run))
 
     def page() -> str:
         from eb_pytorch.report import html

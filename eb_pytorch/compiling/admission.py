@@ -1,6 +1,6 @@
-"""Decide when each compile may start, so that together they keep within the memory. No I/O and no clock in here.
+"""Decide when each compile or link may start, so that together they keep within the memory. It has no I/O.
 
-Ninja limits how many there are. A compile waits until its need fits beside the running ones. Needs can be wrong, so
+Ninja limits how many there are. A task waits until its need fits beside the running ones. Needs can be wrong, so
 real memory corrects them both ways: a guess is given up when the compiler has stopped growing far below it, and if the
 compiles outgrow the memory, the youngest are stopped and wait again.
 """
@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from eb_pytorch.compiling.needs import Need, Needs
+from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.records import model
 from eb_pytorch.units import GIB
 
@@ -25,9 +26,8 @@ SHORTEST_LOOK, LONGEST_LOOK = 0.05, 1.0
 
 @dataclass(eq=False)
 class Ticket:
-    """One file's place in line, from its launcher's first word to its last. Only Admission writes to it."""
-    name: str
-    output: str
+    """One task's place in line, from its launcher's first word to its last. Only Admission writes to it."""
+    task: Task
     asked: float
     started: float = 0.0
     need: Need = Need(0, False)
@@ -59,15 +59,15 @@ class Admission:
         self.running: list[Ticket] = []
         """Oldest first."""
 
-    def ask(self, now: float, name: str, output: str) -> Ticket:
-        self.waiting.append(ticket := Ticket(name, output, now))
+    def ask(self, now: float, task: Task) -> Ticket:
+        self.waiting.append(ticket := Ticket(task, now))
         return ticket
 
     def admit(self, now: float) -> list[Ticket]:
         """Those that may start now."""
         admitted = []
         for ticket in list(self.waiting):
-            ticket.need = self._needs.of(ticket.name, ticket.output)
+            ticket.need = self._needs.of(ticket.task)
             if self._fits(now, ticket, self.running) and self._does_not_delay_the_first(now, ticket):
                 ticket.started = ticket.last_growth = now
                 ticket.overtook = self.waiting[:self.waiting.index(ticket)]
@@ -77,7 +77,7 @@ class Admission:
         return admitted
 
     def observe(self, now: float, resident: Mapping[Ticket, int], other_bytes: int) -> list[Ticket]:
-        """Those that must be stopped. `other_bytes` is the rest of the build, such as a linker."""
+        """Return those that must be stopped now. `other_bytes` is the rest of the build, such as code generators."""
         self._other_bytes = other_bytes
         for ticket in self.running:
             ticket.resident_bytes = resident.get(ticket, 0)
@@ -103,7 +103,7 @@ class Admission:
         if ticket.is_being_stopped and status in (model.FAILED, model.KILLED):
             status = model.STOPPED
         if status != model.CACHED:
-            self._needs.learn(ticket.name, peak_bytes)
+            self._needs.learn(ticket.task, peak_bytes)
         again = status == model.STOPPED or (status == model.KILLED and not ticket.is_alone)
         if again:
             ticket.least_bytes = math.inf if status == model.KILLED else max(ticket.least_bytes, 2 * peak_bytes)

@@ -5,24 +5,29 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eb_pytorch import units
-from eb_pytorch.compiling import identity
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import host
+from eb_pytorch.paths import OWN_FOLDER
+from eb_pytorch.records.model import Run
 
 NAME = 'ccache'
 OLDEST = (4, 4)  # the first that tells of each compile whether it was a hit
+# Its keys left out part of what went into a file, so none of its entries is used.
+UNSAFE_RELEASE = '0.1.0'
 LARGEST_SIZE = 10 * units.GIB
 # The install may need the same disk.
 SHARE_OF_FREE_SPACE = 0.25
-HEADER_SUFFIXES = ('.h', '.hh', '.hpp', '.hxx', '.cuh', '.inc', '.inl', '.tcc', '.def')
-# A site's ccache.conf may trade safety for hits, and a variable wins over it.
-SAFE = {'CCACHE_IGNOREOPTIONS': '', 'CCACHE_IGNOREHEADERS': '', 'CCACHE_NOHARDLINK': '1', 'CCACHE_NODEPEND': '1',
-        'CCACHE_NOHASHDIR': '1'}
+# A site's ccache.conf may trade safety for hits, and a variable wins over it. Direct mode checks only the headers that
+# a file read last time, so it misses a new one that hides one of them, or that turns a __has_include.
+SAFE = {'CCACHE_IGNOREOPTIONS': '', 'CCACHE_IGNOREHEADERS': '', 'CCACHE_COMPILER': '', 'CCACHE_NOHARDLINK': '1',
+        'CCACHE_NODEPEND': '1', 'CCACHE_NODIRECT': '1', 'CCACHE_NOREADONLY_DIRECT': '1', 'CCACHE_NOHASHDIR': '1'}
+# These would contradict SAFE. CCACHE_DISABLE is set for the tests, and some easyconfigs compile in the test step.
+UNSET = ['CCACHE_DISABLE', *(name.replace('_NO', '_', 1) for name in SAFE if name.startswith('CCACHE_NO'))]
 
 
 class Program(NamedTuple):
@@ -45,16 +50,14 @@ class Cache(NamedTuple):
     limit: str
     is_writable: bool
 
-    def variables(self, build_folder: Path, header_folders: Iterable[Path]) -> dict[str, str]:
-        return {
+    def for_launcher(self, build_folder: Path, salt: str) -> dict[str, Any]:
+        """Return what the launcher needs in order to use this cache. `salt` is part of every key."""
+        variables = {
             **self.program.variables, **SAFE, 'CCACHE_DIR': str(self.folder), 'CCACHE_MAXSIZE': self.limit,
             # Paths below it become relative, so the build folder may be another next time.
-            'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(build_folder / '.ccache-tmp'),
-            # ccache checks the headers that a file included last time, and misses a new one that now hides one of
-            # them. A change in this variable, which C and C++ ignore, makes it ask the preprocessor instead.
-            'OBJC_INCLUDE_PATH': f'/{identity.digest(str(_header_names(header_folders)))}',
-            **({} if self.is_writable else {'CCACHE_READONLY': '1', 'CCACHE_NOSTATS': '1'}),
-        }
+            'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(build_folder / OWN_FOLDER / 'ccache'),
+            **({} if self.is_writable else {'CCACHE_READONLY': '1', 'CCACHE_NOSTATS': '1'})}
+        return {'program': self.program.path, 'salt': salt, 'variables': variables, 'unset': UNSET}
 
 
 def in_path() -> Program | None:
@@ -75,6 +78,16 @@ def open_cache(program: Program, given: Path | None, default: Path) -> Cache:
     return Cache(program, folder, limit.replace(' ', '').removesuffix('B'), _is_writable(folder))
 
 
+def about_old_entries(folder: Path, earlier: Sequence[Run]) -> str | None:
+    """Return what to tell the user if, of the `earlier` runs, only those of the unsafe release filled this cache."""
+    releases = {run.facts.plugin for run in earlier if run.compile and run.compile.cache == str(folder)}
+    if releases != {UNSAFE_RELEASE}:
+        return None
+    return (f'What easybuild-pytorch {UNSAFE_RELEASE} put in the cache may be stale. It is set aside, and those files '
+            'are compiled again. An install that took files from that cache after a source, a header or a flag had '
+            'changed may have old code in it: rebuild it.')
+
+
 def _configured(program: Program, **variables: str) -> dict[str, str]:
     """The settings of ccache that someone has made."""
     shown = program.output_of('--show-config', **variables)
@@ -90,8 +103,3 @@ def _is_writable(folder: Path) -> bool:
             return bool(file.write(b'.'))
     except OSError:
         return False
-
-
-def _header_names(folders: Iterable[Path]) -> list[str]:
-    return sorted(os.path.join(str(number), below[len(str(top)) + 1:], name) for number, top in enumerate(folders)
-                  for below, _, names in os.walk(top) for name in names if name.endswith(HEADER_SUFFIXES))

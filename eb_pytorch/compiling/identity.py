@@ -8,15 +8,16 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
-from itertools import filterfalse
-from pathlib import Path
-from typing import Callable, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from eb_pytorch import units
 
 Fingerprint = Mapping[str, Mapping[str, str]]
 """Digests by topic and name. Only equality matters, and a value may be a secret."""
+
+# A fingerprint has FORMAT under this topic. Raise it when the results that were kept so far may be stale.
+FORMAT_TOPIC, FORMAT = 'release', {'format': '2'}
 
 SECRET = re.compile(r'TOKEN|SECRET|PASSW|CREDENTIAL|_KEY$')
 WITHOUT_EFFECT = re.compile('|'.join([
@@ -36,6 +37,7 @@ WITHOUT_EFFECT = re.compile('|'.join([
 ]))
 # Slurm sets these to the same as CUDA_VISIBLE_DEVICES.
 OTHER_GPU_LISTS = ('GPU_DEVICE_ORDINAL', 'ROCR_VISIBLE_DEVICES', 'ZE_AFFINITY_MASK')
+SEARCH_PATHS = ('PATH', 'LD_LIBRARY_PATH', 'LIBRARY_PATH', 'PYTHONPATH')
 _CHOICE_OF_SUITES = re.compile(r'\s(?:-i|--include|-x|--exclude)(?:\s+\w[\w/-]*(?!\S))+')
 
 
@@ -46,12 +48,14 @@ class Command(NamedTuple):
 
 class Places(NamedTuple):
     """What is named differently in each run."""
-    build_folder: str
+    build_folders: Sequence[str]
+    """eb's build folder, with its links resolved and as it is given."""
     temporary_folder: str
     job_id: str | None
 
     def removed_from(self, text: str) -> str:
-        text = text.replace(self.build_folder, '<build>')
+        for folder in self.build_folders:
+            text = text.replace(folder, '<build>')
         text = re.sub(rf'''{re.escape(self.temporary_folder)}(/[^/:;\s'"]+)?''', '<tmp>', text)
         if self.job_id and len(self.job_id) > 3 and '/' in text:  # a site's scratch folder
             text = re.sub(rf'(?<!\d){re.escape(self.job_id)}(?!\d)', '<job>', text)
@@ -85,17 +89,24 @@ def without_the_choice_of_suites(test_command: str) -> str:
     return before + runner + _CHOICE_OF_SUITES.sub('', arguments) if runner else test_command
 
 
-def of_files(top: Path, is_left_out: Callable[[Path], bool]) -> dict[str, str]:
-    """A digest for each entry of `top`, of the files below it. A patch or a hook can edit any of them."""
-    checksums: dict[str, hashlib._Hash] = {}
-    for folder, subfolders, names in os.walk(top):
-        subfolders[:] = sorted(name for name in subfolders
-                               if name not in ('__pycache__', '.git') and not is_left_out(Path(folder, name)))
-        for path in filterfalse(is_left_out, (Path(folder, name) for name in sorted(names))):
-            name = path.relative_to(top)
-            checksum = checksums.setdefault(name.parts[0], hashlib.sha256())
-            checksum.update(bytes(name) + b'\0' + (path.read_bytes() if path.is_file() else b''))
-    return {entry: checksum.hexdigest() for entry, checksum in checksums.items()}
+def folders_of_modules(environment: Mapping[str, str], before: Mapping[str, str], places: Places) -> dict[str, str]:
+    """Return the folders that the loaded modules provide, by a name for each. `before` is without those modules."""
+    roots = {name.removeprefix('EBROOT'): folder for name, folder in environment.items() if name.startswith('EBROOT')}
+    # A module that EasyBuild did not make may only add to the search paths.
+    added = {folder: folder for name in SEARCH_PATHS for folder in environment.get(name, '').split(os.pathsep)
+             if folder not in before.get(name, '').split(os.pathsep)
+             and not f'{folder}/'.startswith(tuple(f'{root}/' for root in roots.values()))}
+    return {name: folder for name, folder in {**roots, **added}.items()
+            if os.path.isabs(folder) and folder != '/' and not places.removed_from(folder).startswith('<')}
+
+
+def joined(*descriptions: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:
+    """Return one description of a build with the values of all, for what was looked at more than once."""
+    result: dict[str, dict[str, str]] = {}
+    for topic, values in (item for description in descriptions for item in description.items()):
+        own = result.setdefault(topic, {})
+        own.update({name: f'{own.get(name, "")}\n{value}' for name, value in values.items()})
+    return result
 
 
 def differences(earlier: Fingerprint, now: Fingerprint) -> str:

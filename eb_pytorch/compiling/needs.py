@@ -1,29 +1,38 @@
-"""How much memory the compile of a file will need: what it took before, else what files of its kind take."""
+"""What a compile or a link will need: what it took before, else what others of its kind take."""
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile
 from eb_pytorch.units import GIB, MIB
 
 
 class Kind(NamedTuple):
+    """Source files that cost about the same. The figures of a CUDA file are for one architecture at a time."""
+    name: str
     pattern: str
     rough_bytes: int
+    rough_seconds: float
 
 
-# The first that matches counts. Orders of magnitude, model-labelled: they only have to get a first build going.
+# The first that matches counts. They only have to get a first build going.
 KINDS = (
-    Kind(r'(flash_attn|flash-attention|mem_eff_attention|genai).*\.cu$', 5 * GIB),
-    Kind(r'\.(cu|hip)$', 2 * GIB),
-    Kind(r'/(Register|Operators_|VariableType|TraceType|python_|init\.)[^/]*cpp$', 2 * GIB),
-    Kind(r'\.(c|s|S)$', 128 * MIB),
-    Kind(r'', 768 * MIB),
+    Kind('attention', r'(flash_attn|flash-attention|mem_eff_attention|genai).*\.cu$', 5 * GIB, 100),
+    Kind('other CUDA', r'\.(cu|hip)$', 2 * GIB, 40),
+    Kind('large C++', r'/(Register|Operators_|VariableType|TraceType|python_|init\.)[^/]*cpp$', 2 * GIB, 40),
+    Kind('C', r'\.(c|s|S)$', 128 * MIB, 2.5),
+    Kind('other C++', r'', 768 * MIB, 15),
 )
+# Of a CUDA file's time for one architecture, the share of the pass for the host. The rest comes again for each.
+HOST_SHARE = 0.4
+# A linker holds the objects and archives that it reads, and its tables of them.
+LINK_BASE_BYTES, LINK_BYTES_PER_BYTE = 128 * MIB, 2
 MARGIN = 1.1
 # Ninja takes similar files one after another, so the last few of a kind tell most about the next.
 RECENT_FILES, ENOUGH_FILES = 8, 2
@@ -38,8 +47,13 @@ def kind_of(name: str) -> Kind:
     return next(kind for kind in KINDS if re.search(kind.pattern, name))
 
 
+def rough_seconds(name: str, architectures: int = 1, threads: int = 1) -> float:
+    """Return the wall time of a file's kind. nvcc takes its architectures in rounds of `threads`."""
+    return kind_of(name).rough_seconds * (HOST_SHARE + (1 - HOST_SHARE) * math.ceil(architectures / threads))
+
+
 def latest_compiles(files: Iterable[CompiledFile]) -> dict[str, CompiledFile]:
-    """By object file. A hit of the cache tells nothing of what a file takes. Of two, the first given counts."""
+    """Return the first real compile of each output. A hit of the cache tells nothing of what a file takes."""
     found: dict[str, CompiledFile] = {}
     for file in files:
         if file.status == model.COMPILED:
@@ -48,19 +62,24 @@ def latest_compiles(files: Iterable[CompiledFile]) -> dict[str, CompiledFile]:
 
 
 class Needs:
-    """Knows the files of earlier runs, and learns from those of this one."""
+    """Knows the files and links of earlier runs, and learns from the files of this one."""
 
     def __init__(self, earlier: dict[str, CompiledFile]) -> None:
         self._earlier = earlier
-        self._recent: dict[Kind, deque[int]] = defaultdict(lambda: deque(maxlen=RECENT_FILES))
+        self._recent: dict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_FILES))
 
-    def of(self, name: str, output: str) -> Need:
-        if (before := self._earlier.get(output)) and before.peak_memory_bytes:
-            return Need(int(before.peak_memory_bytes * MARGIN), is_guess=False)
-        kind = kind_of(name)
+    def of(self, task: Task) -> Need:
+        """nvcc compiles one architecture after another, so its memory grows only with those that run at once."""
+        if (before := self._earlier.get(task.output)) and before.peak_memory_bytes:
+            is_the_same = (before.architectures, before.threads) == (task.architectures, task.threads)
+            return Need(int(before.peak_memory_bytes * MARGIN * task.threads / before.threads), not is_the_same)
+        if task.linked_bytes is not None:
+            return Need(LINK_BASE_BYTES + LINK_BYTES_PER_BYTE * task.linked_bytes, is_guess=True)
+        kind = kind_of(task.name)
         recent = self._recent[kind]
         floor = 0 if len(recent) >= ENOUGH_FILES else kind.rough_bytes
-        return Need(max(floor, int(max(recent, default=0) * MARGIN)), is_guess=True)
+        return Need(int(max(floor, max(recent, default=0) * MARGIN) * task.threads), is_guess=True)
 
-    def learn(self, name: str, peak_bytes: int) -> None:
-        self._recent[kind_of(name)].append(peak_bytes)
+    def learn(self, task: Task, peak_bytes: int) -> None:
+        if not task.is_link:
+            self._recent[kind_of(task.name)].append(peak_bytes / task.threads)

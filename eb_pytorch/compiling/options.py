@@ -47,6 +47,13 @@ def is_off(value: str) -> bool:
     return value.strip('\'";').upper() in ('0', 'OFF', 'NO', 'FALSE', 'N')
 
 
+def is_for_rocm(given: Mapping[str, str], names: Iterable[str]) -> bool:
+    """Return whether a build is for AMD's GPUs. `names` are those of its toolchain and its dependencies."""
+    if 'USE_ROCM' in given:
+        return not is_off(given['USE_ROCM'])
+    return any(re.fullmatch(r'(?i)rocm(-llvm|-compilers)?|hip|rocblas|rompi|rfbf|rfoss', name) for name in names)
+
+
 def max_jobs_from(values: Mapping[str, str], place: str) -> Limit | None:
     text = values.get('MAX_JOBS', '')
     if not text.strip():

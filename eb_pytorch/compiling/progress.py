@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from eb_pytorch.compiling import needs
+from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile
 
 RECENT_FILES = 100
+_rough_seconds = cache(needs.rough_seconds)
 
 
 def time_left(expected: float, elapsed: float) -> float:
@@ -17,10 +19,9 @@ def time_left(expected: float, elapsed: float) -> float:
     return max(abs(expected - elapsed), 0.1 * elapsed)
 
 
-@cache
-def _weight(output: str) -> int:
-    """Time goes with memory, roughly. A build begins with its light files, so a plain mean would promise too much."""
-    return needs.kind_of(output.removesuffix('.o')).rough_bytes
+def _weight(file: Task | CompiledFile) -> float:
+    """Return a file's rough time. A build begins with its light files, so a plain mean would promise too much."""
+    return _rough_seconds(file.name, file.architectures, file.threads)
 
 
 class Progress:
@@ -28,13 +29,13 @@ class Progress:
 
     def __init__(self, earlier: Mapping[str, CompiledFile]) -> None:
         self._earlier = earlier
-        self._planned: set[str] = set()
+        self._planned: dict[str, Task] = {}
         self._done: dict[str, CompiledFile] = {}
         self._recent_pace: deque[tuple[float, float]] = deque(maxlen=RECENT_FILES)
         self._first_start: float | None = None
 
-    def plan(self, outputs: Iterable[str]) -> None:
-        self._planned.update(outputs)
+    def plan(self, tasks: Iterable[Task]) -> None:
+        self._planned.update((task.output, task) for task in tasks)
 
     def add(self, file: CompiledFile) -> None:
         if self._first_start is None:
@@ -54,7 +55,7 @@ class Progress:
 
     @property
     def total(self) -> int | None:
-        return len(self._planned | self._done.keys()) if self._planned else None
+        return len(self._planned.keys() | self._done.keys()) if self._planned else None
 
     def seconds_left(self, now: float, running: Mapping[str, float]) -> float | None:
         """`running` has the start of each file that is being compiled."""
@@ -65,13 +66,15 @@ class Progress:
         pace = took / took_before if took_before else 1.0
         real = [file for file in self._done.values() if file.status == model.COMPILED]
         like_new_ones = real or list(self._earlier.values()) or list(self._done.values())
-        usual = sum(file.wall_seconds for file in like_new_ones) / sum(_weight(file.output) for file in like_new_ones)
+        usual = sum(file.wall_seconds for file in like_new_ones) / sum(map(_weight, like_new_ones))
 
         def expected(output: str) -> float:
-            return self._earlier[output].wall_seconds * pace if output in self._earlier else usual * _weight(output)
+            if output in self._earlier:
+                return self._earlier[output].wall_seconds * pace
+            return usual * _weight(self._planned.get(output) or Task(output.removesuffix('.o'), output))
 
         begun = [time_left(expected(output), now - start) for output, start in running.items()]
-        waiting = sum(map(expected, self._planned - self._done.keys() - running.keys()))
+        waiting = sum(map(expected, self._planned.keys() - self._done.keys() - running.keys()))
         worked = sum(file.wall_seconds for file in self._done.values()) + sum(now - start for start in running.values())
         at_once = max(1.0, worked / max(now - self._first_start, 1e-3))
         return max([(waiting + sum(begun)) / at_once, *begun])

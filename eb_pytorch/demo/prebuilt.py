@@ -68,7 +68,7 @@ def fetch(version: str, folder: Path, tests_of: Prebuilt | None = None, packages
     if (platform.system(), platform.machine()) != ('Linux', 'x86_64'):
         raise UserError('The prebuilt PyTorch that carries its tests is for Linux on x86_64. Use such a machine.')
     shutil.rmtree(folder, ignore_errors=True)
-    _install_conda_packages([f'pytorch =={version} {BUILDS[version]}', *TOOLS], prebuilt)
+    install_conda_packages([f'pytorch =={version} {BUILDS[version]}', *TOOLS], prebuilt.env, folder / 'packages')
     tools = {spec.partition('==')[0]: spec for spec in (*TEST_PACKAGES, *packages)}
     pip = subprocess.run([prebuilt.env / 'bin/python', '-I', '-m', 'pip', 'install', '-q', *tools.values()],
                          capture_output=True, text=True)
@@ -86,22 +86,22 @@ def fetch(version: str, folder: Path, tests_of: Prebuilt | None = None, packages
     return prebuilt
 
 
-def _install_conda_packages(specs: list[str], prebuilt: Prebuilt) -> None:
+def install_conda_packages(specs: list[str], prefix: Path, cache: Path) -> None:
+    """Install packages of conda-forge in `prefix`. They are unpacked in `cache`."""
     try:
         import rattler
     except ImportError:
         raise UserError("The demo needs py-rattler. In the project's folder, run: pip install '.[demo]'") from None
 
     async def install() -> None:
-        cache = prebuilt.folder / 'packages'
         records = await rattler.solve(['conda-forge'], specs, gateway=rattler.Gateway(cache_dir=cache / 'index'),
                                       virtual_packages=rattler.VirtualPackage.detect())
-        await rattler.install(records, target_prefix=prebuilt.env, cache_dir=cache, show_progress=False)
+        await rattler.install(records, target_prefix=prefix, cache_dir=cache, show_progress=False)
 
     try:
         asyncio.run(install())
     except Exception as error:  # rattler's errors share no base class
-        raise UserError(f'Could not get PyTorch from conda-forge: {" ".join(str(error).split())}. '
+        raise UserError(f'Could not get {specs[0]} from conda-forge: {" ".join(str(error).split())}. '
                         'Check the network and the free disk space (2 GB), and try again.') from None
 
 

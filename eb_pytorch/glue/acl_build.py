@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import shlex
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -122,7 +122,8 @@ class AclBuild:
                 console.warn(warning)
         console.say(f'building with {acl.NAME} {self.version or "of an unknown version"} from {root}')
         if acl.needs_source_layout(block.version):
-            layout = Path(tempfile.mkdtemp(prefix='acl-', dir=block.builddir), 'source')
+            layout = Path(block.builddir, paths.OWN_FOLDER, 'acl')  # the same in each run, for the cache and a resume
+            shutil.rmtree(layout, ignore_errors=True)
             acl.link_source_layout(root, layout)
             root = layout
         environment.setvar(ROOT_VARIABLE, str(root))

@@ -21,6 +21,7 @@ from eb_pytorch.machine import gpus, host, limits
 from eb_pytorch.machine.budget import Budget, Parallelism
 from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.planning.decisions import Situation
+from eb_pytorch.records import model
 from eb_pytorch.records.model import Facts
 from eb_pytorch.settings import Settings
 
@@ -33,11 +34,15 @@ def name(block: Any) -> str:
     return f'{block.name}-{det_full_ec_version(block.cfg)}'
 
 
+def is_for_rocm(block: Any) -> bool:
+    """Return whether the compile will be. Once torch is built, the test step asks it instead."""
+    return options.is_for_rocm(given.texts(block.cfg), [block.cfg['toolchain']['name'], *block.cfg.dependency_names()])
+
+
 def _gpus(block: Any, settings: Settings) -> Gpus | None:
-    if 'ROCm' in block.cfg.dependency_names():
-        return Gpus(obstacle='this is a build for ROCm')
-    is_for_cuda = 'CUDA' in block.cfg.dependency_names() or os.environ.get('EBROOTCUDA')
-    return gpus.probe(os.environ, settings.gpus) if is_for_cuda else None
+    if 'CUDA' in block.cfg.dependency_names() or os.environ.get('EBROOTCUDA'):
+        return gpus.probe(os.environ, settings.gpus)
+    return gpus.FOR_ROCM if is_for_rocm(block) else None
 
 
 def build_filesystem(block: Any) -> str | None:
@@ -50,14 +55,12 @@ def build_filesystem(block: Any) -> str | None:
 def facts(block: Any, budget: Budget, acl: str) -> Facts:
     shown = {key: '(hidden)' if identity.SECRET.search(key) else value for key, value in build_options(block).items()}
     own = budget.gpus
-    return Facts(
+    return model.gpu_facts(own)._replace(
         easybuild=str(EASYBUILD_VERSION), plugin=eb_pytorch.__version__, pytorch=block.version,
         toolchain=toolchain(block), dependencies=dependencies(block), options=shown,
         environment={key: os.environ[key] for key in RECORDED_VARIABLES if key in os.environ},
-        acl=acl, gpu_build=budget.is_gpu_build, cpu_model=host.cpu_model(),
+        acl=acl, cpu_model=host.cpu_model(),
         gpu=gpus.kinds_in_the_node() or (str(own) if own and own.amount else None),
-        gpus=own.amount if own and (own.amount or own.are_missing) else None,
-        gpu_memory_bytes=own.memory_bytes or None if own else None, gpu_obstacle=own.obstacle if own else None,
         build_filesystem=build_filesystem(block), job_id=host.job_id(os.environ), visible_cpus=budget.visible_cpus,
         cpus=budget.cpus.amount, memory_bytes=budget.memory.amount, parallel=budget.parallelism.actual,
         max_jobs=budget.max_jobs.amount)

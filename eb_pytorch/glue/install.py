@@ -4,12 +4,11 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from easybuild.framework.easyblock import StopException
-from easybuild.tools import environment
 from easybuild.tools.config import build_option, log_path
 from easybuild.tools.run import run_shell_cmd
 
@@ -23,6 +22,7 @@ from eb_pytorch.glue.console import Console, as_easybuild_errors
 from eb_pytorch.glue.requeue import Requeue
 from eb_pytorch.glue.reuse import Reuse
 from eb_pytorch.glue.test_step import TestStep
+from eb_pytorch.glue.variables import OwnVariables
 from eb_pytorch.machine import budget, host, slurm
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.planning import decisions, estimate
@@ -40,7 +40,7 @@ class Install:
         self._console = Console(block.log)
         self._guard = Guard(self._console.warn, block.log.warning)
         self._recorder = Recorder(self._guard)
-        self._environment_at_start = dict(os.environ)
+        self._environment_at_start = self._environment_of_the_tests = dict(os.environ)
         self._decisions, self._acl = self._decide(compiles_one_by_one=True)
         settings = self._decisions.settings
         self._deadline = Deadline(settings.time_limit, os.environ, self._console.warn, bool(settings.requeue))
@@ -48,6 +48,7 @@ class Install:
                                 self._guard)
         self._reuse = Reuse(block, self._console.say, self._guard)
         self._estimates: estimate.Estimates = estimate.rough
+        self._variables = OwnVariables()
         self._is_configured = False
         self._build_step: BuildStep | None = None
         self._test_step: TestStep | None = None
@@ -80,7 +81,8 @@ class Install:
         stop = None
         with self._recorder.step(name), as_easybuild_errors():
             try:
-                with self._requeue.watching(name) if name in ('build', 'install') else nullcontext():
+                with self._requeue.watching(name) if name in ('build', 'install') else nullcontext(), \
+                        self._explaining() if name == 'install' else nullcontext():
                     yield
             except StopException as requested:  # --stop: the step went well
                 stop = requested
@@ -116,18 +118,22 @@ class Install:
         self._reuse.before_the_tests()
         with self._guard('describe the build'):
             self._recorder.add(describe.terms_of_the_verdict(self._block))
+        self._environment_of_the_tests = dict(os.environ)
         context = Context(self._decisions, self._deadline, self._estimates, recorder=self._recorder,
                           open_kept_results=lambda: self._reuse.open(self._decisions.settings, self._recorder.id),
-                          environment=dict(os.environ), say=self._console.say, warn=self._console.warn,
-                          guard=self._guard)
+                          environment=self._environment_of_the_tests, say=self._console.say,
+                          warn=self._console.warn, guard=self._guard)
         self._test_step = TestStep(self._block, context, self._acl, self._requeue, self._console)
         with self._test_step.verdict():
             yield
 
     def run_test_command(self, run: test_step.RunCommand) -> Any:
         def run_and_note() -> Any:
-            with self._reuse.testing():
+            with self._reuse.testing(), self._explaining():
                 return run()
+
+        if self._test_step:  # what PyTorch's own loop would get; ours sets each job's own
+            self._limit_compiles(self._decisions.budget.suite_max_jobs(False), self._environment_of_the_tests)
         return self._test_step.run_command(run_and_note) if self._test_step else run()
 
     def raise_what_cannot_be_ignored(self) -> None:
@@ -147,11 +153,22 @@ class Install:
             self._recorder.add(Facts(acl_proof=acl_build.judge_proof(output, 'the installed torch', self._console)))
 
     def limit_compiles(self) -> None:
-        """For the sanity check and the test cases, which build extensions."""
-        variables = budget.compile_variables(self._decisions.budget.bound.amount, self._environment_at_start)
-        for name, value in variables.items():
-            environment.setvar(name, value)
-            self._block.initial_environ[name] = value  # loading a module starts again from this
+        """Set the variables for the sanity check and the test cases, which build extensions."""
+        variables = self._limit_compiles(self._decisions.budget.bound.amount, self._environment_at_start)
+        self._block.initial_environ.update(variables)  # loading a module starts again from this
+
+    def before_the_devel_module(self) -> None:
+        self._variables.hide_from_eb()
+
+    def _limit_compiles(self, max_jobs: int, user_environment: dict[str, str]) -> dict[str, str]:
+        variables = budget.compile_variables(max_jobs, user_environment)
+        if self._decisions.settings.ccache != 'off':  # with --use-ccache, the tests' own compiles would be cached
+            variables['CCACHE_DISABLE'] = '1'
+        self._variables.set(variables)
+        return variables
+
+    def _explaining(self) -> AbstractContextManager[None]:
+        return self._build_step.explaining() if self._build_step else nullcontext()
 
     def _decide(self, compiles_one_by_one: bool) -> tuple[decisions.Decisions, acl_build.AclBuild]:
         with as_easybuild_errors():
@@ -226,7 +243,7 @@ class Install:
         if gpus := self._decisions.budget.gpus:
             self._recorder.watch_gpus(gpus.uuids)
         if self._recorder.id and self._decisions.mode != model.STOCK:
-            self._reuse.begin(self._acl.fact)
+            self._reuse.begin(self._acl.fact, self._build_step, self._environment_at_start)
 
     def _announce(self) -> None:
         settings, chosen, mode, why_this_mode = self._decisions

@@ -21,3 +21,6 @@ class NoPlugin:
 
     def limit_compiles(self) -> None:
         pass
+
+    def before_the_devel_module(self) -> None:
+        pass

@@ -1,12 +1,13 @@
 """Tie the kept test results to one install: identify its build, say what will be reused, and clear up after success."""
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from eb_pytorch.errors import Guard, Say
 from eb_pytorch.glue import describe, given
+from eb_pytorch.glue.build_step import BuildStep
 from eb_pytorch.glue.witness import Witness
 from eb_pytorch.records.store import Store
 from eb_pytorch.runner import preview
@@ -22,9 +23,10 @@ class Reuse:
         self._witness: Witness | None = None
         self._kept: KeptResults | None = None
 
-    def begin(self, acl: str) -> None:
-        with self._witnessing():
-            self._witness = Witness(self._block, acl)
+    def begin(self, acl: str, build_step: BuildStep | None, user_environment: Mapping[str, str]) -> None:
+        if build_step:  # or nobody sees what goes into the compile
+            with self._witnessing():
+                self._witness = Witness(self._block, acl, build_step.inputs, user_environment)
 
     @contextmanager
     def building(self, settings: Settings) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Put our shim, a copy of the output and the proof of ACL into the easyconfig's test command, while it runs."""
 from __future__ import annotations
 
+import os
 import re
 import signal
 import threading
@@ -10,20 +11,24 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Callable, NamedTuple
 
-from easybuild.tools import environment
-
+from eb_pytorch.glue.variables import PATHS_PREFIX
 from eb_pytorch.paths import SHIM
 
-# Paths reach the command through variables, so they are safe from the shell and from eb's templates.
-FOLDER_VARIABLE, OUTPUT_VARIABLE, PROOF_VARIABLE = 'EBPYTORCH_RUN_FOLDER', 'EBPYTORCH_OUTPUT', 'EBPYTORCH_ACL_PROOF'
+FOLDER_VARIABLE, PROOF_VARIABLE = f'{PATHS_PREFIX}RUN_FOLDER', f'{PATHS_PREFIX}ACL_PROOF'
 _RUNNER = re.compile(r'(?<!\S)(?:%\(python\)s|python3?)(?: +-[uBbs]+)*(?= +(?:\S*/)?run_test\.py(?:\s|$))')
 
 
 class Files(NamedTuple):
+    """The shim, and what the test command writes for us.
+
+    They are in the build folder: tmp may have room for eb's log only, and a cleaner may empty it.
+    """
     folder: Path
-    """Private and local: it has the shim and its socket."""
-    output: Path
-    """A copy of what the command prints. It is in the build folder, because tmp may have room for eb's log only."""
+
+    @property
+    def output(self) -> Path:
+        """A copy of what the command prints."""
+        return self.folder / 'output.log'
 
     @property
     def proof(self) -> Path:
@@ -46,14 +51,13 @@ def keeps_going(block: Any) -> bool:
 def rewritten(block: Any, files: Files, with_shim: bool, proof_command: str | None) -> Iterator[None]:
     cfg = block.cfg
     before = {name: cfg.get_ref(name) for name in ('pretestopts', 'runtest')}
-    environment.setvar(FOLDER_VARIABLE, str(files.folder), verbose=False)
-    environment.setvar(OUTPUT_VARIABLE, str(files.output), verbose=False)
+    os.environ[FOLDER_VARIABLE] = str(files.folder)
     prefix = ''
     if proof_command:
-        environment.setvar(PROOF_VARIABLE, proof_command, verbose=False)
+        os.environ[PROOF_VARIABLE] = proof_command
         prefix = f'{{ eval "${PROOF_VARIABLE}" > "${FOLDER_VARIABLE}/{files.proof.name}" 2>&1 || exit 1; }} && '
     # eb shows nothing until the command has ended. tee goes on if the copy cannot be written.
-    prefix += f'exec > >(exec tee -a "${OUTPUT_VARIABLE}" 2>/dev/null) 2>&1 && '
+    prefix += f'exec > >(exec tee -a "${FOLDER_VARIABLE}/{files.output.name}" 2>/dev/null) 2>&1 && '
     cfg['pretestopts'] = prefix + before['pretestopts']
     if with_shim:
         cfg['runtest'] = _RUNNER.sub(rf'\g<0> "${FOLDER_VARIABLE}/{SHIM}"', before['runtest'])

@@ -7,15 +7,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Callable
 
-from easybuild.tools import environment
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
 
+from eb_pytorch import paths
 from eb_pytorch.errors import UserError
 from eb_pytorch.glue import acl_build, given, test_command
 from eb_pytorch.glue.console import Console, OutOfTime
 from eb_pytorch.glue.requeue import Requeue
-from eb_pytorch.machine import budget
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Facts
 from eb_pytorch.runner import result
@@ -63,16 +62,11 @@ class TestStep:
             raise stock_error
 
     def run_command(self, run: RunCommand) -> Any:
-        """The stock easyblock has set its variables by now."""
         context = self._context
-        # What PyTorch's own loop would get. Our loop sets each job's own.
-        variables = budget.compile_variables(context.decisions.budget.suite_max_jobs(False), context.environment)
-        for name, value in variables.items():
-            environment.setvar(name, value)
         session = files = None
         with context.guard('follow the tests', 'They run the stock way'):
-            files = test_command.Files(Path(tempfile.mkdtemp(prefix='eb-pytorch-')),
-                                       Path(self._block.builddir, '.eb-pytorch-output.log'))
+            (own := Path(self._block.builddir, paths.OWN_FOLDER)).mkdir(exist_ok=True)
+            files = test_command.Files(Path(tempfile.mkdtemp(prefix='tests-', dir=own)))
             session = Session(context, files.folder, files.output, Path(self._block.start_dir, 'test/test-reports'))
         ended = StepResult(Ending.STOCK_LOOP)
         with ExitStack() as stack:

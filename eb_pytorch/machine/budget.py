@@ -133,8 +133,7 @@ def compile_variables(max_jobs: int, user_environment: Mapping[str, str]) -> dic
     """For a process that runs tests. Inductor ignores MAX_JOBS, and would start up to 32 workers in each."""
     workers = min(32, max(FEWEST_INDUCTOR_WORKERS, max_jobs))
     threads = user_environment.get('TORCHINDUCTOR_COMPILE_THREADS') or str(workers)
-    # With --use-ccache, the tests' own compiles would otherwise be cached.
-    return {'MAX_JOBS': str(max_jobs), 'TORCHINDUCTOR_COMPILE_THREADS': threads, 'CCACHE_DISABLE': '1'}
+    return {'MAX_JOBS': str(max_jobs), 'TORCHINDUCTOR_COMPILE_THREADS': threads}
 
 
 def thread_variables(user_environment: Mapping[str, str]) -> dict[str, str]:

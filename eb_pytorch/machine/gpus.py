@@ -3,10 +3,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch import units
 from eb_pytorch.machine import nvidia
+from eb_pytorch.machine.kernel_files import read
 from eb_pytorch.machine.nvidia import Device
 from eb_pytorch.units import GIB
 
@@ -47,6 +49,9 @@ class Gpus(NamedTuple):
     def cap_bytes(self, width: int) -> float:
         """What PyTorch lets a test process use under NUM_PARALLEL_PROCS=width."""
         return round((self.memory_bytes - width * _CONTEXT_BYTES) / self.memory_bytes / width, 2) * self.memory_bytes
+
+
+FOR_ROCM = Gpus(obstacle='this is a build for ROCm')
 
 
 def declared(count: int, memory_bytes: int) -> Gpus:
@@ -114,3 +119,9 @@ def kinds_in_sight(environ: Mapping[str, str]) -> str:
     """How many of which kind the job sees. Where nvidia-smi does not tell, the variable stands for them."""
     return _counted([device.name for device in _seen(environ, nvidia.devices() or ()).values()]) or ','.join(
         _entries(environ) or ())
+
+
+def driver() -> str:
+    """Return the version of the driver of the node's GPUs, as each source has it. It is empty without one."""
+    modules = (read(Path(f'/sys/module/{name}/version')) for name in ('nvidia', 'amdgpu'))
+    return ' '.join(filter(None, (nvidia.driver_version(), *modules)))

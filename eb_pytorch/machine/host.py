@@ -7,12 +7,8 @@ import resource
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from eb_pytorch.machine.kernel_files import read
-
-if TYPE_CHECKING:
-    import socket
 
 # Allowances. A suite is three processes, with threads for OpenMP, BLAS and autograd. eb follows two of its logs.
 TASKS_FOR_A_SUITE, FILES_FOR_A_SUITE = 16, 4
@@ -52,18 +48,6 @@ def cpu_type() -> str:
     text = read(Path('/proc/cpuinfo')) or ''
     fields = re.findall(r'(?m)^(?:vendor_id|cpu family|model|model name|cpu|CPU implementer|CPU part)\s*: .+', text)
     return ' '.join([cpu_model(), *sorted(set(fields))])
-
-
-def listen(path: Path, kind: int) -> socket.socket:
-    """A Unix socket at `path`, which may be longer than the limit of 108 bytes."""
-    import socket
-    listener, folder = socket.socket(socket.AF_UNIX, kind), os.open(path.parent, os.O_PATH)
-    try:
-        listener.bind(f'/proc/self/fd/{folder}/{path.name}')
-    finally:
-        os.close(folder)
-    listener.listen(1024)
-    return listener
 
 
 def job_id(environ: Mapping[str, str]) -> str | None:

@@ -47,8 +47,13 @@ def devices() -> list[Device] | None:
             for number, uuid, mebibytes, mode, name in rows]
 
 
+@cache
+def driver_version() -> str | None:
+    return next((row[0] for row in _query('--query-gpu=driver_version', 1) or ()), None)
+
+
 def _fails_for_another_reason() -> bool:
-    """Than that the node has no device (status 6) or no driver (9)."""
+    """Return whether nvidia-smi fails although the node may have a GPU. Status 6 is no device, and 9 no driver."""
     import subprocess
     try:
         return bool(shutil.which('nvidia-smi')) and subprocess.run(

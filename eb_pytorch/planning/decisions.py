@@ -37,7 +37,16 @@ class Decisions(NamedTuple):
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.budget.ignored, *([NO_GPU] if self.budget.gpus and self.budget.gpus.are_missing else [])]
+        return [*self.budget.ignored, *self.gpu_warnings]
+
+    @property
+    def gpu_warnings(self) -> list[str]:
+        return [NO_GPU] if self.budget.gpus and self.budget.gpus.are_missing else []
+
+    def with_gpus(self, own: Gpus) -> Decisions:
+        """Return the decisions for a build that has turned out to be for GPUs."""
+        mode, why = _our_mode(own) if self.mode == model.PARALLEL else (self.mode, None)
+        return Decisions(self.settings, self.budget._replace(gpus=own), mode, why)
 
 
 def decide(situation: Situation) -> Decisions:
@@ -58,6 +67,10 @@ def _mode(situation: Situation) -> tuple[str, str | None]:
         return model.STOCK, 'the stock runner cannot resume, so every suite runs' if settings.resume else None
     if situation.why_no_shim:
         return model.STOCK, f'the tests run the stock way: {situation.why_no_shim}'
-    if situation.gpus and situation.gpus.obstacle:
-        return model.STOCK_ORDER, f"the suites keep stock's order and concurrency: {situation.gpus.obstacle}"
+    return _our_mode(situation.gpus)
+
+
+def _our_mode(own: Gpus | None) -> tuple[str, str | None]:
+    if own and own.obstacle:
+        return model.STOCK_ORDER, f"the suites keep stock's order and concurrency: {own.obstacle}"
     return model.PARALLEL, None

@@ -25,7 +25,8 @@ SMALL_GPU_GIB = 16
 def selection_of(run: Run) -> list[SelectedSuite]:
     """The suites that the run was to test, also those that it never reached."""
     selected = run.selected or {}
-    return [jobs.assumed_selection(name, selected.get(name)) for name in {**selected, **run.suites}]
+    return [jobs.assumed_selection(name, selected.get(name), run.facts.own_handlers)
+            for name in {**selected, **run.suites}]
 
 
 def capacity_for(cpus: int, memory_bytes: int | None, gpus: Gpus | None) -> Capacity:

@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -68,12 +68,18 @@ class Job(NamedTuple):
     seconds: float
     tests: Tests = Tests()
     needs: Needs = Needs()
-    is_second_attempt: bool = False
+    earlier_attempts: int = 0
+    is_our_shard: bool = False
+    """Whether we split its file. The runner may have done so itself."""
     checks_our_sharing: bool = False
     """Whether it repeats, under stock's conditions, what had less than those."""
 
     def __str__(self) -> str:
         return f'{self.suite} {self.tests.shard}/{self.tests.shards}'
+
+    @property
+    def is_second_attempt(self) -> bool:
+        return self.earlier_attempts > 0
 
 
 def on_its_own(needs: Needs) -> Needs:
@@ -99,10 +105,11 @@ def gpu_seconds(jobs: Iterable[Job], capacity: Capacity) -> float:
                for job in jobs if job.needs.gpu_share)
 
 
-def assumed_selection(suite: str, stock_alone: bool | None = None) -> SelectedSuite:
-    """For a plan, where the runner cannot be asked."""
+def assumed_selection(suite: str, stock_alone: bool | None = None,
+                      own_handlers: Collection[str] | None = None) -> SelectedSuite:
+    """Return a suite as the runner would select it, for a plan. What no runner has told comes from `rules`."""
     return SelectedSuite(suite, stock_alone=rules.stock_runs_alone(suite) if stock_alone is None else stock_alone,
-                         own_handler=rules.has_own_handler(suite))
+                         own_handler=rules.has_own_handler(suite) if own_handlers is None else suite in own_handlers)
 
 
 def our_jobs(selected: Sequence[SelectedSuite], estimates: Estimates, capacity: Capacity) -> list[Job]:
@@ -161,7 +168,7 @@ def _split(job: Job, piece_seconds: float, capacity: Capacity) -> list[Job]:
     if count <= 1:
         return [job]
     seconds = (job.seconds + (count - 1) * START_SECONDS) / count
-    return [job._replace(seconds=seconds, tests=job.tests._replace(shard=shard, shards=count))
+    return [job._replace(seconds=seconds, tests=job.tests._replace(shard=shard, shards=count), is_our_shard=True)
             for shard in range(1, count + 1)]
 
 

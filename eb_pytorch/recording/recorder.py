@@ -82,10 +82,12 @@ class Recorder:
     def path(self) -> Path | None:
         return self._record.path if self._record else None
 
-    def attach(self, item: CompiledFile | SuiteFindings) -> None:
+    def attach(self, item: CompiledFile | SuiteFindings, is_link: bool = False) -> None:
         with self.guard('write its record'), self._lock:
-            name, line = ((attachments.COMPILED_FILES, record.line_of(item)) if isinstance(item, CompiledFile) else
-                          (attachments.FINDINGS, record.findings_line(item)))
+            if isinstance(item, CompiledFile):
+                name, line = attachments.LINKS if is_link else attachments.COMPILED_FILES, record.line_of(item)
+            else:
+                name, line = attachments.FINDINGS, record.findings_line(item)
             if self._record:
                 if name not in self._attachments:
                     (folder := attachments.folder_of(self._record.path)).mkdir(exist_ok=True)

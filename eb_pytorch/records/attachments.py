@@ -10,7 +10,7 @@ from pathlib import Path
 from eb_pytorch.records import record
 from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
 
-COMPILED_FILES, FINDINGS = 'compile.jsonl', 'findings.jsonl'
+COMPILED_FILES, LINKS, FINDINGS = 'compile.jsonl', 'links.jsonl', 'findings.jsonl'
 
 
 def folder_of(record_path: Path) -> Path:
@@ -18,10 +18,19 @@ def folder_of(record_path: Path) -> Path:
 
 
 def compiled_files(run: Run) -> list[CompiledFile]:
-    """Every try at every file, in the order in which they ended. What is missing or damaged is left out."""
+    """Return every try at every file, in the order in which they ended. What is missing or damaged is left out."""
+    return _tries(run, COMPILED_FILES)
+
+
+def links(run: Run) -> list[CompiledFile]:
+    """Return every try at every link, as `compiled_files` does."""
+    return _tries(run, LINKS)
+
+
+def _tries(run: Run, name: str) -> list[CompiledFile]:
     files = []
     if run.compile and run.path:
-        with suppress(OSError), (folder_of(Path(run.path)) / COMPILED_FILES).open('rb') as lines:
+        with suppress(OSError), (folder_of(Path(run.path)) / name).open('rb') as lines:
             for line in lines:
                 with suppress(record.BadRecord):
                     files.append(record.parse_line(CompiledFile, line))

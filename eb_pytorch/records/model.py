@@ -5,9 +5,12 @@ These are named tuples: they are immutable, and much cheaper than frozen datacla
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from eb_pytorch import units
+
+if TYPE_CHECKING:
+    from eb_pytorch.machine.gpus import Gpus
 
 RUNNING, SUCCESS, FAILED, INTERRUPTED = 'running', 'success', 'failed', 'interrupted'
 PASSED, KILLED, TIMEOUT, UNFINISHED = 'passed', 'killed', 'timeout', 'unfinished'
@@ -19,6 +22,8 @@ ALL_TESTS, SERIAL_TESTS, OTHER_TESTS = 'all', 'serial', 'not serial'
 PARALLEL, STOCK_ORDER, STOCK = 'parallel', 'stock-order', 'stock'
 # How a try at compiling a file ends, besides FAILED, KILLED and UNFINISHED. We stop one to keep within the memory.
 COMPILED, CACHED, STOPPED = 'compiled', 'cached', 'stopped'
+# The kinds of cause for which a build fails.
+COMPILE_ERROR, LINK_ERROR, CONFIGURE_ERROR, MEMORY_ERROR, DISK_ERROR = 'compile', 'link', 'configure', 'memory', 'disk'
 # What can be found of a case, besides PASSED and FAILED. A flaky one passed only on a later try.
 ERROR, SKIPPED, CRASHED, HUNG, FLAKY = 'error', 'skipped', 'crashed', 'hung', 'flaky'
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
@@ -73,6 +78,8 @@ class Facts(NamedTuple):
     gpu_memory_bytes: int | None = None
     gpu_obstacle: str | None = None
     """Why suites could not be placed on the GPUs."""
+    own_handlers: list[str] | None = None
+    """The selected suites that PyTorch's runner starts through a handler of their own."""
 
     @property
     def usable_cpus(self) -> int | None:
@@ -149,10 +156,16 @@ class Compile(NamedTuple):
     """The folder of ccache, if it was used."""
     error_file: str | None = None
     error_text: str | None = None
+    error_kind: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        """Where and why the build failed, as a sentence without its first word, "the"."""
+        return self.error_file and f'compile failed in {self.error_file}: {self.error_text}'
 
 
 class CompiledFile(NamedTuple):
-    """One try at one object file. Paths start from the top of the source."""
+    """One try at one object file, or at one link. Paths start from the top of the source."""
     name: str
     output: str
     status: str
@@ -162,6 +175,9 @@ class CompiledFile(NamedTuple):
     peak_memory_bytes: int | None = None
     waited_seconds: float = 0.0
     """For memory, before its first try."""
+    architectures: int = 1
+    threads: int = 1
+    """Of a CUDA file: how many of its architectures nvcc compiled at once."""
 
 
 class CaseEnd(NamedTuple):
@@ -343,6 +359,14 @@ class Run(NamedTuple):
         timed = [(part.start, part.start + (part.wall_seconds or 0))
                  for part in self.parts_run() if part.start is not None]
         return max(end for _, end in timed) - min(start for start, _ in timed) if timed else None
+
+
+def gpu_facts(own: Gpus | None) -> Facts:
+    """Return what the record says of the job's GPUs. `own` is None unless the build is for GPUs."""
+    if own is None:
+        return Facts(gpu_build=False)
+    return Facts(gpu_build=True, gpus=own.amount if own.amount or own.are_missing else None,
+                 gpu_memory_bytes=own.memory_bytes or None, gpu_obstacle=own.obstacle)
 
 
 def had_less_than_in_stock(cases: Sequence[str]) -> str:

@@ -28,25 +28,26 @@ def _names_of(status: str, files: Sequence[CompiledFile]) -> list[str]:
     return list(dict.fromkeys(file.name for file in files if file.status == status))
 
 
-def data(state: Compile, files: Sequence[CompiledFile]) -> dict[str, Any]:
+def data(state: Compile, files: Sequence[CompiledFile], links: Sequence[CompiledFile]) -> dict[str, Any]:
     compiled, cached = _counts(state, files)
     return {
         'compiled': compiled, 'cached': cached, 'total': state.total, 'cache': state.cache,
         'files': [file._asdict() for file in _costliest_first(files)],
-        'killed': _names_of(model.KILLED, files), 'stopped': _names_of(model.STOPPED, files),
-        'error': {'file': state.error_file, 'text': state.error_text} if state.error_file else None,
+        'links': [link._asdict() for link in _costliest_first(links)],
+        'killed': _names_of(model.KILLED, [*files, *links]), 'stopped': _names_of(model.STOPPED, [*files, *links]),
+        'error': state.error_file and {'file': state.error_file, 'text': state.error_text, 'kind': state.error_kind},
     }
 
 
-def sentences(state: Compile, files: Sequence[CompiledFile]) -> Iterator[str]:
-    if state.error_file:
-        yield f'The compile failed in {state.error_file}: {state.error_text}'
+def sentences(state: Compile, files: Sequence[CompiledFile], links: Sequence[CompiledFile]) -> Iterator[str]:
+    if state.error:
+        yield f'The {state.error}'
     compiled, cached = _counts(state, files)
     hits = f'{cached} came from the cache' if state.cache else 'there was no cache'
     yield f'Of {units.plural(state.total or compiled + cached, "file")}, {compiled} were compiled and {hits}.'
-    if killed := _names_of(model.KILLED, files):
-        yield f'Compiled again, alone, after the compiler was killed: {units.some_of(killed, 8)}.'
-    if stopped := _names_of(model.STOPPED, files):
+    if killed := _names_of(model.KILLED, [*files, *links]):
+        yield f'Run again, alone, after the compiler or the linker was killed: {units.some_of(killed, 8)}.'
+    if stopped := _names_of(model.STOPPED, [*files, *links]):
         yield f'Stopped and compiled later, to keep within the memory: {units.some_of(stopped, 8)}.'
 
 

@@ -46,6 +46,7 @@ class Details(NamedTuple):
     failures: Sequence[Failure]
     chain: Sequence[Run]
     """The runs of the same install, up to this one."""
+    links: Sequence[CompiledFile] = ()
 
 
 def data(run: Run, details: Details) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def data(run: Run, details: Details) -> dict[str, Any]:
         'steps': [{'name': step.name, 'status': step.status, 'wall_seconds': step.wall_seconds,
                    'cpu_seconds': step.cpu_seconds, 'peak_memory_bytes': step.peak_memory_bytes} for step in run.steps],
         'suites': [suite_data(suite) for suite in longest_first(run)], 'not_started': not_started(run),
-        'compile': run.compile and of_compile.data(run.compile, details.files),
+        'compile': run.compile and of_compile.data(run.compile, details.files, details.links),
         'chain': [of_history.summary_data(one.summary()) for one in details.chain],
         'install_seconds': model.total(one.end.wall_seconds for one in details.chain),
         'passed_on_resume': [{'suite': suite, 'case': finding.case} for suite, finding, _ in _recovered(details)],
@@ -90,7 +91,8 @@ def document(run: Run, details: Details) -> Document:
     facts = Table('Build and machine', ('what', 'value'), list(_facts(run)))
     imprecise = any(suite.precision != model.MEASURED and suite.wall_seconds is not None for suite in ordered)
     return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, details)),
-                    [_chain_table(details.chain), steps, suites, of_compile.table(details.files), facts],
+                    [_chain_table(details.chain), steps, suites,
+                     of_compile.table([*details.files, *details.links]), facts],
                     [PRECISION_NOTE] if imprecise else [])
 
 
@@ -134,7 +136,7 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
     if run.facts.known_skips:
         yield f'{model.KNOWN_SKIPS}: {"; ".join(run.facts.known_skips)}.'
     if run.compile:
-        yield from of_compile.sentences(run.compile, details.files)
+        yield from of_compile.sentences(run.compile, details.files, details.links)
     suites = longest_first(run)
     if suites:
         tally = Counter(suite.status for suite in suites).most_common()

@@ -40,6 +40,10 @@ class Outcome(NamedTuple):
     settled: Mapping[str, str] | None = None
     """The outcome of each other case. None unless every case was reached, and the failed ones are all that failed."""
 
+    @property
+    def cases_with_a_result(self) -> frozenset[str]:
+        return self.failed.union(self.short_of_memory, self.settled or ())
+
 
 class Started(NamedTuple):
     number: int

@@ -5,8 +5,8 @@
         cases-NAME@SOURCES/RUN.jsonl             the cases of any other suite, as they end
         runs/RUN                                 each run that may still want all this, and where it installs
 
-SOURCES is the digest of the test files that can affect the suite. Passes of format 1 lie in passed/, under a coarser
-fingerprint and with no SOURCES. They are still read, and never written.
+SOURCES is the digest of the test files that can affect the suite. What earlier releases kept, here or in passed/, is
+under a fingerprint that leaves out too much. It is set aside: never reused, and removed when it is old.
 """
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from eb_pytorch.compiling import identity
 from eb_pytorch.compiling.identity import Fingerprint
 from eb_pytorch.records import model, record
 from eb_pytorch.records.model import CaseEnd, Header, Part
+from eb_pytorch.runner import kept_cases
+from eb_pytorch.runner.kept_cases import KeptCases
 
 FORGET_AFTER_SECONDS = 60 * 86400
 BUILD, BEFORE_THE_COMPILE = 'build.json', 'before-the-compile.json'
@@ -35,7 +37,6 @@ class Identity(NamedTuple):
     build: Fingerprint
     before_the_compile: Fingerprint
     """What was known of the build by then."""
-    format_1: Fingerprint
     sources_of: Callable[[str], str]
 
 
@@ -44,20 +45,13 @@ class KeptSuite(NamedTuple):
     reports: list[Path]
 
 
-class KeptCases(NamedTuple):
-    done: dict[str, CaseEnd]
-    """Those that passed or were skipped, by id."""
-    failed: set[str | None]
-    """None stands for a failure with no case to blame."""
-
-
 def builds_folder(store: Path, name: str) -> Path:
     """One for each user, who can then write to it in any store that is shared."""
     return store / f'passed-{os.getuid()}' / quote(name, safe='')
 
 
-def format_1_folder(store: Path, name: str, fingerprint: Fingerprint) -> Path:
-    return store / 'passed' / quote(name, safe='') / identity.digest(_text(fingerprint))
+def _format_1_folder(store: Path, name: str) -> Path:
+    return store / 'passed' / quote(name, safe='')
 
 
 def entries(build: Path, kind: str) -> Iterable[tuple[str, str, Path]]:
@@ -67,27 +61,6 @@ def entries(build: Path, kind: str) -> Iterable[tuple[str, str, Path]]:
         yield unquote(suite), sources, folder
 
 
-def read_cases(folder: Path) -> KeptCases:
-    """The last word on a case counts. A line that is cut or damaged only makes its case run again."""
-    kept = KeptCases({}, set())
-    with suppress(OSError):
-        for line in (line for file in sorted(folder.glob('*.jsonl'), key=os.path.getmtime)
-                     for line in file.read_bytes().splitlines()):
-            with suppress(record.BadRecord):
-                ended = record.parse_line(CaseEnd, line)
-                if ended.case is None:  # any of the cases before may have been the cause
-                    kept.done.clear()
-                if ended.lacked_memory and ended.outcome == model.SKIPPED:  # with more, it may run
-                    kept.done.pop(ended.case or '', None)
-                elif ended.case and ended.outcome in (model.PASSED, model.SKIPPED):
-                    kept.done[ended.case] = ended
-                    kept.failed.discard(ended.case)
-                else:
-                    kept.done.pop(ended.case or '', None)
-                    kept.failed.add(ended.case)
-    return kept
-
-
 class KeptResults:
     """Those of one build. Making it tells other runs that this one may want them."""
 
@@ -95,9 +68,8 @@ class KeptResults:
         self._sources_of, self._run_id, self._install_folder = built.sources_of, run_id, install_folder
         self._builds = builds_folder(store, name)
         self._folder = self._builds / identity.digest(_text(built.build))
-        self._format_1_folder = format_1_folder(store, name, built.format_1)
-        self._has_used_format_1 = False
-        self.why_new = None if self._folder.exists() else why_none_fits(self._builds, BUILD, built.build)
+        self._format_1_builds = _format_1_folder(store, name)
+        self.why_new = None if self._folder.exists() else why_none_fits(store, name, BUILD, built.build)
         """Why nothing of this build had been kept, if so."""
         (self._folder / 'runs').mkdir(parents=True, exist_ok=True)
         (self._folder / 'runs' / run_id).write_text(install_folder)
@@ -126,24 +98,20 @@ class KeptResults:
         shutil.rmtree(self._entry('cases', suite), ignore_errors=True)
 
     def drop(self, suite: str) -> None:
-        """It has not passed in full. Its single cases stay."""
-        for folder in (self._entry('suite', suite), self._format_1_entry(suite)):
-            shutil.rmtree(folder, ignore_errors=True)
+        """Forget that a suite has passed in full. Its single cases stay."""
+        shutil.rmtree(self._entry('suite', suite), ignore_errors=True)
 
     def add_cases(self, suite: str, ended: Sequence[CaseEnd]) -> None:
         if any(one.outcome == model.FAILED for one in ended):
             self.drop(suite)
-        (folder := self._entry('cases', suite)).mkdir(parents=True, exist_ok=True)
-        with (folder / f'{self._run_id}.jsonl').open('ab') as file:
-            file.writelines(map(record.line_of, ended))
+        kept_cases.add(self._entry('cases', suite), self._run_id, ended)
 
     def cases(self, suite: str) -> KeptCases:
-        return read_cases(self._entry('cases', suite))
+        return kept_cases.read(self._entry('cases', suite))
 
     def restore(self, suite: str, reports_folder: Path) -> KeptSuite | None:
         """Put a suite's reports where the verdict reads them. None if anything of them is missing or changed."""
-        own, restored = self._entry('suite', suite), []
-        folder = own if own.exists() or self._entry('cases', suite).exists() else self._format_1_entry(suite)
+        folder, restored = self._entry('suite', suite), []
         try:
             sums = json.loads((folder / 'sha256.json').read_text())
             kept = record.RecordReader((folder / 'parts').read_bytes())
@@ -160,30 +128,21 @@ class KeptResults:
             for file in restored:
                 file.unlink()
             return None
-        self._has_used_format_1 |= folder != own
         return KeptSuite([part._replace(start=None, reused_from=kept.header.id) for part in kept.parts], restored)
-
-    def caveat(self) -> str:
-        """To follow the line that says what is reused."""
-        return ('. An earlier release kept them, which did not note hooks or the environment: if those have changed '
-                'since, run without EB_PYTORCH_RESUME' if self._has_used_format_1 else '')
 
     def clear(self, is_running: Callable[[str], bool]) -> None:
         """The install has succeeded. Another that runs, or that has yet to succeed elsewhere, keeps the results."""
         for claim in list(self._folder.glob('runs/*')):
             if claim.read_text() == self._install_folder and not is_running(claim.name):
                 claim.unlink()
-        unwanted = [] if any(self._folder.glob('runs/*')) else [self._folder, self._format_1_folder]
-        for folder in (*self._builds.glob('*'), *self._format_1_folder.parent.glob('*')):
+        unwanted = [] if any(self._folder.glob('runs/*')) else [self._folder]
+        for folder in (*self._builds.glob('*'), *self._format_1_builds.glob('*')):
             with suppress(OSError):
                 if folder in unwanted or time.time() - folder.stat().st_mtime > FORGET_AFTER_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def _entry(self, kind: str, suite: str) -> Path:
         return self._folder / f'{kind}-{quote(suite, safe="")}@{self._sources_of(suite)}'
-
-    def _format_1_entry(self, suite: str) -> Path:
-        return self._format_1_folder / f'suite-{quote(suite, safe="")}'
 
 
 def fingerprints(builds: Path, which: str) -> dict[Path, Fingerprint]:
@@ -196,9 +155,14 @@ def fingerprints(builds: Path, which: str) -> dict[Path, Fingerprint]:
     return found
 
 
-def why_none_fits(builds: Path, which: str, fingerprint: Fingerprint) -> str:
-    for latest in fingerprints(builds, which).values():
+def why_none_fits(store: Path, name: str, which: str, fingerprint: Fingerprint) -> str:
+    """Return why no results of this build are kept. `which` is the file that `fingerprint` is compared with."""
+    kept, topic = fingerprints(builds_folder(store, name), which).values(), identity.FORMAT_TOPIC
+    for latest in (other for other in kept if other.get(topic) == fingerprint.get(topic)):
         return f'this build differs from the unfinished one in {identity.differences(latest, fingerprint)}'
+    if kept or any(_format_1_folder(store, name).glob('*/suite-*')):
+        return ('the results that an earlier release of easybuild-pytorch kept are set aside, because it did not note '
+                'enough of a build to show that this is the same')
     return 'the store has no results of an unfinished run of this build'
 
 

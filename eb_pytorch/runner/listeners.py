@@ -10,6 +10,7 @@ from eb_pytorch.errors import Guard, Say
 from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Facts, Finding, Part
+from eb_pytorch.runner import kept_cases
 from eb_pytorch.runner.kept import KeptResults
 from eb_pytorch.torchtests import junit
 
@@ -150,7 +151,7 @@ class ForAResume(Listener):
     def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
         if suite not in self._with_own_handler:
             self._kept.add_cases(suite, ended)
-            self.has_kept_any |= any(one.outcome != model.FAILED for one in ended)
+            self.has_kept_any |= any(map(kept_cases.is_reusable, ended))
 
     def suite_ended(self, end: SuiteEnd) -> None:
         if end.passed and not end.is_reused:

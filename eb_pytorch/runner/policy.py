@@ -1,7 +1,7 @@
 """What follows from an attempt. Each of these rules can change a verdict, and each is a pure function.
 
 An extra attempt is only for a test that ran under conditions of our making. Each one takes away such a condition for
-good (too many at once, a split file, a small share of a GPU, company), so they end, and only the last counts.
+good (too many at once, a split file, a small share of a GPU, company). Only the last attempt counts.
 """
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from eb_pytorch.torch_side.eb_pytorch_protocol import Selected, SelectedSuite
 
 # The sharing of GPUs is narrowed when this many suites, and this share of the cases, had to run again.
 OFTEN_SUITES, OFTEN_SHARE = 3, 0.01
+# More than it takes to remove every condition in turn. So a mistake in a rule cannot make a job run without end.
+MOST_ATTEMPTS = 8
 
 
 class Conditions(NamedTuple):
@@ -80,7 +82,20 @@ def _is_alone_in_stock(job: Job, selected: SelectedSuite) -> bool:
 
 
 def second_attempt(job: Job, selected: SelectedSuite, outcome: Outcome, conditions: Conditions) -> Again | None:
-    again, less_gpu = job._replace(is_second_attempt=True), _had_less_gpu(job, selected, conditions)
+    """Return what runs in place of this attempt, if anything does."""
+    again = job._replace(earlier_attempts=job.earlier_attempts + 1)
+    may_go_on = again.earlier_attempts < MOST_ATTEMPTS
+    found = _without_our_conditions(job, again, selected, outcome, conditions) if may_go_on else None
+    # Their first results were set aside for this attempt. A case's id can differ from process to process.
+    if not found and job.tests.cases and (lost := job.tests.cases - outcome.cases_with_a_result):
+        return Again(again._replace(tests=job.tests._replace(cases=None)),
+                     f'{units.some_of(sorted(lost))} got no result apart from the other cases')
+    return found
+
+
+def _without_our_conditions(job: Job, again: Job, selected: SelectedSuite, outcome: Outcome,
+                            conditions: Conditions) -> Again | None:
+    less_gpu = _had_less_gpu(job, selected, conditions)
     lacked_memory = bool(outcome.short_of_memory) and (less_gpu or _was_crowded(job, selected, conditions))
     if not outcome.failure:
         return _under_stocks_conditions(again, selected, outcome) if lacked_memory else None
@@ -94,8 +109,8 @@ def second_attempt(job: Job, selected: SelectedSuite, outcome: Outcome, conditio
         return Again(_alone(again, selected) if job.is_second_attempt else again,
                      'it ran out of processes or open files beside other suites', fewer_at_once=True)
     memory_explains_it = lacked_memory and outcome.settled is not None and outcome.failed <= outcome.short_of_memory
-    if job.tests.shards != selected.shards and not memory_explains_it:
-        whole = again._replace(seconds=job.seconds * job.tests.shards, checks_our_sharing=False,
+    if job.is_our_shard and not memory_explains_it:
+        whole = again._replace(seconds=job.seconds * job.tests.shards, checks_our_sharing=False, is_our_shard=False,
                                tests=jobs.Tests(marker=job.tests.marker))
         return Again(_alone(whole, selected) if outcome.hangs or selected.stock_alone else whole,
                      'it failed after we had split it')

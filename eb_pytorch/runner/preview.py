@@ -2,40 +2,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 from eb_pytorch import units
-from eb_pytorch.runner import kept
+from eb_pytorch.runner import kept, kept_cases
 from eb_pytorch.runner.kept import BEFORE_THE_COMPILE, Identity
 
 
 def lines(store: Path, name: str, built: Identity, excluded: Sequence[str], resume: bool) -> Iterator[str]:
-    """Only `built.build` is not known yet: it has the commands as they really ran."""
+    """Yield what to say. `built.build` is not known yet: it has what the build really ran and read."""
     builds = kept.builds_folder(store, name)
     fitting = [folder for folder, fingerprint in kept.fingerprints(builds, BEFORE_THE_COMPILE).items()
                if fingerprint == built.before_the_compile][:1]
     whole, partial, changed, left_out = set(), {}, set(), set()
-    for folder in (*fitting, kept.format_1_folder(store, name, built.format_1)):
-        for kind in ('suite', 'cases'):
-            for suite, sources, entry in kept.entries(folder, kind):
-                if suite.startswith(tuple(excluded)):  # as the runner's -x matches
-                    left_out.add(suite)
-                elif sources and sources != built.sources_of(suite):
-                    changed.add(suite)
-                elif kind == 'suite':
-                    whole.add(suite)
-                elif suite not in whole:
-                    partial[suite] = len(kept.read_cases(entry).done)
+    for kind, folder in product(('suite', 'cases'), fitting):
+        for suite, sources, entry in kept.entries(folder, kind):
+            if suite.startswith(tuple(excluded)):  # as the runner's -x matches
+                left_out.add(suite)
+            elif sources != built.sources_of(suite):
+                changed.add(suite)
+            elif kind == 'suite':
+                whole.add(suite)
+            elif suite not in whole:
+                partial[suite] = len(kept_cases.read(entry).done)
     reusable = f'{units.plural(len(whole), "passed suite")} and {units.plural(sum(partial.values()), "case")} of others'
     if not resume:
         yield (f'an earlier run of this build has left {reusable}, which EB_PYTORCH_RESUME=1 would reuse'
                if whole or partial else
                f'test results are kept in {store} as they come: after a kill or a failure, EB_PYTORCH_RESUME=1 '
                'reuses them')
-    elif not (fitting or whole):
-        yield f'every test will run: {kept.why_none_fits(builds, BEFORE_THE_COMPILE, built.before_the_compile)}'
+    elif not fitting:
+        yield f'every test will run: {kept.why_none_fits(store, name, BEFORE_THE_COMPILE, built.before_the_compile)}'
     else:
-        yield f'the tests will reuse {reusable}, unless a hook changes the commands of the build'
+        yield f'the tests will reuse {reusable}, unless the build turns out to run other commands or read other files'
         for what, suites in (('only what failed or was not reached runs in these:', partial.keys()),
                              ('their test files have changed, so these run again:', changed - whole - partial.keys()),
                              ('excluded, so their kept results do not count:', left_out)):

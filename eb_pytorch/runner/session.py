@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from eb_pytorch import paths
+from eb_pytorch.machine import gpus
 from eb_pytorch.machine.proctree import Command
 from eb_pytorch.records import model
 from eb_pytorch.runner import listeners
@@ -102,11 +103,26 @@ class Session:
                 return Ending.STOCK_LOOP
             if ending := self._must_stop():
                 return ending
+        if isinstance(messages[0], (protocol.Selected, protocol.Unfit)) and messages[0].built_for:
+            self._allow_for_gpus(messages[0].built_for)
         if isinstance(messages[0], protocol.Unfit):
             raise ShimTookOver(messages[0].reason)
         if not isinstance(messages[0], protocol.Selected) or messages[0].version != protocol.VERSION:
             raise TypeError('the plugin was changed while eb ran')
         return messages[0]
+
+    def _allow_for_gpus(self, built_for: str) -> None:
+        """Decide again if torch is built for GPUs, and neither its dependencies nor its options have shown that."""
+        context = self._context
+        if not context.decisions.budget.is_gpu_build:
+            own = gpus.FOR_ROCM if built_for == protocol.ROCM else gpus.probe(context.environment,
+                                                                              context.decisions.settings.gpus)
+            self._context = context._replace(decisions=(decided := context.decisions.with_gpus(own)))
+            context.recorder.add(model.gpu_facts(own))
+            context.say(f'the torch under test is built for {built_for}, so it is tested as a GPU build')
+            for line in filter(None, (*decided.budget.about_the_gpus(decided.mode == model.PARALLEL),
+                                      decided.why_this_mode, *decided.gpu_warnings)):
+                context.say(line)
 
     def _must_stop(self) -> Ending | None:
         if self._is_interrupted:

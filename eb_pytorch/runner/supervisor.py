@@ -157,8 +157,10 @@ class Supervisor:
         self.listeners.tell(lambda listener: listener.began(mode))
         stock_alone = {suite: one.stock_alone for suite, one in self._selected.items()}
         self.listeners.tell(lambda listener: listener.selected(stock_alone))
+        with_own_handler = sorted({one.suite for one in selection.suites if one.own_handler})
+        context.recorder.add(model.Facts(own_handlers=with_own_handler))
         if kept := context.open_kept_results():
-            self._for_a_resume = listeners.ForAResume(kept, {one.suite for one in selection.suites if one.own_handler})
+            self._for_a_resume = listeners.ForAResume(kept, with_own_handler)
             self.listeners.add(self._for_a_resume)
         if context.decisions.settings.resume:
             with context.guard('reuse the suites that passed before', 'The others run again'):
@@ -187,7 +189,7 @@ class Supervisor:
         cases = sum(map(self.reused.count, self._selected))
         if self._published or cases:
             self._context.say(f'resuming: {len(self._published)} of {len(self._selected)} suites passed before, and '
-                              f'{units.plural(cases, "case")} of the others; their reports are reused{kept.caveat()}')
+                              f'{units.plural(cases, "case")} of the others; their reports are reused')
         else:
             self._context.say(f'not resuming, so every suite runs: {kept.why_new or "none of their results is kept"}')
 

@@ -15,9 +15,11 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Union
 
 # The plugin may be upgraded between eb's start and the test step, when the shim is copied.
-VERSION = 4
-SOCKET = 'socket'
+VERSION = 5
+# The file, beside the shim, that has the address of eb's socket.
+ADDRESS = 'address'
 REPORTS_VARIABLE = 'TEST_REPORT_SOURCE_OVERRIDE'
+CUDA, ROCM = 'CUDA', 'ROCm'
 
 
 class SelectedSuite(NamedTuple):
@@ -41,7 +43,9 @@ class Selected(NamedTuple):
     variables: dict[str, str]
     """Those that we would set, as the test command has left them."""
     unknown_runner: str | None
-    """Why this is not a runner that we have run, if so."""
+    """Why this is not a runner that we know, if so."""
+    built_for: str | None = None
+    """CUDA or ROCM, if torch says that it is built for one."""
 
 
 class Started(NamedTuple):
@@ -70,6 +74,7 @@ class Finished(NamedTuple):
 
 class Unfit(NamedTuple):
     reason: str
+    built_for: str | None = None
 
 
 class Start(NamedTuple):
@@ -127,13 +132,9 @@ class Channel:
 
 
 def connect(folder: str) -> Channel:
-    handle = os.open(folder, os.O_PATH)
-    try:
-        with socket.socket(socket.AF_UNIX) as own:
-            own.connect(f'/proc/self/fd/{handle}/{SOCKET}')  # the real path may be over the limit of 108 bytes
-            return Channel(own)
-    finally:
-        os.close(handle)
+    with open(os.path.join(folder, ADDRESS)) as address, socket.socket(socket.AF_UNIX) as own:
+        own.connect(f'\0{address.read()}')
+        return Channel(own)
 
 
 def _encoded(value: Any) -> Any:

@@ -185,7 +185,7 @@ def selection(runner: Any, tests: list[Any], folder: str, options: Any) -> proto
         keep_going=bool(options.continue_through_error), all_alone=bool(runner.must_serial('')),
         own_marker=any(argument.startswith('-m') for argument in options.additional_args),
         variables={name: os.environ[name] for name in TOLD_VARIABLES if name in os.environ},
-        unknown_runner=fitness.why_unknown(runner))
+        unknown_runner=fitness.why_unknown(runner), built_for=fitness.built_for())
 
 
 def main() -> None:
@@ -195,7 +195,7 @@ def main() -> None:
 
     def start_again_the_stock_way(reason: str | None) -> NoReturn:
         if reason:
-            channel.send(protocol.Unfit(reason))
+            channel.send(protocol.Unfit(reason, fitness.built_for()))
         sys.stdout.flush()
         os.chdir(folder)
         os.execve(sys.executable, command, environment)

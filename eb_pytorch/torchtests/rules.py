@@ -63,9 +63,17 @@ RULES = (
 # Its handler deletes the suite's reports from their usual place, because the suite is meant to fail.
 DELETES_ITS_REPORTS = 'test_ci_sanity_check_fail'
 
-# For plans made without the runner at hand. A real run asks the runner.
-_OWN_HANDLER = ('test_cpp_extensions_aot', 'test_autoload_', 'test_openreg', 'doctests', 'distributed/rpc/',
-                'distributed/test_c10d_', 'distributed/test_distributed_spawn', 'distributed/test_pg_wrapper')
+# A real run asks the runner, and records its answer. These are those of 2.8.0, for a plan with no such record.
+_OWN_HANDLER = frozenset("""
+    distributed/algorithms/quantization/test_quantization distributed/rpc/cuda/test_tensorpipe_agent
+    distributed/rpc/test_faulty_agent distributed/rpc/test_share_memory distributed/rpc/test_tensorpipe_agent
+    distributed/test_c10d_common distributed/test_c10d_gloo distributed/test_c10d_nccl distributed/test_c10d_spawn_gloo
+    distributed/test_c10d_spawn_nccl distributed/test_c10d_spawn_ucc distributed/test_c10d_ucc
+    distributed/test_distributed_spawn distributed/test_pg_wrapper distributed/test_store doctests test_autoload_disable
+    test_autoload_enable test_ci_sanity_check_fail test_cpp_extensions_aot_ninja test_cpp_extensions_aot_no_ninja
+    test_cpp_extensions_open_device_registration test_cuda_nvml_based_avail test_cuda_primary_ctx test_cuda_trace
+    test_openreg test_transformers_privateuse1
+    """.split())
 _STOCK_RUNS_ALONE = frozenset("""
     distributions/test_distributions functorch/test_memory_efficient_fusion inductor/test_benchmark_fusion
     inductor/test_cutlass_backend inductor/test_max_autotune test_autograd_fallback test_cpp_extensions_mtia_backend
@@ -75,8 +83,8 @@ _STOCK_RUNS_ALONE = frozenset("""
     cpp_extensions/libtorch_agnostic_extension/test/test_libtorch_agnostic inductor/test_compiler_bisector
     cpp_extensions/python_agnostic_extension/test/test_python_agnostic inductor/test_flex_attention nn/test_convolution
     nn/test_pooling test_autocast test_cpp_api_parity test_cpp_extensions_jit test_fx test_jit_disabled test_jit_legacy
-    test_cpp_extensions_open_device_registration test_jit_profiling test_module_hooks test_native_mha test_nn
-    test_reductions test_sort_and_select test_tensor_creation_ops test_torch test_transformers_privateuse1 test_utils
+    test_jit_profiling test_module_hooks test_native_mha test_nn
+    test_reductions test_sort_and_select test_tensor_creation_ops test_torch test_utils
     """.split())
 
 # Orders of magnitude on one core, model-labelled. They only have to start the long suites early.
@@ -123,7 +131,7 @@ def is_distributed(suite: str) -> bool:
 
 
 def has_own_handler(suite: str) -> bool:
-    return suite.startswith(_OWN_HANDLER)
+    return suite in _OWN_HANDLER
 
 
 def stock_runs_alone(suite: str) -> bool:

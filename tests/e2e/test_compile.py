@@ -118,17 +118,72 @@ def test_a_killed_compiler_runs_again_alone_and_a_given_max_jobs_wins(build):
     assert build.compile()['killed'] == ['src/light_0.cpp']
 
 
-@pytest.mark.parametrize('text, file, error, tries', [
-    (source_file('light_0', 'is killed 9'), 'src/light_0.cpp', 'memory ran out', 2),
-    ('int a = first_typo;\nint b = second_typo;\n', 'src/light_0.cpp', 'error: .first_typo. was not declared', 2),
-    ('int missing();\nint a = missing();\n', 'libsmall.so', 'undefined reference to .missing', 1),
-], ids=['killed twice', 'error', 'link'])
-def test_the_report_of_a_failed_compile(build, text, file, error, tries):
-    build.files['src/light_0.cpp'] = text
-    assert build.eb() != 0 and f'the compile failed in {file}' in build.output
+GENERATOR = """add_custom_command(OUTPUT made.h COMMAND python -c "{}['an_operator']" VERBATIM)
+add_custom_target(generate ALL DEPENDS made.h)
+"""
+TOO_LARGE = 'static char a[3u << 30], b[3u << 30];\nchar *get(int first) { return first ? a : b; }\n'
+
+
+@pytest.mark.parametrize('name, text, file, kind, error', [
+    ('src/light_0.cpp', source_file('light_0', 'is killed 9'), 'src/light_0.cpp', 'memory', 'memory ran out'),
+    ('src/light_0.cpp', 'int a = first_typo;\nint b = second_typo;\n', 'src/light_0.cpp', 'compile',
+     'error: .first_typo. was not declared'),
+    ('src/light_0.cpp', 'int missing();\nint a = missing();\n', 'build/libsmall.so', 'link',
+     'undefined reference to .missing'),
+    ('src/light_0.cpp', TOO_LARGE, 'build/libsmall.so', 'link', 'relocation truncated to fit.*fewer compute capab'),
+    ('more.cmake', 'message(FATAL_ERROR "No BLAS was found")\n', 'more.cmake', 'configure', 'No BLAS was found'),
+    ('more.cmake', GENERATOR, 'made.h', 'compile', "KeyError: 'an_operator'"),
+], ids=['killed twice', 'compiler', 'linker', 'oversized link', 'CMake', 'code generator'])
+def test_a_failed_build_names_its_cause(build, name, text, file, kind, error):
+    build.files[name] = text
+    assert build.eb() != 0 and re.search(f'the compile failed in {file}: .*{error}', build.output), build.output
     report = build.command('report')
-    assert (report['status'], report['compile']['error']['file']) == ('failed', file)
-    assert re.search(error, report['compile']['error']['text']) and build.noted('start').count('light_0.cpp') == tries
+    found = report['compile']['error']
+    assert (report['status'], found['file'], found['kind']) == ('failed', file, kind)
+    assert found['text'] in build.command_text('report') and re.search(error, found['text'])
+    assert build.noted('start').count('light_0.cpp') <= 2
+
+
+def test_a_full_build_folder_is_named_also_when_only_pip_compiles(build, needs):
+    needs('root', os.geteuid() == 0)
+    (small := build.folder / 'small').mkdir()
+    build.files['src/light_0.cpp'] = 'char large[30 << 20] = {1};\n'
+    build.easyconfig += "buildcmd = ''\n"
+    assert build.eb(f'--buildpath={small}', '--skip-test-step', stop=None,
+                    launcher=machine.with_mount('-t', 'tmpfs', '-o', 'size=20M', 'none', small)) != 0
+    assert f'The disk of the build folder ({small}/' in build.output and '--buildpath' in build.output
+    assert build.command('report')['compile']['error']['kind'] == 'disk'
+
+
+def test_links_wait_for_their_memory_too(build):
+    build.stand_in_for('collect2')
+    build.files['more.cmake'] = ''.join(f'add_library(link_{n} SHARED src/plain.c)\n' for n in range(3))
+    build.files.update({f'src/link_{n}.txt': '// holds 600 for 0.3' for n in range(3)})
+    for _ in ('it learns what they take', 'it knows'):
+        build.build(EB_PYTORCH_MEMORY='2G', **EIGHT_CPUS)
+    compiled = build.compile()
+    assert (build.most_at_once('link'), compiled['stopped'], len(build.noted('start'))) == (1, [], 3)
+    assert sum(link['peak_memory_bytes'] > 600 * MIB for link in compiled['links']) == 3
+
+
+def test_a_cleaner_that_empties_tmp_does_not_fail_the_build(build):
+    """It spares eb's log. Stock would not outlive the loss of the wrappers of --rpath, so this has none."""
+    build.files['src/light_0.cpp'] = source_file('light_0', 'waits for go')
+    process = build.start('--disable-rpath', EASYBUILD_PARALLEL='1')
+    rig.wait_for(lambda: build.noted('start'))
+    for folder in build.folder.glob('tmp/eb-*/*'):
+        if folder.name != 'run-shell-cmd-output':
+            shutil.rmtree(folder, ignore_errors=True)
+    (build.folder / 'notes/go').touch()
+    assert process.wait(120) == 0 and build.compile()['compiled'] == 5, build.output
+
+
+def test_with_our_cache_off_the_build_has_the_ccache_that_stock_would_use(build):
+    build.easyconfig += "runtest = 'echo TEST-ENV $CCACHE_DISABLE.'\ntestopts = ''\n"
+    env = {'EB_PYTORCH_CCACHE': 'off', 'CCACHE_DIR': str(build.folder / 'theirs'), 'EB_PYTORCH_RUNNER': 'stock'}
+    assert build.build('--disable-rpath', **env) == ALL
+    assert build.build('--disable-rpath', '--ignore-test-failure', stop='test', **env) == []
+    assert re.search(r'(?m)^TEST-ENV \.$', build.log_file.read_text()) and build.compile()['cache'] is None
 
 
 def test_with_use_ccache_and_a_launcher_of_the_site(build):

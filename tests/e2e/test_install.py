@@ -53,6 +53,9 @@ def test_from_a_wheel(world, tmp_path, distributions, version, options):
 
     logs = site.log_file.parent
     assert {'pytorch.py', 'pytorch_stock.py'} <= {file.name for file in (logs / 'reprod/easyblocks').iterdir()}
+    (devel,) = (file.read_text() for file in logs.glob('*-devel'))
+    assert 'SANDCASTLE' in devel and not re.search('EBPYTORCH|CCACHE|TORCHINDUCTOR_COMPILE|eb-pytorch/', devel)
+    assert re.findall(r'"MAX_JOBS", "(\d+)', devel) == ([] if version == '5.2.0' else ['2'])
     assert [run['added'] for run in site.command('import', logs.parent)] == [False]
     shutil.rmtree(site.store)
     assert site.command('report', logs.parent) == report

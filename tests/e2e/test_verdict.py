@@ -1,4 +1,5 @@
 """Our runner against stock's: the same test cases, the same outcomes, the same verdict."""
+import ast
 import re
 
 import pytest
@@ -6,6 +7,7 @@ import rig
 from rig import PLUGIN, TWO_CPUS
 
 from eb_pytorch.records.store import Store
+from eb_pytorch.torchtests import rules
 
 SUITES = {'test_planted_fail': 'failed', 'test_planted_killed': 'killed', 'test_planted_import': 'failed',
           'test_planted_serial': 'passed', 'test_planted_many': 'passed', 'distributed/test_fake_pg': 'passed'}
@@ -27,7 +29,8 @@ def go_on_after(site, process, text):
         process.kill()
 
 
-@pytest.mark.parametrize('version', ['2.8.0', pytest.param('2.7.1', marks=pytest.mark.slow), '2.6.0'])
+@pytest.mark.parametrize('version', [
+    '2.9.1', '2.6.0', pytest.param('2.8.0', marks=pytest.mark.slow), pytest.param('2.7.1', marks=pytest.mark.slow)])
 def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     world = world if version == '2.8.0' else rig.make_world(tmp_path / 'world', version)
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', PLUGIN)
@@ -89,3 +92,17 @@ def test_a_runner_without_our_interface_runs_the_stock_way(site):
     assert re.search(r'the tests run the stock way, .*: run_test.py has no must_serial', site.output)
     assert site.command('report')['facts']['runner'] == 'stock'
     assert [(suite['status'], suite['tests']) for suite in site.suites().values()] == [('passed', 2)]
+
+
+def test_a_torch_for_rocm_is_known_by_what_it_says_and_keeps_its_own_pool(site):
+    """No dependency names ROCm, and this torch only says that it is built for it."""
+    claim = 'sed -i "s/^import torch$/import torch; torch.version.hip = \'6.2\'/" test/run_test.py && '
+    assert site.eb('--stop=test', f'--try-amend=pretestopts={claim}', suites='test_planted_pass') == 0, site.output
+    facts = site.command('report')['facts']
+    assert (facts['gpu_build'], facts['runner']) == (True, 'stock') and 'built for ROCm' in site.output
+
+
+def test_a_plan_without_a_runner_assumes_the_handlers_of_the_real_one():
+    tree = ast.parse((rig.torch('2.8.0').tree / 'test/run_test.py').read_text())
+    (handlers,) = (node.value for node in tree.body if ast.unparse(node).startswith('CUSTOM_HANDLERS ='))
+    assert {key.value for key in handlers.keys} == rules._OWN_HANDLER

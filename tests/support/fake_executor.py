@@ -58,7 +58,8 @@ class Bench:
     def pass_the_rest(self):
         while self.running:
             number = min(self.running)
-            self.end(number, KILLED if number in self.stopped else PASSED)
+            cases = self.running[number].job.tests.cases
+            self.end(number, KILLED if number in self.stopped else with_cases(cases) if cases else PASSED)
         assert self.is_finished
 
     def number_of(self, name):

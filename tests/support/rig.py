@@ -92,6 +92,31 @@ def _patched_torch(version, cuda, lender):
     return found
 
 
+@lock('cuda')
+def cuda_toolkit():
+    """The folder that has a real bin/nvcc, and its runtime."""
+    folder = CACHE / 'cuda-12.9'
+    if not (folder / 'finished').exists():
+        prebuilt.install_conda_packages(['cuda-nvcc-impl=12.9', 'cuda-cudart-dev', 'cuda-cudart-static'],
+                                        folder / 'env', folder / 'packages')
+        (folder / 'finished').touch()
+    return folder / 'env'
+
+
+@lock('releases')
+def released_plugin(commit):
+    """The easyblock and the hooks of an earlier release. None in a copy of the project that lacks its history."""
+    folder = CACHE / f'release-{commit}'
+    if not folder.exists():
+        archive = subprocess.run(['git', 'archive', commit], cwd=PROJECT, capture_output=True)
+        if archive.returncode:
+            return None
+        (draft := folder.with_suffix('.draft')).mkdir(exist_ok=True)
+        subprocess.run(['tar', '-x', '-C', draft], input=archive.stdout, check=True)
+        draft.rename(folder)
+    return folder / 'easyblocks/pytorch.py', folder / 'eb_pytorch/hooks.py'
+
+
 @lock('easybuild')
 def easybuild(version):
     """The bin folder of an environment that has this EasyBuild release."""

@@ -1,4 +1,5 @@
 """A small real CMake and Ninja build that the stock easyblock takes for PyTorch, for real `eb` with --rpath."""
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,19 @@ SOURCE = Path(__file__).parent / 'small_source'
 EASYCONFIG = 'PyTorch-2.8.0-small.eb'
 EASYCONFIG_TEXT = demo.EASYCONFIG.read_text().replace("'-demo'", "'-small'") + """
 buildcmd = '%(python)s setup.py build'
+"""
+CUDA_LIBRARY = """
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real)
+set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+set(CMAKE_CUDA_COMPILER_WORKS ON)
+if(CCACHE_PROGRAM)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER "${CCACHE_PROGRAM}" CACHE STRING "")
+endif()
+enable_language(CUDA)
+file(GLOB kernels src/*.cu)
+add_library(kernels SHARED ${kernels})
+set_target_properties(kernels PROPERTIES LINKER_LANGUAGE CXX)
+target_compile_options(kernels PRIVATE -no-compress OPTIONS)
 """
 
 
@@ -29,11 +43,34 @@ class SmallBuild(rig.Site):
         self.add_files('light', 4)
         self.easyconfig, self.tree = EASYCONFIG_TEXT, None
         (folder / 'helpers').mkdir()
-        real = rig.check('g++', '-print-prog-name=cc1plus').strip()
-        rig.write_program(folder / 'helpers/cc1plus',
-                          f'#!{sys.executable} -IS\nREAL = {real!r}\n' + (SOURCE / 'cc1plus.in').read_text())
+        self.stand_in_for('cc1plus')
         self.env.update(COMPILER_PATH=str(folder / 'helpers'), EASYBUILD_SOURCEPATH=str(folder / 'sources'))
         del self.env['EASYBUILD_DISABLE_RPATH']
+
+    def stand_in_for(self, helper):
+        real = rig.check('g++', f'-print-prog-name={helper}').strip()
+        rig.write_program(self.folder / 'helpers' / helper,
+                          f'#!{sys.executable} -IS\nREAL = {real!r}\n' + (SOURCE / 'cc1plus.in').read_text())
+
+    def add_dependency(self, name, root, *lines):
+        """A module of this site alone."""
+        (module := self.folder / f'modules/{name}/1.lua').parent.mkdir(parents=True)
+        module.write_text('\n'.join([f'setenv("EBROOT{name.upper()}", [[{root}]])',
+                                     f'setenv("EBVERSION{name.upper()}", "1")', *lines]))
+        self.env['MODULEPATH'] += f':{self.folder}/modules'
+        self.easyconfig += f"dependencies += [('{name}', '1')]\n"
+
+    def add_cuda(self, *nvcc_options):
+        """The real nvcc then makes a library of src/*.cu, for two architectures."""
+        toolkit = rig.cuda_toolkit()
+        self.add_dependency('CUDA', toolkit, f'prepend_path("PATH", [[{toolkit}/bin]])')
+        self.easyconfig += "cuda_compute_capabilities = ['8.0', '9.0']\ncustom_opts = ['USE_NCCL=0']\n"
+        self.files = {name: text for name, text in self.files.items() if not re.match(r'src/light_[^0]', name)}
+        self.files['more.cmake'] = CUDA_LIBRARY.replace('OPTIONS', ' '.join(nvcc_options))
+
+    def library(self, name):
+        (file,) = self.folder.glob(f'prefix/build/PyTorch/*/*/*/build/lib{name}.so')
+        return file.read_bytes()
 
     def add_files(self, kind, count, comment=''):
         self.files.update({f'src/{kind}_{n}.cpp': source_file(f'{kind}_{n}', comment) for n in range(count)})

@@ -200,6 +200,9 @@ class Executor:
             found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, policy.status_of(outcome),
                                     was_stopped=not (ended.ran_to_its_end or watched.hangs.given_up))
             is_unexplained = any(finding.case is None for finding in found.findings)
+            if ended.ran_to_its_end:
+                blamed = {finding.case for finding in logged.told if finding.status != model.FLAKY and failure}
+                journal.settle(is_blamed=lambda case: junit.name_of(suite, case) in blamed)
             cases = [*journal.take_ended(), *[model.CaseEnd(None, model.FAILED)] * is_unexplained]
             self._listeners.tell(lambda listener: listener.cases_ended(suite, cases))
             self._listeners.tell(lambda listener: listener.attempt_ended(found))

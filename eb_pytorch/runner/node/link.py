@@ -6,7 +6,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from eb_pytorch.machine import host
+from eb_pytorch.machine import sockets
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 
 POLL_SECONDS = 0.1
@@ -16,7 +16,8 @@ class Link:
     """It takes one shim. A second, as from a replayed command, finds nobody and runs the stock way."""
 
     def __init__(self, private_folder: Path) -> None:
-        self._listener = host.listen(private_folder / protocol.SOCKET, socket.SOCK_STREAM)
+        self._listener, address = sockets.listen(socket.SOCK_STREAM)
+        (private_folder / protocol.ADDRESS).write_text(address)
         self._channel: protocol.Channel | None = None
         self.is_closed = False
 
@@ -25,9 +26,9 @@ class Link:
         if self.is_closed:
             return []
         if not self._channel:
-            if wait([self._listener], POLL_SECONDS):
-                with self._listener:
-                    self._channel = protocol.Channel(self._listener.accept()[0])
+            if wait([self._listener], POLL_SECONDS) and (connection := sockets.accept(self._listener)):
+                self._listener.close()
+                self._channel = protocol.Channel(connection)
             return []
         messages: list[protocol.Message] = []
         try:

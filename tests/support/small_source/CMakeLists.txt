@@ -16,4 +16,5 @@ target_include_directories(small PRIVATE first second ${CMAKE_BINARY_DIR}/genera
 target_compile_options(small PRIVATE -march=native)
 target_link_options(small PRIVATE -Wl,--no-undefined)
 add_executable(never_built EXCLUDE_FROM_ALL src/light_0.cpp)
+include(more.cmake OPTIONAL)
 install(TARGETS small DESTINATION lib)

@@ -6,9 +6,16 @@ import subprocess
 import pytest
 import rig
 
-from eb_pytorch.builder.gate import install_launcher
+from eb_pytorch.builder import launcher_copy
+from eb_pytorch.builder.launcher_copy import LauncherSettings
 from eb_pytorch.compiling import cache
 from eb_pytorch.errors import UserError
+
+
+def new_launcher(folder):
+    opened = cache.open_cache(cache.in_path(), None, folder / 'cache')
+    return launcher_copy.install(folder / 'launcher',
+                                 LauncherSettings('no gate', 1, str(folder), opened.for_launcher(folder, '')))
 
 
 @pytest.fixture
@@ -22,10 +29,7 @@ def compiles(tmp_path, needs, monkeypatch):
                                         f'exec {shutil.which("gcc")} "${{@/-march=native/-O${{NATIVE:-0}}}}"\n')
 
     def run(own_launcher=(), **env):
-        opened = cache.open_cache(cache.in_path(), None, tmp_path / 'cache')
-        (folder := tmp_path / f'run-{os.urandom(4).hex()}').mkdir()
-        launcher = install_launcher(folder, 1, {'program': opened.program.path, 'base': str(tmp_path), 'salt': '',
-                                                'variables': opened.variables(tmp_path, [])})
+        launcher = new_launcher(tmp_path)
         for name in ('asked', 'a.o'):
             (tmp_path / name).unlink(missing_ok=True)
         rig.check(launcher, *own_launcher, '--', tmp_path / 'gcc', '-march=native', '-o', 'a.o', '-c', 'a.c',
@@ -83,3 +87,32 @@ def test_the_folder_and_the_limit_of_a_site_hold(compiles, tmp_path, monkeypatch
     (tmp_path / 'ccache.conf').write_text('damaged')
     with pytest.raises(UserError, match='is damaged'):
         cache.open_cache(cache.in_path(), None, tmp_path / 'ours')
+
+
+def test_a_precompiled_header_is_compiled_again_when_only_a_macro_has_changed(compiles, tmp_path):
+    for value in (1, 1, 2):
+        (tmp_path / 'a.h').write_text(f'#define VALUE {value}\n')
+        rig.check(new_launcher(tmp_path), '--', 'gcc', '-x', 'c-header', '-o', 'pch.h.gch', '-c', 'a.h',
+                  env={**os.environ, 'CCACHE_SLOPPINESS': 'pch_defines,time_macros'})
+        (tmp_path / 'a.c').write_text(f'#include "pch.h"\n_Static_assert(VALUE == {value}, "stale");\n')
+        rig.check('gcc', '-fsyntax-only', 'a.c')
+    assert 'preprocessed_cache_hit\t1' in rig.check('ccache', '-d', 'cache', '--print-stats')
+
+
+def test_a_compiler_for_gpus_that_does_not_tell_its_passes_is_not_cached(compiles, tmp_path):
+    rig.write_program(tmp_path / 'hipcc', '#!/bin/sh\nexec gcc "$@"\n')
+    rig.check(new_launcher(tmp_path), '--', './hipcc', '-o', 'a.o', '-c', 'a.c')
+    assert (tmp_path / 'a.o').exists() and not list((tmp_path / 'cache').iterdir())
+
+
+def test_a_killed_compiler_leaves_nothing_in_tmp_and_a_cleaner_fails_none(compiles, tmp_path):
+    (tmp := tmp_path / 'tmp').mkdir()
+    rig.write_program(tmp_path / 'cc', """#!/bin/sh
+        [ "$1" = -o ] || exit 1
+        echo >> tries; touch "$TMPDIR/large"
+        case $(wc -l < tries) in 1) echo Killed; exit 255;; 2) rm -r "$TMPDIR"; exit 1;; esac; rm "$TMPDIR/large"
+    """)
+    launcher = launcher_copy.install(tmp_path / 'launcher', LauncherSettings('no gate', 1, str(tmp_path)))
+    rig.check(launcher, '--', './cc', '-o', 'a.o', '-c', 'a.c', env={**os.environ, 'TMPDIR': str(tmp)})
+    assert (tmp_path / 'tries').read_text() == '\n' * 3 and not list(tmp.iterdir())
+    assert launcher_copy.has_run_unseen(tmp_path / 'launcher')

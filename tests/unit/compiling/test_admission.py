@@ -5,6 +5,7 @@ import pytest
 
 from eb_pytorch.compiling.admission import Admission
 from eb_pytorch.compiling.needs import Needs
+from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.records.model import CompiledFile
 from eb_pytorch.units import GIB, MIB
 
@@ -17,11 +18,11 @@ def admission(memory=3 * GIB, **peaks):
 
 
 def ask(gate, *names, now=0):
-    return [gate.ask(now, name, name) for name in names]
+    return [gate.ask(now, Task(name, name)) for name in names]
 
 
 def names(tickets):
-    return [ticket.name for ticket in tickets]
+    return [ticket.task.name for ticket in tickets]
 
 
 def test_known_light_files_all_start_and_heavy_ones_as_they_fit():
@@ -120,11 +121,12 @@ def test_any_build_ends_and_keeps_within_the_memory(seed):
         gate.admit(now)
         now += 0.25
         assert gate.running and now < 2000
-        used = {one: int(files[one.name][0] * min(1, (now - one.started) / files[one.name][1])) for one in gate.running}
+        costs = {one: files[one.task.name] for one in gate.running}
+        used = {one: int(peak * min(1, (now - one.started) / seconds)) for one, (peak, seconds) in costs.items()}
         for ticket in gate.observe(now, used, 0):
             assert gate.end(ticket, 'killed', used.pop(ticket))[1]
         assert sum(used.values()) <= memory or len(used) == 1
-        for ticket in [one for one in used if now - one.started >= files[one.name][1]]:
+        for ticket in [one for one in used if now - one.started >= costs[one][1]]:
             gate.end(ticket, 'compiled', used[ticket])
-            done.append(ticket.name)
+            done.append(ticket.task.name)
     assert sorted(done) == sorted(files)

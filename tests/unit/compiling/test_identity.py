@@ -6,7 +6,7 @@ from eb_pytorch.compiling.identity import Command, Places
 
 def seen_in(job, text='', **environment):
     """The same build in another job, on another node, in other folders."""
-    places = Places(f'/scratch/{job}/build', f'/tmp/eb-{job}x', job)
+    places = Places([f'/scratch/{job}/build'], f'/tmp/eb-{job}x', job)
     usual = {'PATH': f'/tmp/eb-{job}x/tmp{job[::-1]}/rpath_wrappers:/bin', 'SLURM_JOB_ID': job, 'HOSTNAME': f'n{job}',
              'SCRATCH': f'/local/job.{job}', 'MAX_JOBS': job, 'EB_PYTORCH_RESUME': job, 'MY_TOKEN': job,
              'CUDA_VISIBLE_DEVICES': job, 'GPU_DEVICE_ORDINAL': job}
@@ -36,15 +36,9 @@ def test_the_choice_of_suites_is_no_part_of_it_but_a_choice_of_cases_is(argument
     assert identity.without_the_choice_of_suites(before + arguments) == before + rest
 
 
-def test_an_edit_of_any_file_shows_under_its_top_folder(tmp_path):
-    def digests():
-        return identity.of_files(tmp_path, lambda path: path.name == 'test_a.py')
-
-    names = ('aten/a.cpp', 'test/test_a.py', 'test/__pycache__/a.pyc', 'test/data.json')
-    for name in names:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text('')
-    before = digests()
-    for name in names[:-1]:
-        (tmp_path / name).write_text('edited')
-    assert [name for name, digest in digests().items() if digest != before[name]] == ['aten']
+def test_the_folders_of_the_modules_are_their_roots_and_what_else_they_add_to_the_paths():
+    before = {'PATH': '/bin', 'PYTHONPATH': '/home/me'}
+    loaded = {'EBROOTA': '/sw/a', 'EBROOTPYTHON': 'Python', 'PYTHONPATH': '/build/lib:/vendor/python:/home/me',
+              'PATH': '/tmp/eb-1/tmp2/rpath_wrappers:/sw/a/bin:/sw/ab/bin:/bin'}
+    assert identity.folders_of_modules(loaded, before, Places(['/build'], '/tmp/eb-1', None)) == {
+        'A': '/sw/a', '/sw/ab/bin': '/sw/ab/bin', '/vendor/python': '/vendor/python'}

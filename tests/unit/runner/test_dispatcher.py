@@ -1,8 +1,9 @@
 import pytest
 from fake_executor import FAILED, KILLED, PASSED, Bench
 
+from eb_pytorch.planning import jobs
 from eb_pytorch.planning.jobs import Job, Tests
-from eb_pytorch.runner import events
+from eb_pytorch.runner import events, policy
 from eb_pytorch.runner.dispatcher import CannotStart
 from eb_pytorch.runner.events import Usage
 from eb_pytorch.units import GIB
@@ -98,6 +99,21 @@ def test_a_shard_that_the_runner_made_is_no_doing_of_ours():
     bench.end('test_a 1/2', FAILED)
     bench.pass_the_rest()
     assert [status for *_, status in bench.counted('test_a')] == ['failed', 'passed']
+
+
+def test_failed_serial_tests_of_a_file_that_the_runner_split_do_not_run_again():
+    bench = Bench({'test_a': 9}, queue=[Job('test_a', 9, Tests(shard, 2, 'not serial')) for shard in (1, 2)])
+    bench.selected['test_a'] = bench.selected['test_a']._replace(shards=2)
+    for number, outcome in enumerate([PASSED._replace(serial_cases=1)] * 2 + [FAILED]):
+        bench.end(number, outcome)
+    assert bench.is_finished and bench.counted('test_a')[-1] == ('test_a 1/1', 'serial', 'failed')
+
+
+def test_no_job_runs_again_without_end_whatever_happens_to_it():
+    selected, job, attempts = jobs.assumed_selection('test_a'), Job('test_a', 9), 1
+    while attempts < 100 and (again := policy.second_attempt(job, selected, KILLED, policy.Conditions(evicted=True))):
+        job, attempts = again.job, attempts + 1
+    assert attempts == policy.MOST_ATTEMPTS
 
 
 @pytest.mark.parametrize('suite, outcome, has_pass', [

@@ -1,22 +1,28 @@
-import inspect
-from types import SimpleNamespace
-
 import pytest
 
 from eb_pytorch import paths
 
+LOOP = """
+def run_tests(tests: List[Test]):
+    def done(failure):
+        if IS_CI and options.upload:
+            upload(failure)
+        failures.append(failure)
+    try:
+        pool = start(tests)
+    finally:
+        pool.terminate()
+"""
 
-def run_tests():
-    """Stands for a loop."""
 
-
-@pytest.mark.parametrize('version, is_changed, expected', [
-    ('2.8.0+cpu', False, None), ('2.8.0', True, 'this changed test runner of PyTorch 2.8.0'),
-    ('2.9.1', False, 'the test runner of PyTorch 2.9.1')])
-def test_a_runner_is_known_by_its_release_and_its_loop(monkeypatch, version, is_changed, expected):
+@pytest.mark.parametrize('text, changed, is_harmless', [
+    ('    try:', '    # a comment\n    pool = None\n    try:', True), ('List', 'list', True),
+    ('        pool.terminate()', '        if pool:\n            pool.terminate()', True),
+    ('upload(failure)', 'upload(failure)\n            upload_more()', True),
+    ('IS_CI and', 'IS_CI or', False), ('IS_CI and', 'not IS_CI and', False),
+    ('upload(failure)', 'upload(failure)\n        else:\n            more()', False),
+    ('start(tests)', 'start(tests[1:])', False)])
+def test_a_loop_is_known_apart_from_what_cannot_change_a_result(monkeypatch, text, changed, is_harmless):
     monkeypatch.syspath_prepend(paths.TORCH_SIDE)
-    import eb_pytorch_fitness as fitness
-    known = inspect.getsource(run_tests) + ('more()' if is_changed else '    # a comment\n')
-    monkeypatch.setitem(fitness.KNOWN_LOOPS, '2.8.0', fitness.loop_digest(known))
-    runner = SimpleNamespace(torch=SimpleNamespace(__version__=version), run_tests=run_tests)
-    assert fitness.why_unknown(runner) == expected
+    from eb_pytorch_fitness import loop_digest
+    assert text in LOOP and (loop_digest(LOOP.replace(text, changed)) == loop_digest(LOOP)) is is_harmless

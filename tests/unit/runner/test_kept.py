@@ -1,16 +1,17 @@
-import json
 import os
+import random
 import shutil
 
 import pytest
 import rig
 
+from eb_pytorch.compiling import identity
 from eb_pytorch.records.model import CaseEnd, Part
-from eb_pytorch.runner import preview
+from eb_pytorch.runner import kept_cases, preview
 from eb_pytorch.runner.kept import Identity, KeptResults
 
 BUILD = {'options': {'A': '1'}}
-SAME = Identity(BUILD, BUILD, {}, lambda suite: 'sources')
+SAME = Identity(BUILD, BUILD, lambda suite: 'sources')
 OTHER = SAME._replace(build={**BUILD, 'environment': {'DEBUG': '1'}}, before_the_compile={'options': {'A': '2'}})
 PATCHED = SAME._replace(sources_of=lambda suite: 'patched' if suite == 'test_a' else 'sources')
 
@@ -32,7 +33,7 @@ def kept(tmp_path):
 
 def test_a_pass_comes_back_with_its_reports(kept, tmp_path):
     found = opened(tmp_path).restore('test_a', tmp_path / 'second')
-    assert found.parts == [Part(0, 'test_a', status='passed', reused_from='run1')] and not kept.caveat()
+    assert found.parts == [Part(0, 'test_a', status='passed', reused_from='run1')]
     assert [file.read_text() for file in tmp_path.glob('second/python-pytest/test_a/1.xml')] == ['<testsuite/>']
 
 
@@ -108,13 +109,41 @@ def test_what_is_said_before_the_compile(kept, tmp_path, built, excluded, resume
     assert len(lines) == len(said) and all(map(str.__contains__, lines, said)), lines
 
 
-def test_passes_of_format_1_are_still_reused_and_then_cleared(tmp_path):
+@pytest.mark.parametrize('later', [CaseEnd('T::good', 'failed'), CaseEnd(None, 'failed')], ids=['case', 'suite'])
+@pytest.mark.parametrize('run', ['run1', 'run2'])
+@pytest.mark.parametrize('damage', ['a cut line', 'a lost line', 'swapped times'])
+def test_no_damage_brings_back_a_pass_that_has_failed_since(kept, tmp_path, later, run, damage):
+    opened(tmp_path, run).add_cases('test_b', [later])
+    (file,) = tmp_path.glob(f'passed-*/**/{run}.jsonl')
+    *others, last = file.read_bytes().splitlines(keepends=True)
+    file.write_bytes(b''.join(others) + {'a cut line': last[:-9], 'a lost line': b''}.get(damage, last))
+    if damage == 'swapped times':
+        os.utime(file, (0, 0))
+    assert not kept.cases('test_b').done
+
+
+def test_the_kept_cases_are_those_whose_last_result_is_a_pass(tmp_path):
+    for seed in range(60):
+        chance, expected = random.Random(seed), set()
+        for _ in range(6):
+            ended = [CaseEnd(chance.choice(['a', 'a"', 'ab', 'é']), chance.choice(['passed', 'passed', 'failed']), 0.5)
+                     if chance.random() < 0.95 else CaseEnd(None, 'failed') for _ in range(chance.randrange(5))]
+            kept_cases.add(tmp_path / str(seed), chance.choice('xyz'), ended)
+            for one in ended:
+                others = expected - {one.case} if one.case else set()
+                expected = others | {one.case} if one.outcome == 'passed' else others
+        assert kept_cases.read(tmp_path / str(seed)).done.keys() == expected, seed
+
+
+def test_what_an_earlier_release_kept_is_set_aside_and_the_user_is_told(kept, tmp_path):
+    """`kept` has a fingerprint without a format, as c8351b8 wrote them. passed/ is of 34b253a."""
     shutil.copytree(rig.PROJECT / 'tests/data/format-1-passed', tmp_path / 'passed')
-    (build,) = tmp_path.glob('passed/*/*/build.json')
-    results = KeptResults(tmp_path, build.parents[1].name, SAME._replace(format_1=json.loads(build.read_text())),
-                          'run2', '/software')
-    found = results.restore('test_planted_pass', tmp_path / 'reports')
-    assert [part.status for part in found.parts] == ['passed'] and 'test_pass' in found.reports[0].read_text()
-    assert 'An earlier release' in results.caveat()
-    results.clear(lambda run: False)
-    assert not build.exists()
+    today = {**BUILD, identity.FORMAT_TOPIC: identity.FORMAT}
+    for name, suite in (('PyTorch', 'test_a'), ('PyTorch-2.9.1-foss-2024a', 'test_planted_pass')):
+        built = Identity(today, today, SAME.sources_of)
+        assert 'earlier release of easybuild-pytorch kept are set aside' in ''.join(
+            preview.lines(tmp_path, name, built, [], resume=True))
+        results = KeptResults(tmp_path, name, built, 'run2', '/software')
+        assert results.restore(suite, tmp_path / 'reports') is None and 'set aside' in results.why_new
+        results.clear(lambda run: False)
+        assert list(tmp_path.glob(f'passed*/**/{suite}/*.xml'))

@@ -49,7 +49,7 @@ def test_what_had_a_small_share_runs_again_under_stocks_conditions_and_that_coun
     assert bench.names() == ['test_b 1/1']
     bench.end('test_b')
     assert (bench.started[-1].tests.cases, pool_of(bench, bench.started[-1])) == (cases, 3)
-    bench.end('test_a', with_cases(failed=['b']))
+    bench.end('test_a', with_cases((cases or {'a'}) - {'b'}, failed=['b']))
     assert bench.is_finished and bench.counted('test_a')[-1][-1] == 'failed'
     assert bench.parts[0].cases_run_again == (cases and sorted(cases))
 
@@ -110,6 +110,17 @@ def test_without_a_gpu_a_memory_skip_runs_again_if_more_ran_at_once_than_in_stoc
     assert len(bench.published['test_0'].attempts) == attempts
 
 
+@pytest.mark.parametrize('rerun', [with_cases(), with_cases(['bad']), FAILED], ids=['none', 'some', 'a crash'])
+def test_cases_that_get_no_result_when_they_run_again_do_not_pass(rerun):
+    """As when a case's id holds an address, and so differs in the next process."""
+    bench = on_gpus({'test_a': 9})
+    bench.end(0, with_cases(['good'], failed=['bad', 'at 0x7f']))
+    bench.end(1, rerun)
+    assert not bench.is_finished and bench.started[2].tests.cases is None and pool_of(bench, bench.started[2]) == 3
+    bench.end(2, with_cases(['good', 'bad'], failed=['at 0x80']))
+    assert bench.counted('test_a') == [('test_a 1/1', 'not serial', 'failed')]
+
+
 NAMES = [*list(POOLED)[:12], 'test_nn', 'test_torch', 'test_autoload_enable', *(f'distributed/test_{n}' for n in 'abc')]
 CASES = [str(number) for number in range(12)]
 
@@ -142,6 +153,8 @@ def test_no_gpu_is_promised_more_than_it_has_and_each_case_counts_once_and_never
             number = chance.choice(sorted(bench.running))
             cases = cases_of(bench.running[number].job)
             failed, short = ([case for case in cases if chance.random() < 0.03] for _ in range(2))
+            if bench.running[number].job.tests.cases and chance.random() < 0.1:
+                cases, failed, short = [], [], []
             outcome = with_cases({*cases} - {*failed, *short}, failed, short)
             bench.end(number, KILLED if number in bench.stopped else chance.choice([outcome] * 20 + [FAILED]))
         assert bench.published.keys() == suites.keys()
@@ -152,5 +165,7 @@ def test_no_gpu_is_promised_more_than_it_has_and_each_case_counts_once_and_never
             for job, part, outcome in counted:
                 if (outcome.failure or outcome.short_of_memory) and not part.cases_run_again:
                     assert pool_of(bench, job) == (None if bench.selected[suite].stock_alone else 3), seed
+                assert set(job.tests.cases or ()) <= {*outcome.failed, *outcome.short_of_memory,
+                                                      *(outcome.settled or ())}, seed
                 seen[bool(part.cases_run_again), bool(outcome.failure)] += 1
     assert len(seen) == 3 and min(seen.values()) > 50

@@ -11,7 +11,7 @@ from eb_pytorch.machine import gpus
 from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.machine.limits import Limit, Limits
-from eb_pytorch.planning import decisions, estimate, jobs
+from eb_pytorch.planning import decisions, estimate, forecast, jobs
 from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import attachments, store
 from eb_pytorch.runner import listeners
@@ -25,18 +25,19 @@ from eb_pytorch.units import GIB
 
 
 class Shim:
-    def __init__(self, folder, suites=('test_a', 'test_b'), environment=(), selection=(), gpus=None, **given):
+    def __init__(self, folder, suites=('test_a', 'test_b'), environment=(), selection=(), gpus=None,
+                 declared_gpus=None, **given):
         self.folder, self.said = folder, []
         self.tests = folder / 'test'
         self.tests.mkdir(parents=True)
-        chosen = settings.load({'EB_PYTORCH_STORE': str(folder.parent / 'store')})._replace(**given)
+        chosen = settings.load({'EB_PYTORCH_STORE': str(folder.parent / 'store')})._replace(gpus=declared_gpus, **given)
         limits = Limits(64, [Limit(64, '')], [Limit(512 * GIB, '')], [])
         decided = decisions.decide(decisions.Situation(chosen, limits, Parallelism(64), {}, '', gpus, True))
         guard = Guard(self.said.append)
         self.recorder = Recorder(guard)
         self.recorder.begin(chosen.store, 'PyTorch')
         self.deadline = Deadline(None, {}, pytest.fail)
-        kept = KeptResults(chosen.store, 'PyTorch', Identity({}, {}, {}, str), self.recorder.id, 'install')
+        kept = KeptResults(chosen.store, 'PyTorch', Identity({}, {}, str), self.recorder.id, 'install')
         context = Context(decided, self.deadline, estimate.rough, lambda: kept, self.recorder,
                           dict(environment), self.said.append, self.said.append, guard)
         self.session = Session(context, folder, folder / 'output', self.tests / 'test-reports')
@@ -51,7 +52,7 @@ class Shim:
         assert self.channel.connection.poll(30)
         return self.channel.receive()
 
-    def run(self, order, failure=None, log='', journal=(), cases='<testcase name="a"/>'):
+    def run(self, order, failure=None, log='', journal=(), cases='<testcase name="a"/>', has_ended=True):
         reports = self.tests / 'test-reports' / order.variables[protocol.REPORTS_VARIABLE] / order.suite
         os.makedirs(reports := os.path.normpath(reports))
         Path(reports, f'{order.number}.xml').write_text(f'<testsuite>{cases}</testsuite>')
@@ -59,7 +60,8 @@ class Shim:
         Path(order.arguments[-1].partition('=')[2]).write_text(''.join(
             f'{json.dumps(line) if isinstance(line, list) else line}\n' for line in [['collected', 0], *journal]))
         self.channel.send(protocol.Started(order.number, 1))
-        self.channel.send(protocol.Ended(order.number, 1.0, 1.0, 0, True, failure))
+        if has_ended:
+            self.channel.send(protocol.Ended(order.number, 1.0, 1.0, 0, True, failure))
 
     def serve(self, failures=(), log=''):
         """To the end. `failures` are the numbers of the attempts that fail. Returns the orders."""
@@ -153,6 +155,39 @@ def test_a_resume_leaves_out_the_cases_that_passed_and_names_those_that_pass_now
         ('T.bad' if without else None, True)]
 
 
+@pytest.mark.parametrize('log, without', [
+    ('', ['T::first', 'T::last']), (None, ['T::first']),
+    ("Got exit code -6 (SIGABRT)\nThe following tests failed consistently: ['test/test_a.py::T::last']\n", ['T::first'])
+], ids=['it has ended well', 'it has not ended', 'it has aborted at its exit'])
+def test_the_last_case_of_a_process_is_reused_only_if_the_process_ended_well(tmp_path, log, without):
+    first = Shim(tmp_path / 'first', ['test_a'])
+    first.run(first.receive(), 'failed!', log or '', has_ended=log is not None,
+              journal=[*ended('T::bad', 'failed'), *ended('T::first'), *ended('T::last')],
+              cases='<testcase classname="T" name="bad"><failure message="planted"/></testcase>')
+    if log is not None:
+        first.serve()
+    first.end()
+    second = Shim(tmp_path / 'second', ['test_a'], resume=True)
+    assert left_out(second.receive()) == without
+    second.end()
+
+
+def test_a_torch_that_turns_out_to_be_for_gpus_is_scheduled_on_them(folder):
+    shim = Shim(folder, ['test_a'], selection={'built_for': protocol.CUDA}, declared_gpus=(1, 80 * GIB))
+    assert shim.serve()[0].variables['NUM_PARALLEL_PROCS'] == '11'
+    shim.end()
+    assert (shim.record().facts.gpu_build, shim.record().facts.gpus) == (True, 1)
+
+
+def test_a_plan_takes_the_handlers_from_the_runner_of_its_run(folder):
+    suites = [protocol.SelectedSuite('test_new', True, own_handler=True),
+              protocol.SelectedSuite('doctests', False, own_handler=False)]
+    shim = Shim(folder, selection={'suites': suites})
+    shim.serve()
+    shim.end()
+    assert forecast.selection_of(shim.record()) == suites
+
+
 def test_a_failure_with_no_case_to_blame_makes_the_whole_suite_run_again(tmp_path):
     first = Shim(tmp_path / 'first', ['test_a'])
     first.run(first.receive(), 'failed!', 'OSError: at exit\n', journal=ended('T::good'))
@@ -193,7 +228,8 @@ def test_a_case_that_had_less_gpu_runs_again_and_only_that_attempt_reaches_the_v
         *ended('T::good'), *ended('T::bad', 'failed'), ['start', 'T::large'], ['end', 'T::large', 'skipped', 0, True]])
     again = shim.receive()
     assert again.variables['NUM_PARALLEL_PROCS'] == '3'
-    shim.run(again, cases='<testcase classname="T" name="bad"/><testcase classname="T" name="large"/>')
+    shim.run(again, journal=[*ended('T::bad'), *ended('T::large')],
+             cases='<testcase classname="T" name="bad"/><testcase classname="T" name="large"/>')
     assert [output.failure for output in shim.receive().outputs] == [None]
     shim.run(other)
     shim.serve()
@@ -208,7 +244,7 @@ def test_a_case_that_had_less_gpu_runs_again_and_only_that_attempt_reaches_the_v
     ({'variables': {'CUDA_VISIBLE_DEVICES': ''}}, 'chooses its own GPUs'), ({'pool_size': 2}, 'a pool of 2')])
 def test_on_gpus_the_suites_keep_stocks_order_if_the_command_has_its_own_ideas(folder, selection, reason):
     shim = Shim(folder, ['test_a'], selection=selection, gpus=gpus.declared(2, 80 * GIB))
-    assert not any('CUDA_VISIBLE_DEVICES' in order.variables for order in of_kind(protocol.Start, shim.serve()))
+    assert ['CUDA_VISIBLE_DEVICES' in order.variables for order in of_kind(protocol.Start, shim.serve())] == [False] * 2
     shim.end()
     assert shim.record().facts.runner == 'stock-order' and reason in shim.said[0]
 

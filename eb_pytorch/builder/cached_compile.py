@@ -1,0 +1,140 @@
+"""Run one compile through ccache, under a key that holds all that went into it.
+
+ccache itself hashes the preprocessed text; its direct mode, which trusts a list of the headers that were read last
+time, is off. This adds what that text does not show. It is part of the launcher.
+"""
+from __future__ import annotations
+
+import os
+
+from eb_pytorch.builder import process
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from eb_pytorch.builder import nvcc
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+# Raise it when entries that were made so far may be wrong: none of them hits after that.
+KEY_VERSION = '2'
+# What a site may tell ccache to overlook. A build with precompiled headers needs both, and the key makes up for them.
+HARMLESS_SLOPPINESS = ('pch_defines', 'time_macros')
+# Sources are always newly unpacked or generated, and the language of a warning does not matter.
+OUR_SLOPPINESS = ('include_file_ctime', 'include_file_mtime', 'locale')
+# The text shows all that these do, and their folders may be new in every run.
+SEARCH_OPTIONS = ('-I', '-isystem', '-iquote', '-idirafter')
+
+
+class Uncacheable(Exception):
+    """What goes into this compile cannot be shown."""
+
+
+class Compile:
+    """One command of a compiler. `base` is the build folder, whose place is no part of the key."""
+
+    def __init__(self, command: list[str], base: str) -> None:
+        # ccache takes the path in -ccbin=PATH for a flag, and under --rpath that is new in every run.
+        self.command = [part for word in command
+                        for part in (word.split('=', 1) if word.startswith('-ccbin=') else [word])]
+        self._base = base
+        self._plan: nvcc.Plan | None = None
+
+    @property
+    def is_for_gpus(self) -> bool:
+        """Whether the compiler reads the file once for the host and again for each GPU."""
+        program = os.path.basename(self.command[0])
+        return ('nvcc' in program or 'hipcc' in program or value_of('-x', self.command) in ('cu', 'cuda', 'hip')
+                or any(word.endswith(('.cu', '.hip')) or word.startswith('--offload-arch') for word in self.command))
+
+    def tools(self) -> str:
+        """Return the digest of the programs that make the object file."""
+        plan = self._nvcc_plan() if 'nvcc' in os.path.basename(self.command[0]) else None
+        if plan:
+            return _identity([plan.host_compiler()], [_which(self.command[0]), *plan.toolkit_files()])
+        return _identity(self.command[:1], [])
+
+    def through_ccache(self, own_launcher: list[str], cache: dict[str, Any]) -> process.Result:
+        statistics = f'{HERE}/statistics-{os.getpid()}'
+        given = os.environ.get('CCACHE_SLOPPINESS', '').replace(',', ' ').split()
+        key = [KEY_VERSION, cache['salt'], self.tools(), _identity([], list(map(_which, own_launcher))),
+               self._hidden_text(), *self._options()]
+        environment = {
+            **{name: value for name, value in os.environ.items() if name not in cache['unset']}, **cache['variables'],
+            'CCACHE_STATSLOG': statistics, 'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
+            'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
+            **({'CCACHE_PREFIX': own_launcher[0]} if own_launcher else {})}
+        result = process.run([cache['program'], *self.command], environment)
+        if os.path.exists(statistics):
+            with open(statistics, 'rb') as file:
+                result.cached = b'preprocessed_cache_hit' in file.read().split()
+            os.unlink(statistics)
+        return result
+
+    def _options(self) -> list[str]:
+        """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
+        return [word.replace(self._base, '<build>') for before, word in zip(self.command, self.command[1:])
+                if not word.startswith(SEARCH_OPTIONS) and before not in (*SEARCH_OPTIONS, '-ccbin')]
+
+    def _hidden_text(self) -> str:
+        """Return a digest of the input that one plain run of the preprocessor does not show, if there is any."""
+        if self.is_for_gpus:
+            plan = self._nvcc_plan()
+            environment = {**os.environ, **plan.variables}
+            texts = (process.output_of(['/bin/sh', '-c', one], environment) for one in plan.passes())
+            return ' '.join([*plan.architectures(), *map(_digest, texts)])
+        if (value_of('-x', self.command) or '').endswith('-header'):  # a precompiled header holds its macros too
+            return _digest(process.output_of([*self._relative(leave_out='-o'), '-E', '-dD'], dict(os.environ)))
+        return ''
+
+    def _nvcc_plan(self) -> nvcc.Plan:
+        from eb_pytorch.builder import nvcc
+        if not self._plan:
+            dry_run = process.run([*self._relative(), '--dryrun'], dict(os.environ))
+            if dry_run.killed:
+                raise process.Failed(dry_run)
+            try:
+                self._plan = nvcc.read_plan('' if dry_run.status else os.fsdecode(dry_run.output))
+            except ValueError:
+                raise Uncacheable from None
+        return self._plan
+
+    def _relative(self, leave_out: str = '') -> list[str]:
+        """Return the command with relative paths, as ccache runs it. `leave_out` is an option that takes a value."""
+        base = os.path.relpath(self._base)
+        return [self.command[0], *(word if word.startswith('-D') else word.replace(f'{self._base}/', f'{base}/')
+                                   for before, word in zip(self.command, self.command[1:])
+                                   if not (leave_out and leave_out in (before, word)))]
+
+
+def value_of(flag: str, command: list[str]) -> str | None:
+    return command[command.index(flag) + 1] if flag in command[:-1] else None
+
+
+def _digest(text: bytes) -> str:
+    import hashlib
+    return hashlib.sha256(text.replace(os.fsencode(f'"{os.getcwd()}//"'), b'')).hexdigest()  # -g names the folder
+
+
+def _which(program: str) -> str:
+    found = [program] if '/' in program else [f'{folder}/{program}' for folder in os.get_exec_path()]
+    return next((path for path in found if os.access(path, os.X_OK)), program)
+
+
+def _identity(compilers: list[str], other_files: list[str]) -> str:
+    """Return their digest. It takes a second, so it is worked out once in a build and kept in a file."""
+    if not compilers and not other_files:
+        return ''
+    from binascii import crc32
+    names = repr([compilers, other_files])
+    memo = f'{HERE}/identity-{crc32(os.fsencode(names))}'
+    if os.path.exists(memo):
+        with open(memo) as file:
+            known, _, digest = file.read().rpartition(' ')
+        if known == names:
+            return digest
+    from eb_pytorch.builder import compiler_identity
+    with open(f'{memo}.{os.getpid()}', 'w') as draft:
+        draft.write(f'{names} {(digest := compiler_identity.digest(compilers, other_files))}')
+    os.rename(draft.name, memo)
+    return digest

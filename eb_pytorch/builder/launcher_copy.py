@@ -1,0 +1,57 @@
+"""Put a copy of the launcher into the build folder.
+
+It is a copy because the plugin may be upgraded during the compile. It is not in tmp, where a cleaner may take it.
+"""
+from __future__ import annotations
+
+import marshal
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eb_pytorch.builder import launcher
+from eb_pytorch.machine import host
+
+PROGRAM = 'eb-pytorch-launcher'
+MODULES = ('cached_compile', 'compiler_identity', 'launcher', 'nvcc', 'process')
+# Read at once: by the configure step, hours may have been spent on dependencies.
+_SOURCES = {name: Path(__file__).with_name(f'{name}.py').read_bytes() for name in MODULES}
+_START = 'import sys; sys.path.insert(0, sys.argv.pop(1)); from eb_pytorch.builder.launcher import main; main()'
+
+
+class LauncherSettings(NamedTuple):
+    """What each launcher reads as it starts."""
+    address: str
+    """Of the gate."""
+    bound: int
+    """How many commands may run at once without the gate."""
+    base: str
+    """The build folder."""
+    cache: dict[str, Any] | None = None
+    leaves_ccache_to_stock: bool = False
+
+
+def install(folder: Path, settings: LauncherSettings) -> Path:
+    """Write the copy to `folder`, in place of all that is there. Return the program to give to CMake."""
+    shutil.rmtree(folder, ignore_errors=True)
+    (modules := _modules_in(folder)).mkdir(parents=True)
+    for name, source in {**_SOURCES, '__init__': b'', '../__init__': b''}.items():
+        (modules / f'{name}.py').write_bytes(source)
+    (modules / launcher.SETTINGS).write_bytes(marshal.dumps(settings._asdict()))
+    program = folder / PROGRAM
+    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", "-c", _START, str(folder)])} "$@"\n')
+    program.chmod(0o755)
+    if host.output_of(str(program), '--', 'true') is None:
+        raise ChildProcessError(f'{sys.executable} does not start with the modules of this build loaded')
+    return program
+
+
+def has_run_unseen(folder: Path) -> bool:
+    """Return whether the copy in `folder` has run a command that the gate did not see."""
+    return (_modules_in(folder) / launcher.UNSEEN).exists()
+
+
+def _modules_in(folder: Path) -> Path:
+    return folder / 'eb_pytorch/builder'

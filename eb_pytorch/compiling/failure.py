@@ -1,0 +1,110 @@
+"""Find the cause of a failed build in its output: the first real error, its kind, and the way out."""
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from eb_pytorch import units
+from eb_pytorch.records import model
+
+LONGEST_ERROR = 600
+BUILD_COMMAND = 'the build command'
+# A disk that had less than this left at some moment of the build was full.
+FULL_BYTES = 4 * units.MIB
+
+_COLOUR = re.compile(r'\x1b\[[0-9;]*[A-Za-z]')
+# GNU ld, gold, lld and mold, on x86-64, Arm and POWER.
+_TOO_LARGE = (r'relocation truncated to fit|relocation overflow|PC-relative offset overflow'
+              r'|relocation \S+ .*out of range|failed to convert GOTPCREL|\.eh_frame_hdr.*overflow'
+              r'|overflow in \.eh_frame_hdr')
+_NO_SPACE = r'No space left on device|Disk quota exceeded'
+_NO_MEMORY = r'out of memory|memory exhausted|Cannot allocate memory|Killed signal|signal 9 \[Killed\]|\bMemoryError'
+_ERROR = (r'\b(?:[Ee]rror|fatal)(?: #[\w-]+)? *:|undefined reference|multiple definition|\bld(?:\.\w+)?: cannot '
+          r'|: (?:command )?not found$')
+# The drivers end with such a line, whatever the cause was.
+_SUMMARY = re.compile(r'ld returned \d+ exit status|linker command failed|subprocess-exited-with-error')
+_EXCEPTION = re.compile(r'(?m)^( *)Traceback \(most recent call last\):\n(?:\1 .*\n)+\1(?!\S*CalledProcessError)(\w.*)')
+_CMAKE_ERROR = re.compile(r'(?m)^( *)CMake Error(?: at (\S+?):\d+| in (\S+):)?.*(?:(?:\n *(?=\n))*\n\1  .*)*')
+# Ninja prints the target, the command, and then what the command printed.
+_NINJA_FAILED = re.compile(r'(?m)^( *)FAILED: (?:\[code=\d+\] )?(\S+).*\n.*\n((?:(?!\1\[\d+/\d+\] |\1ninja: ).*\n)*)')
+
+FEWER_ARCHITECTURES = ('The library is too large to link. Build for fewer compute capabilities, with '
+                       '--cuda-compute-capabilities: each one adds a copy of every kernel.')
+
+
+class Failure(NamedTuple):
+    """Why a build failed. `file` is a source, a target or one of CMake's files."""
+    file: str
+    text: str
+    kind: str
+
+
+class Disk(NamedTuple):
+    """A folder that the build writes to, with the least room that it was seen to have."""
+    folder: str
+    least_free_bytes: float
+    way_out: str
+
+
+def of_command(file: str, kind: str, output: str, killed: bool = False) -> Failure:
+    """Return the failure that the output of one compiler, linker or code generator tells of."""
+    if killed:
+        program = 'linker' if kind == model.LINK_ERROR else 'compiler'
+        return Failure(file, f'memory ran out: the {program} was killed by SIGKILL, also when it ran alone',
+                       model.MEMORY_ERROR)
+    output = _COLOUR.sub('', output)
+    if full := of_a_full_disk(output, file):
+        return full
+    if line := _line_with(_NO_MEMORY, output):
+        return Failure(file, f'memory ran out: {line}', model.MEMORY_ERROR)
+    if line := _line_with(_TOO_LARGE, output):
+        return Failure(file, f'{line.rstrip(".")}. {FEWER_ARCHITECTURES}', model.LINK_ERROR)
+    exception, lines = _EXCEPTION.search(output), output.strip().splitlines()
+    text = (exception and exception[2]) or _line_with(_ERROR, output) or next(
+        (line for line in reversed(lines) if not _SUMMARY.search(line)), 'it failed, and printed nothing')
+    return Failure(file, text.strip()[:LONGEST_ERROR], kind)
+
+
+def of_build(output: str) -> Failure:
+    """Return the first failure in all that a build command printed, for what did not pass our launcher."""
+    output = _COLOUR.sub('', output)
+    if ninja := _NINJA_FAILED.search(output):
+        is_link = re.search(r'\.(so|a)(\.\d+)*$|^bin/', ninja[2])
+        return of_command(ninja[2], model.LINK_ERROR if is_link else model.COMPILE_ERROR, ninja[3])
+    if cmake := _CMAKE_ERROR.search(output):
+        # CMake runs compilers and code generators too, and then says at length that one has failed.
+        exception = _EXCEPTION.search(output, 0, cmake.start())
+        cause = exception[2] if exception else _line_with(_ERROR, cmake[0].partition('\n')[2])
+        text = units.headline(' '.join(cmake[0].split()), LONGEST_ERROR // 2 if cause else LONGEST_ERROR)
+        return of_a_full_disk(output) or Failure(cmake[2] or cmake[3] or 'CMake',
+                                                 f'{text} The cause: {cause}' if cause else text, model.CONFIGURE_ERROR)
+    has_compiled = re.search(r'(?m)^\s*\[ *\d+(?:%|/\d+)\] ', output)
+    return of_command(BUILD_COMMAND, model.COMPILE_ERROR if has_compiled else model.CONFIGURE_ERROR, output)
+
+
+def of_a_full_disk(text: str, file: str = BUILD_COMMAND) -> Failure | None:
+    line = _line_with(_NO_SPACE, text)
+    return Failure(file, line, model.DISK_ERROR) if line else None
+
+
+def with_the_disks(failure: Failure, disks: Mapping[str, Disk]) -> Failure:
+    """Return the failure with the disk that was full, if one was. `disks` are by the name that a user knows."""
+    full = [name for name, disk in disks.items() if disk.least_free_bytes < FULL_BYTES]
+    if failure.kind == model.MEMORY_ERROR or not (full or failure.kind == model.DISK_ERROR):
+        return failure
+    # A compiler removes its files as it fails, and a quota does not show as free space. So the message comes first.
+    named = [name for name, disk in disks.items() if f'{disk.folder}/' in failure.text]
+    names = sorted(named, key=lambda name: len(disks[name].folder))[-1:] * (failure.kind == model.DISK_ERROR) or full
+    which = ' or '.join(f'{name} ({disks[name].folder})' for name in names or disks)
+    ways_out = ' '.join(disks[name].way_out for name in names or disks)
+    return Failure(failure.file, f'{failure.text.rstrip(".")}. The disk of {which} was full. {ways_out}',
+                   model.DISK_ERROR)
+
+
+def _line_with(pattern: str, output: str) -> str | None:
+    """Return the first line that has the pattern, cut so that the pattern stays in it."""
+    for line in output.splitlines():
+        if (found := re.search(pattern, line)) and not (_SUMMARY.search(line) or re.match(r' *(\d+ )?\| ', line)):
+            return line[max(0, found.end() - LONGEST_ERROR // 2):].strip()[:LONGEST_ERROR]
+    return None
