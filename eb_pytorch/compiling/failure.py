@@ -10,15 +10,16 @@ from eb_pytorch.records import model
 
 LONGEST_ERROR = 600
 BUILD_COMMAND = 'the build command'
-# A disk that had less than this left at some moment of the build was full.
-FULL_BYTES = 4 * units.MIB
+# With less room than the first, a disk is full. With less than the second, it can fill between two looks.
+FULL_BYTES, TIGHT_BYTES = 4 * units.MIB, 4 * units.GIB
 
 _COLOUR = re.compile(r'\x1b\[[0-9;]*[A-Za-z]')
 # GNU ld, gold, lld and mold, on x86-64, Arm and POWER.
 _TOO_LARGE = (r'relocation truncated to fit|relocation overflow|PC-relative offset overflow'
               r'|relocation \S+ .*out of range|failed to convert GOTPCREL|\.eh_frame_hdr.*overflow'
               r'|overflow in \.eh_frame_hdr')
-_NO_SPACE = r'No space left on device|Disk quota exceeded'
+# ptxas does not say why it could not write.
+_NO_SPACE = r'No space left on device|Disk quota exceeded|Internal error: writing file'
 _NO_MEMORY = r'out of memory|memory exhausted|Cannot allocate memory|Killed signal|signal 9 \[Killed\]|\bMemoryError'
 _ERROR = (r'\b(?:[Ee]rror|fatal)(?: #[\w-]+)? *:|undefined reference|multiple definition|\bld(?:\.\w+)?: cannot '
           r'|: (?:command )?not found$')
@@ -90,14 +91,19 @@ def of_a_full_disk(text: str, file: str = BUILD_COMMAND) -> Failure | None:
 
 def with_the_disks(failure: Failure, disks: Mapping[str, Disk]) -> Failure:
     """Return the failure with the disk that was full, if one was. `disks` are by the name that a user knows."""
-    full = [name for name, disk in disks.items() if disk.least_free_bytes < FULL_BYTES]
-    if failure.kind == model.MEMORY_ERROR or not (full or failure.kind == model.DISK_ERROR):
+    def with_less_than(room: int) -> list[str]:
+        return [name for name, disk in disks.items() if disk.least_free_bytes < room]
+
+    names = with_less_than(FULL_BYTES)
+    if failure.kind == model.DISK_ERROR:
+        # A compiler removes its files as it fails, and a quota does not show as free space. So its words come first.
+        named = sorted((name for name in disks if f'{disks[name].folder}/' in failure.text),
+                       key=lambda name: len(disks[name].folder))
+        names = named[-1:] or names or with_less_than(TIGHT_BYTES) or list(disks)
+    elif failure.kind == model.MEMORY_ERROR or not names:
         return failure
-    # A compiler removes its files as it fails, and a quota does not show as free space. So the message comes first.
-    named = [name for name, disk in disks.items() if f'{disk.folder}/' in failure.text]
-    names = sorted(named, key=lambda name: len(disks[name].folder))[-1:] * (failure.kind == model.DISK_ERROR) or full
-    which = ' or '.join(f'{name} ({disks[name].folder})' for name in names or disks)
-    ways_out = ' '.join(disks[name].way_out for name in names or disks)
+    which = ' or '.join(f'{name} ({disks[name].folder})' for name in names)
+    ways_out = ' '.join(disks[name].way_out for name in names)
     return Failure(failure.file, f'{failure.text.rstrip(".")}. The disk of {which} was full. {ways_out}',
                    model.DISK_ERROR)
 

@@ -73,6 +73,7 @@ def test_any_mix_of_such_lines_gives_one_short_line():
     (Failure('a', 'cannot write /tmp/b/a.o: No space left on device', 'disk'), (math.inf, 0), ['build']),
     (Failure('a', 'cannot write /tmp/a.s: Disk quota exceeded', 'disk'), (math.inf, math.inf), ['tmp']),
     (Failure('a', 'No space left on device', 'disk'), (math.inf, math.inf), ['build', 'tmp']),
+    (failure.of_command('a', 'compile', 'ptxas fatal   : Internal error: writing file'), (2**40, 2**24), ['tmp']),
     (Failure('a', '/tmp/b/a.cu: nvcc fatal: Could not open output file', 'compile'), (math.inf, 0), ['tmp']),
     (Failure('a', '/tmp/b/a.c: error: no', 'compile'), (math.inf, math.inf), [])])
 def test_the_disk_that_was_full_is_named(found, free, named):
