@@ -1,14 +1,10 @@
-"""Install conda-forge's Python 3.9, the oldest that we support, in the given folder."""
-import asyncio
+"""Install the oldest Python that the plugin supports, from conda-forge, in the given folder."""
+import os
 import sys
+from pathlib import Path
 
-import rattler
+from eb_pytorch.demo import prebuilt
 
-
-async def install(folder: str) -> None:
-    records = await rattler.solve(['conda-forge'], ['python 3.9.*', 'pip'],
-                                  virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(records, target_prefix=folder, show_progress=False)
-
-
-asyncio.run(install(sys.argv[1]))
+folder = Path(sys.argv[1])
+prebuilt.install_conda_packages(['python 3.9.*', 'pip'], folder, folder.with_name('packages'))
+os._exit(0)  # a thread of rattler can abort a Python that shuts down right after it has worked

@@ -50,8 +50,9 @@ class Gate:
     """Lives from the configure step to the end of the install. If it fails, the launchers go on without it."""
 
     def __init__(self, source_folder: Path, admission: Admission, tracker: Tracker, clock: Callable[[], float],
-                 guard: Guard) -> None:
-        self._source_folder = source_folder
+                 guard: Guard, before_the_next: Callable[[], None] = lambda: None) -> None:
+        """`before_the_next` is called as each command ends, before the build can start another."""
+        self._source_folder, self._before_the_next = source_folder, before_the_next
         self._admission, self._tracker, self._clock, self._guard = admission, tracker, clock, guard
         self._counters = Counters()
         self._callers: dict[Ticket, Caller] = {}
@@ -158,6 +159,7 @@ class Gate:
             if outcome.status and not again:
                 self._tracker.command_failed(ticket.task, outcome.output.decode(errors='replace'), outcome.killed)
         if not again:
+            self._before_the_next()
             self._answer(ticket, launcher.DONE)
             del self._callers[ticket]
 

@@ -48,6 +48,11 @@ def install(folder: Path, settings: LauncherSettings) -> Path:
     return program
 
 
+def is_whole(folder: Path) -> bool:
+    names = (launcher.SETTINGS, *(f'{name}.py' for name in MODULES))
+    return (folder / PROGRAM).exists() and all((_modules_in(folder) / name).exists() for name in names)
+
+
 def has_run_unseen(folder: Path) -> bool:
     """Return whether the copy in `folder` has run a command that the gate did not see."""
     return (_modules_in(folder) / launcher.UNSEEN).exists()

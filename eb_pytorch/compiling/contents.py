@@ -35,8 +35,8 @@ class Source:
     def after_the_build(self) -> dict[str, str]:
         """Return the same, with what is new. Left out is what the build compiled, which is never twice the same."""
         # In lib.*, setup.py has copies of all that it will pack, whoever made it.
-        made = {path.name for folder in self._output.glob('*') if not folder.name.startswith('lib.')
-                for path in (folder, *_walk(folder))}
+        made = {os.path.basename(path) for folder in self._output.glob('*') if not folder.name.startswith('lib.')
+                for path in (str(folder), *_walk(folder))}
         digests = {}
         for path in self._files():
             stamp, digest = self._at_first.get(path, (None, ''))
@@ -57,11 +57,12 @@ class Source:
         return {folder: '\n'.join(lines) for folder, lines in by_folder.items()}
 
     def _files(self) -> Iterator[Path]:
-        return (path for path in _walk(self._top) if not (self._left_out(path) or path.parent.suffix == '.egg-info'))
+        return (path for path in map(Path, _walk(self._top))
+                if not (self._left_out(path) or path.parent.suffix == '.egg-info'))
 
     def _portable_digest(self, path: Path) -> str:
-        """Return the digest of a file that may name the folders of this run."""
-        return _digest(os.fsencode(self._places.removed_from(os.fsdecode(_content(path)))))
+        """Return the digest of a file that may name the folders of this run. A job's id may be any number in it."""
+        return _digest(os.fsencode(self._places._replace(job_id=None).removed_from(os.fsdecode(_content(path)))))
 
     def _by_entry(self, digests: dict[Path, str]) -> dict[str, str]:
         lines: dict[str, list[str]] = {}
@@ -74,19 +75,19 @@ class Source:
 
 def of_installation(folder: str) -> str:
     """Return a digest that changes when any file below `folder` is written. To read them all would take too long."""
-    return _digest(repr([(str(path), _stamp(path)) for path in _walk(Path(folder))]).encode())
+    return _digest(repr([(path, _stamp(path)) for path in _walk(folder)]).encode())
 
 
-def _walk(top: Path) -> Iterator[Path]:
+def _walk(top: str | Path) -> Iterator[str]:
     for folder, subfolders, names in os.walk(top):
         subfolders[:] = sorted(name for name in subfolders if name not in NO_INPUT)
-        yield from (Path(folder, name) for name in sorted(names))
+        yield from (f'{folder}/{name}' for name in sorted(names))
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(path: str | Path) -> tuple[int, ...]:
     """Return the size and the times of a file. An installer can set its mtime, but not its ctime."""
     with suppress(OSError):
-        status = path.stat()
+        status = os.stat(path)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return (0,)
 

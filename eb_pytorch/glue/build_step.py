@@ -73,7 +73,8 @@ class BuildStep:
                                 Disks(str(build_folder), tempfile.gettempdir()), recorder, console.say)
         admission = Admission(math.inf if budget.given_max_jobs else budget.usable_memory,
                               needs.Needs({**known, **known_links}))
-        self._gate = Gate(Path(block.start_dir).resolve(), admission, self._tracker, recorder.now, guard)
+        self._gate = Gate(Path(block.start_dir).resolve(), admission, self._tracker, recorder.now, guard,
+                          before_the_next=self._restore_the_launcher)
         self._settings = LauncherSettings(self._gate.address, budget.bound.amount, str(build_folder),
                                           cache=opened.for_launcher(build_folder, self._salt()) if opened else None,
                                           leaves_ccache_to_stock=not program)
@@ -85,23 +86,22 @@ class BuildStep:
 
     def join_the_commands(self) -> None:
         """Call after the stock configure step, which has put custom_opts there."""
-        if not self._launcher_folder.exists():  # eb empties the build folder for each value of an option that is a list
-            self._install_the_launcher()
         for name in COMMAND_PREFIXES:
             self._block.cfg[name] = self._block.cfg.get_ref(name).replace(LAUNCHER_OPTIONS, ' ') + LAUNCHER_OPTIONS
 
     @contextmanager
     def building(self) -> Iterator[None]:
         try:
-            with self.explaining():
+            with self.accompanying():
                 yield
         finally:
             with self._guard('show the compile', 'Its progress may be missing'):
                 self._tracker.sum_up()
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Find the cause if a command fails in here. `pip install` builds too, and some easyconfigs only there."""
+    def accompanying(self) -> Iterator[None]:
+        """Go around a command that builds, and name the cause if it fails. `pip install` is one too."""
+        self._restore_the_launcher()
         try:
             yield
         except BaseException as error:  # in EasyBuild 5.2, a failed command is no Exception
@@ -127,6 +127,12 @@ class BuildStep:
 
     def _install_the_launcher(self) -> None:
         os.environ[LAUNCHER_VARIABLE] = str(launcher_copy.install(self._launcher_folder, self._settings))
+
+    def _restore_the_launcher(self) -> None:
+        """eb empties the build folder for each value of an option that is a list. A cleaner may take from it too."""
+        with self._guard('restore its launcher', 'The compile may fail'):
+            if not launcher_copy.is_whole(self._launcher_folder):
+                self._install_the_launcher()
 
     def _find_ccache(self, settings: Settings) -> cache.Program | None:
         if settings.ccache == 'off' or given.value(self._block, 'CCACHE_DISABLE'):

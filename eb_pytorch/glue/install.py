@@ -82,7 +82,7 @@ class Install:
         with self._recorder.step(name), as_easybuild_errors():
             try:
                 with self._requeue.watching(name) if name in ('build', 'install') else nullcontext(), \
-                        self._explaining() if name == 'install' else nullcontext():
+                        self._accompanying() if name == 'install' else nullcontext():
                     yield
             except StopException as requested:  # --stop: the step went well
                 stop = requested
@@ -129,7 +129,7 @@ class Install:
 
     def run_test_command(self, run: test_step.RunCommand) -> Any:
         def run_and_note() -> Any:
-            with self._reuse.testing(), self._explaining():
+            with self._reuse.testing(), self._accompanying():
                 return run()
 
         if self._test_step:  # what PyTorch's own loop would get; ours sets each job's own
@@ -167,8 +167,8 @@ class Install:
         self._variables.set(variables)
         return variables
 
-    def _explaining(self) -> AbstractContextManager[None]:
-        return self._build_step.explaining() if self._build_step else nullcontext()
+    def _accompanying(self) -> AbstractContextManager[None]:
+        return self._build_step.accompanying() if self._build_step else nullcontext()
 
     def _decide(self, compiles_one_by_one: bool) -> tuple[decisions.Decisions, acl_build.AclBuild]:
         with as_easybuild_errors():

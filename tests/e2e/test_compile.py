@@ -166,12 +166,12 @@ def test_links_wait_for_their_memory_too(build):
     assert sum(link['peak_memory_bytes'] > 600 * MIB for link in compiled['links']) == 3
 
 
-def test_a_cleaner_that_empties_tmp_does_not_fail_the_build(build):
+def test_a_cleaner_that_empties_tmp_and_takes_the_launcher_does_not_fail_the_build(build):
     """It spares eb's log. Stock would not outlive the loss of the wrappers of --rpath, so this has none."""
     build.files['src/light_0.cpp'] = source_file('light_0', 'waits for go')
     process = build.start('--disable-rpath', EASYBUILD_PARALLEL='1')
     rig.wait_for(lambda: build.noted('start'))
-    for folder in build.folder.glob('tmp/eb-*/*'):
+    for folder in (*build.folder.glob('tmp/eb-*/*'), *build.folder.glob('prefix/build/*/*/*/.eb-pytorch')):
         if folder.name != 'run-shell-cmd-output':
             shutil.rmtree(folder, ignore_errors=True)
     (build.folder / 'notes/go').touch()

@@ -16,12 +16,13 @@ def write(top, files):
 def built(top, before=(), during=()):
     """The digests of a build in `top`, whose own products differ from those of any other."""
     source, tmp = top / 'pytorch', f'/tmp/eb-{top.name}'
+    job = {'first': '65536', 'second': '70000'}[top.name]
     write(source, {'aten/a.cpp': '', 'test/test_a.py': top.name, 'aten/__pycache__/a.pyc': top.name, **dict(before)})
-    files = contents.Source(top, source, Places([str(top)], tmp, None), lambda path: path.name == 'test_a.py')
+    files = contents.Source(top, source, Places([str(top)], tmp, job), lambda path: path.name == 'test_a.py')
     at_first = files.before_the_build()
     write(source, {'build/CMakeCache.txt': top.name, 'build/lib/liba.so': '', 'torch/lib/liba.so': f'\x7fELF{top.name}',
-                   'build/macros.h': f'{tmp}/{top.name}/g++', 'torch/a.cmake': f'{top}/x', '../../site/a.h': '',
-                   'build/lib.linux/vendor.so': '', **dict(during)})
+                   'build/macros.h': f'{tmp}/{top.name}/g++', 'torch/a.cmake': f'{top}/x',
+                   '../../site/a.h': '// 65536', 'build/lib.linux/vendor.so': '', **dict(during)})
     read = [f'{source}/build/../aten/a.cpp', f'{source}/build/macros.h', f'{top.parent}/site/a.h']
     return {**{f'before {name}': one for name, one in at_first.items()}, **files.after_the_build(),
             **{name.replace(str(top.parent), ''): one for name, one in files.others_read(read).items()}}
