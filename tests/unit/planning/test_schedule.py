@@ -62,7 +62,7 @@ def test_a_port_that_only_the_tests_for_gpus_open_holds_nothing_up_on_cpus():
 
 @pytest.mark.parametrize('suite, seconds, fields, shards', [
     ('test_a', 6000, {}, 8), ('test_a', 130, {}, 2), ('test_a', 100, {}, 1), ('test_a', 6000, {'may_split': False}, 1),
-    ('distributed/rpc/test_own_handler', 6000, {}, 1), ('dynamo/test_repros', 6000, {}, 1)])
+    ('distributed/rpc/test_faulty_agent', 6000, {}, 1), ('dynamo/test_repros', 6000, {}, 1)])
 def test_which_files_are_split(suite, seconds, fields, shards):
     assert len(plan_of({suite: seconds}, Capacity(8), **fields).bookings) == shards
 
