@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from datetime import datetime
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -78,9 +79,8 @@ def one_round(arguments, world, folder):
         env['EB_PYTORCH_ESTIMATOR'] = str(folder / 'estimator.py')
         (folder / 'estimator.py').write_text(
             f'def estimate(suite, default):\n    return {{"seconds": 1e5}} if suite in {arguments.split} else None\n')
-    for _ in range(arguments.kills):
-        site.kill_in_mid_suite(*OPTIONS, stop=signal.SIGKILL, after_cases=CASES_BEFORE_A_KILL, suites=' '.join(suites),
-                               **env)
+    for stop in islice(cycle([signal.SIGKILL, signal.SIGTERM]), arguments.kills):
+        site.kill_in_mid_suite(*OPTIONS, stop=stop, after_cases=CASES_BEFORE_A_KILL, suites=' '.join(suites), **env)
         print('killed in', *(name for name, suite in site.suites().items() if suite['status'] == 'unfinished'))
     ours = install(site, suites, EB_PYTORCH_RESUME=str(bool(arguments.kills)), **env)
     report = site.command('report')

@@ -96,10 +96,12 @@ def with_the_disks(failure: Failure, disks: Mapping[str, Disk]) -> Failure:
 
     names = with_less_than(FULL_BYTES)
     if failure.kind == model.DISK_ERROR:
-        # A compiler removes its files as it fails, and a quota does not show as free space. So its words come first.
-        named = sorted((name for name in disks if f'{disks[name].folder}/' in failure.text),
+        # A compiler removes its files as it fails, and a quota does not show as free space. So its words count too,
+        # but for the first, which is the file that it was reading.
+        suspects, said = with_less_than(TIGHT_BYTES) or list(disks), failure.text.partition(': ')[2]
+        named = sorted((name for name in suspects if f'{disks[name].folder}/' in said),
                        key=lambda name: len(disks[name].folder))
-        names = named[-1:] or names or with_less_than(TIGHT_BYTES) or list(disks)
+        names = named[-1:] or names or suspects
     elif failure.kind == model.MEMORY_ERROR or not names:
         return failure
     which = ' or '.join(f'{name} ({disks[name].folder})' for name in names)

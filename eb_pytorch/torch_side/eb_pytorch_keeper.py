@@ -66,6 +66,7 @@ def start(work: Callable[[], None], output: str, result: int, close: list[int]) 
 def _be_worker(work: Callable[[], None]) -> None:
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # `eb &` in a script ignores it, and so would a suite
         # If memory does run out, the kernel should take a suite and not eb.
         with suppress(OSError), open('/proc/self/oom_score_adj', 'r+') as file:
             file.write(str(min(1000, int(file.read()) + 500)))

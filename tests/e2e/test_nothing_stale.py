@@ -1,9 +1,8 @@
 """Whatever has changed behind the plugin's back, neither an object file nor a pass of the old state is reused."""
-import os
 import re
 import shutil
-import signal
 
+import pytest
 import rig
 
 PREFIX_MAP = 'set_source_files_properties(src/mapped.cpp PROPERTIES COMPILE_OPTIONS -fmacro-prefix-map=..={})\n'
@@ -69,15 +68,16 @@ def test_passes_are_reused_only_while_all_that_went_into_the_build_is_the_same(b
         assert difference in why
 
 
-def test_a_case_whose_process_would_have_aborted_at_its_exit_is_not_reused(site):
-    options, suites = ('--stop=test', '--ignore-locks'), 'test_planted_exit'
-    process = site.start(*options, suites=suites, launcher=['setsid'])
+@pytest.mark.parametrize('abort, times_run', [('1', 2), ('0', 1)], ids=['it aborts', 'it exits'])
+def test_a_case_of_a_stopped_process_is_reused_only_if_that_exits_in_order(site, abort, times_run):
+    given = {'suites': 'test_planted_exit', 'PLANTED_ABORT': abort}
+    process = site.start('--stop=test', **given)
     try:
-        rig.wait_for(lambda: (site.folder / 'notes/exit.count').exists())
-        os.killpg(process.pid, signal.SIGTERM)
+        rig.wait_for(lambda: (site.folder / 'notes/waiting.count').exists())
+        process.terminate()
         process.wait(60)
     finally:
         process.kill()
     (site.folder / 'notes/go').touch()
-    assert site.eb(*options, suites=suites, EB_PYTORCH_RESUME='1') != 0
-    assert site.suites()[suites]['status'] != 'passed' and len(site.notes()['before_the_last']) == 1
+    assert site.eb('--stop=test', EB_PYTORCH_RESUME='1', **given) == 0, site.output
+    assert len(site.notes()['before_the_stop']) == times_run

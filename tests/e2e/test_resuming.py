@@ -113,4 +113,4 @@ def test_killed_three_times_and_resumed_it_gives_the_cases_and_outcomes_of_one_s
         assert ours.suites()['test_type_promotion']['status'] == 'unfinished'
     assert ours.eb('--stop=test', '--ignore-locks', EB_PYTORCH_RESUME='1', **given) == 0, ours.output
     assert ours.test_cases() == stock.test_cases() and len(ours.test_cases()) > 300
-    assert ours.suites()['test_type_promotion']['reused_cases'] >= 60
+    assert ours.suites()['test_type_promotion']['reused_cases'] >= 20  # of the processes that SIGTERM let exit

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -235,13 +236,18 @@ class Site:
         return []
 
     def kill_in_mid_suite(self, *options, stop, after_cases, **keywords):
-        """Resume, and stop all of eb when a suite that has not ended has kept that many new cases."""
-        before = set(self.kept_cases())
-        process = self.start(*options, launcher=['setsid'], EB_PYTORCH_RESUME='1', **keywords)
+        """Resume, and stop when an attempt that still runs has ended that many cases. SIGKILL goes to all of eb."""
+        def has_got_that_far():
+            with suppress(OSError):
+                return any(journal.read_text().count('["end"') >= after_cases
+                           for journal in self.folder.glob('prefix/build/*/*/*/*/test/.eb-pytorch/*/journal')
+                           if not list(journal.parent.rglob('*.xml')) and journal.stat().st_mtime > started)
+
+        started, process = time.time(), self.start(*options, launcher=['setsid'], EB_PYTORCH_RESUME='1', **keywords)
         try:
-            wait_for(lambda: len(set(self.kept_cases()) - before) >= after_cases, 3600)
+            wait_for(has_got_that_far, 3600)
         finally:
-            os.killpg(process.pid, stop)
+            (os.killpg if stop == signal.SIGKILL else os.kill)(process.pid, stop)
         process.wait(60)
         wait_for(lambda: not processes_in(self.folder), 30)
 

@@ -25,8 +25,9 @@ from eb_pytorch.runner.listeners import Listeners
 from eb_pytorch.runner.node import autopsy
 from eb_pytorch.runner.node.hangs import HangWatch
 from eb_pytorch.runner.node.journal import Journal
-from eb_pytorch.runner.node.link import Link
+from eb_pytorch.runner.node.link import POLL_SECONDS, Link
 from eb_pytorch.runner.node.watch import SuiteWatch
+from eb_pytorch.runner.node.wind_down import WindDown
 from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, FromTheLog, Workspace
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
@@ -143,10 +144,24 @@ class Executor:
         return news
 
     def close(self) -> None:
+        with self._context.guard('let the test processes exit', 'A resume would run their cases again'):
+            self._wind_down()
         for watched in self._watched.values():
             with self._context.guard('keep the last cases', 'A resume would run them again'):
                 self._pass_on_cases(watched)
             watched.close()
+
+    def _wind_down(self) -> None:
+        keepers, waiting = self._keepers(), []
+        for watched in self._watched.values():
+            if keeper := keepers.get(watched.keeper_pid):
+                waiting.append(WindDown(self._observe(watched, keeper), watched.journal, watched.watch))
+        while waiting := [one for one in waiting if not one.is_over()]:
+            time.sleep(POLL_SECONDS)
+
+    def _keepers(self) -> dict[int | None, Process]:
+        shim = proctree.snapshot(self._shim_pid)
+        return {keeper.handle.pid: keeper for keeper in shim.children} if shim else {}
 
     def _usual_seconds(self, job: Job) -> float:
         """Only on GPUs does a deadlock keep a CPU busy."""
@@ -200,9 +215,8 @@ class Executor:
             found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, policy.status_of(outcome),
                                     was_stopped=not (ended.ran_to_its_end or watched.hangs.given_up))
             is_unexplained = any(finding.case is None for finding in found.findings)
-            if ended.ran_to_its_end:
-                blamed = {finding.case for finding in logged.told if finding.status != model.FLAKY and failure}
-                journal.settle(is_blamed=lambda case: junit.name_of(suite, case) in blamed)
+            if ended.ran_to_its_end and (not failure or logged.bad_exits <= journal.failed_processes):
+                journal.release(journal.held)
             cases = [*journal.take_ended(), *[model.CaseEnd(None, model.FAILED)] * is_unexplained]
             self._listeners.tell(lambda listener: listener.cases_ended(suite, cases))
             self._listeners.tell(lambda listener: listener.attempt_ended(found))
@@ -221,22 +235,25 @@ class Executor:
         if not (self._watched and is_due):
             return []
         with self._pacer:
-            shim = proctree.snapshot(self._shim_pid)
-            keepers = {keeper.handle.pid: keeper for keeper in shim.children} if shim else {}
+            keepers = self._keepers()
             self._free_at_last_sample = proctree.available_memory()
             usage = {number: self._usage(watched, keepers[watched.keeper_pid])
                      for number, watched in self._watched.items() if watched.keeper_pid in keepers}
         self._listeners.tell(lambda listener: listener.still_running(str(one.job) for one in self._watched.values()))
         return [events.Sampled(usage)]
 
-    def _usage(self, watched: _Watched, keeper: Process) -> Usage:
+    def _observe(self, watched: _Watched, keeper: Process) -> list[Process]:
+        """Take a sample of one attempt, and return its test processes."""
         # The keeper and the worker are forks of the runner. What they start is the suite.
         workers = [child for child in keeper.children if child.command == keeper.command]
         test_processes = [child for worker in workers for child in worker.children]
-        watch, hangs = watched.watch, watched.hangs
-        watch.observe(self._awake_seconds, test_processes, cpu_seconds=proctree.cpu_seconds([keeper]),
-                      memory_bytes=proctree.memory_bytes(keeper.children))
+        watched.watch.observe(self._awake_seconds, test_processes, cpu_seconds=proctree.cpu_seconds([keeper]),
+                              memory_bytes=proctree.memory_bytes(keeper.children))
         self._pass_on_cases(watched)
+        return test_processes
+
+    def _usage(self, watched: _Watched, keeper: Process) -> Usage:
+        test_processes, watch, hangs = self._observe(watched, keeper), watched.watch, watched.hangs
         hangs.check(self._awake_seconds, test_processes, watched.journal.current)
         return Usage(watch.memory_bytes, watch.peak_memory_bytes, watch.cpu_seconds, is_idle=watch.idle,
                      hangs=hangs.hangs, is_given_up=hangs.given_up)

@@ -7,9 +7,8 @@ Any other line belongs to a stack dump.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Callable
 
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd
@@ -19,17 +18,21 @@ from eb_pytorch.runner.node.tail import Tail
 class Journal:
     """What the test processes of one attempt have told so far.
 
-    If a process aborts at its exit, PyTorch's runner blames the last case. So that one's result is held back, until the
-    process starts another case or the attempt has ended.
+    Any case can make its process abort at the exit, which fails the suite. So a pass is held back until its process is
+    known to have ended as PyTorch's runner accepts it.
     """
 
     def __init__(self, path: Path) -> None:
         self._tail = Tail(path)
         self._ended: list[CaseEnd] = []
-        self._last_passes: list[CaseEnd] = []
-        self._may_go_on = False
-        """Whether the last of `_last_passes` is of the process that runs now."""
+        self._has_failed = False
+        """Whether a case has failed in the process that runs now."""
+        self._held_before = 0
+        """How many of the `held` are of earlier processes."""
         self._stack: list[str] = []
+        self.held: list[CaseEnd] = []
+        self.failed_processes = 0
+        """Those in which a case failed, so that a bad exit status needs no other cause."""
         self.current: str | None = None
         """The case that has started and not ended."""
         self.serial_cases: int | None = None
@@ -50,40 +53,44 @@ class Journal:
         ended, self._ended = self._ended, []
         return iter(ended)
 
-    def settle(self, is_blamed: Callable[[str], bool]) -> None:
-        """Release the results that are held back. Call it when the attempt has run to its end."""
-        self._ended += [CaseEnd(one.case, model.FAILED) if is_blamed(one.case or '') else one
-                        for one in self._last_passes if self.last_words[one.case or ''] is one]
-        self._last_passes = []
+    def release(self, passes: Sequence[CaseEnd]) -> None:
+        """Make held passes certain, but for those whose case has had another result since."""
+        self._ended += [one for one in passes if self.last_words[one.case or ''] is one]
 
     def close(self) -> None:
         self.read()
-        self._process_has_ended()
+        self._blame_the_current_case()
         self._tail.close()
 
     def _apply(self, kind: str, first: str | int, outcome: str = '', seconds: float = 0.0,
                lacked_memory: bool = False) -> None:
         if kind == 'collected':
-            self._process_has_ended()
+            self._begin_a_process()
             self.serial_cases = max(int(first), self.serial_cases or 0)
         elif kind == 'start':
-            if self._may_go_on:
-                self._ended.append(self._last_passes.pop())
-            self.current, self._stack, self._may_go_on = str(first), [], False
+            self.current, self._stack = str(first), []
         else:
             self._end(CaseEnd(str(first), outcome, seconds, lacked_memory))
             self.current = None
 
-    def _process_has_ended(self) -> None:
+    def _begin_a_process(self) -> None:
+        self._blame_the_current_case()
+        if self._has_failed:  # the runner lays the exit of the last one to that case, and goes on
+            self.release(self.held[self._held_before:])
+            del self.held[self._held_before:]
+        self._has_failed, self._held_before = False, len(self.held)
+
+    def _blame_the_current_case(self) -> None:
         if self.current is not None:
             self.cut_short[self.current] = '\n'.join(self._stack) or self.cut_short.get(self.current, '')
             self._end(CaseEnd(self.current, model.FAILED))
-        self.current, self._may_go_on = None, False
+        self.current = None
 
     def _end(self, ended: CaseEnd) -> None:
-        self._may_go_on = ended.outcome != model.FAILED
-        if self._may_go_on:
-            self._last_passes.append(ended)
-        else:
+        if ended.outcome == model.FAILED:
+            self.failed_processes += not self._has_failed
+            self._has_failed = True
             self._ended.append(ended)
+        else:
+            self.held.append(ended)
         self.last_words[ended.case or ''] = ended

@@ -16,7 +16,8 @@ IDLE_SHARE = 0.02
 SHOWN_AS_IDLE_SECONDS = 10.0
 # A gap this long between samples means that the batch system had suspended the whole job.
 SUSPENDED_SECONDS = 120.0
-_EXIT_CODE = re.compile(rb'Got exit code (-?[1-9]\d{0,2})')
+# PyTorch's runner prints this for each test process that has not ended well.
+BAD_EXIT = re.compile(rb'Got exit code (-?[1-9]\d{0,2})')
 
 
 class IdleTimer:
@@ -45,7 +46,7 @@ class SuiteWatch:
         self.label, self._say = label, say
         self.cpu_seconds: float | None = None
         self.memory_bytes = self.peak_memory_bytes = 0
-        self._exit_codes: set[int] = set()
+        self.bad_exits: list[int] = []
         self.idle = self._expects_signals = False
         self._idle_timer = IdleTimer(SHOWN_AS_IDLE_SECONDS, now)
         self._logs: dict[int, Tail] = {}
@@ -59,7 +60,7 @@ class SuiteWatch:
         self.memory_bytes, self.peak_memory_bytes = memory_bytes, max(memory_bytes, self.peak_memory_bytes)
         for path in filter(None, map(proctree.output_file, test_processes)):
             self.follow(path)
-        self._read_logs()
+        self.read_logs()
         self.idle = self._idle_timer.update(now, self.cpu_seconds, self.log_bytes)
 
     def expect_signals(self) -> None:
@@ -75,15 +76,15 @@ class SuiteWatch:
 
     def close(self) -> None:
         with suppress(OSError):
-            self._read_logs()  # a crash since the last sample
+            self.read_logs()  # a crash since the last sample
         for log in self._logs.values():
             log.close()
 
-    def _read_logs(self) -> None:
+    def read_logs(self) -> None:
         for log in self._logs.values():
             for chunk in log.chunks():
-                for code in map(int, _EXIT_CODE.findall(chunk)):
-                    if -signal.SIGRTMIN < code < 0 and code not in self._exit_codes and not self._expects_signals:
+                for code in map(int, BAD_EXIT.findall(chunk)):
+                    if -signal.SIGRTMIN < code < 0 and code not in self.bad_exits and not self._expects_signals:
                         self._say(f'{self.label} crashed: its test process got signal {-code} '
                                   f'({signal.strsignal(-code)})')
-                    self._exit_codes.add(code)
+                    self.bad_exits.append(code)

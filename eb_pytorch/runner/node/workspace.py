@@ -13,6 +13,7 @@ from eb_pytorch.planning.jobs import Job
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Finding
 from eb_pytorch.runner.node.tail import Tail
+from eb_pytorch.runner.node.watch import BAD_EXIT
 from eb_pytorch.torch_side.eb_pytorch_protocol import REPORTS_VARIABLE
 from eb_pytorch.torchtests import junit, rules
 from eb_pytorch.torchtests.output import RunnerOutput
@@ -45,6 +46,7 @@ class FromTheLog(NamedTuple):
     lacked_resources: bool = False
     told: Sequence[Finding] = ()
     last_lines: str = ''
+    bad_exits: int = 0
 
 
 class Workspace:
@@ -84,14 +86,17 @@ class Workspace:
 
     def read_log(self) -> FromTheLog:
         output, tail, lacked_resources, last = RunnerOutput(), Tail(self.log), False, b''
+        bad_exits = 0
         for chunk in tail.chunks():
             output.feed(chunk)
             lacked_resources |= bool(LACK_OF_RESOURCES.search(chunk))
+            bad_exits += len(BAD_EXIT.findall(chunk))
             last = (last + chunk)[-LAST_BYTES:]
         tail.close()
         return FromTheLog(retries=sum(one.retries for one in output.launches), lacked_resources=lacked_resources,
                           was_signalled=any(one.signalled for one in output.launches),
-                          told=output.failures.of_suite(self._job.suite), last_lines=last.decode(errors='replace'))
+                          told=output.failures.of_suite(self._job.suite), last_lines=last.decode(errors='replace'),
+                          bad_exits=bad_exits)
 
     def add_to_log(self, text: str) -> None:
         with self.log.open('a', errors='replace') as file:

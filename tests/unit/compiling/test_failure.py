@@ -70,8 +70,9 @@ def test_any_mix_of_such_lines_gives_one_short_line():
 
 
 @pytest.mark.parametrize('found, free, named', [
-    (Failure('a', 'cannot write /tmp/b/a.o: No space left on device', 'disk'), (math.inf, 0), ['build']),
-    (Failure('a', 'cannot write /tmp/a.s: Disk quota exceeded', 'disk'), (math.inf, math.inf), ['tmp']),
+    (Failure('a', 'as: cannot write /tmp/b/a.o: No space left on device', 'disk'), (2**24, 0), ['build']),
+    (Failure('a', '/tmp/a.s: cannot write a.o: No space left on device', 'disk'), (2**24, math.inf), ['build']),
+    (Failure('a', 'cc: cannot write /tmp/a.s: Disk quota exceeded', 'disk'), (math.inf, math.inf), ['tmp']),
     (Failure('a', 'No space left on device', 'disk'), (math.inf, math.inf), ['build', 'tmp']),
     (failure.of_command('a', 'compile', 'ptxas fatal   : Internal error: writing file'), (2**40, 2**24), ['tmp']),
     (Failure('a', '/tmp/b/a.cu: nvcc fatal: Could not open output file', 'compile'), (math.inf, 0), ['tmp']),

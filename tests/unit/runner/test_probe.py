@@ -37,7 +37,7 @@ def journal_of(folder, tests, without=()):
     subprocess.run([sys.executable, '-m', 'pytest', 'test_it.py', *workspace.arguments()], cwd=folder,
                    env={**os.environ, 'PYTHONPATH': str(paths.TORCH_SIDE), 'PYTEST_DISABLE_PLUGIN_AUTOLOAD': '1'})
     (journal := Journal(workspace.journal)).close()
-    journal.settle(is_blamed=lambda case: False)
+    journal.release(journal.held)
     return journal
 
 

@@ -156,13 +156,14 @@ def test_a_resume_leaves_out_the_cases_that_passed_and_names_those_that_pass_now
 
 
 @pytest.mark.parametrize('log, without', [
-    ('', ['T::first', 'T::last']), (None, ['T::first']),
-    ("Got exit code -6 (SIGABRT)\nThe following tests failed consistently: ['test/test_a.py::T::last']\n", ['T::first'])
+    ('Got exit code 1\n', ['T::early', 'T::first', 'T::last']), (None, ['T::early']),
+    ('Got exit code 1\nGot exit code -6 (SIGABRT)\n', ['T::early'])
 ], ids=['it has ended well', 'it has not ended', 'it has aborted at its exit'])
-def test_the_last_case_of_a_process_is_reused_only_if_the_process_ended_well(tmp_path, log, without):
+def test_a_case_is_reused_only_if_its_process_has_ended_as_the_runner_accepts(tmp_path, log, without):
     first = Shim(tmp_path / 'first', ['test_a'])
     first.run(first.receive(), 'failed!', log or '', has_ended=log is not None,
-              journal=[*ended('T::bad', 'failed'), *ended('T::first'), *ended('T::last')],
+              journal=[*ended('T::early'), *ended('T::bad', 'failed'), ['collected', 0], *ended('T::first'),
+                       *ended('T::last')],
               cases='<testcase classname="T" name="bad"><failure message="planted"/></testcase>')
     if log is not None:
         first.serve()
