@@ -36,7 +36,7 @@ def measure(folder, command):
     return time.monotonic() - start, sum(os.times()[2:4]) - cpu_before, peak
 
 
-def main(folder, file='AveragePool2d.cu'):
+def main(folder, file='FractionalMaxPool2d.cu'):
     command = command_of(folder := Path(folder).resolve(), file)
     for count, threads in WIDTHS:
         options = ''.join(f' -gencode arch=compute_{one},code=sm_{one}' for one in ARCHITECTURES[:count])

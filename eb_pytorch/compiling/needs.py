@@ -21,10 +21,12 @@ class Kind(NamedTuple):
     rough_seconds: float
 
 
-# The first that matches counts. They only have to get a first build going.
+# The first that matches counts. They only have to get a first build going. The figures of CUDA files are rounded from
+# those in docs/figures.rst, with room for larger files than were measured. The others are model-labelled.
 KINDS = (
-    Kind('attention', r'(flash_attn|flash-attention|mem_eff_attention|genai).*\.cu$', 5 * GIB, 100),
-    Kind('other CUDA', r'\.(cu|hip)$', 2 * GIB, 40),
+    Kind('flash attention', r'(flash_attn|flash-attention|genai).*\.cu$', 5 * GIB, 320),
+    Kind('memory-efficient attention', r'mem_eff_attention.*\.cu$', 3 * GIB // 2, 70),
+    Kind('other CUDA', r'\.(cu|hip)$', 3 * GIB // 2, 40),
     Kind('large C++', r'/(Register|Operators_|VariableType|TraceType|python_|init\.)[^/]*cpp$', 2 * GIB, 40),
     Kind('C', r'\.(c|s|S)$', 128 * MIB, 2.5),
     Kind('other C++', r'', 768 * MIB, 15),

@@ -33,7 +33,7 @@ def test_known_light_files_all_start_and_heavy_ones_as_they_fit():
     assert names(gate.admit(1)) == ['heavy']
 
 
-@pytest.mark.parametrize('name, at_once', [('a.c', 16), ('a.cpp', 16), ('aten/RegisterCPU.cpp', 14), ('a.cu', 14),
+@pytest.mark.parametrize('name, at_once', [('a.c', 16), ('a.cpp', 16), ('aten/RegisterCPU.cpp', 14), ('a.cu', 16),
                                            ('cuda/flash_attn/kernels/a.cu', 5)])
 def test_an_unknown_file_is_judged_by_its_kind(name, at_once):
     gate = admission(29 * GIB)
