@@ -14,25 +14,25 @@ from eb_pytorch.units import GIB, MIB
 
 
 class Kind(NamedTuple):
-    """Source files that cost about the same. The figures of a CUDA file are for one architecture at a time."""
+    """Source files that cost about the same. The figures of a CUDA file are for each architecture."""
     name: str
     pattern: str
     rough_bytes: int
     rough_seconds: float
+    host_seconds: float = 0
+    """Of a CUDA file: its pass for the host, which comes once."""
 
 
 # The first that matches counts. They only have to get a first build going. The figures of CUDA files are rounded from
 # those in docs/figures.rst, with room for larger files than were measured. The others are model-labelled.
 KINDS = (
-    Kind('flash attention', r'(flash_attn|flash-attention|genai).*\.cu$', 5 * GIB, 320),
-    Kind('memory-efficient attention', r'mem_eff_attention.*\.cu$', 3 * GIB // 2, 70),
-    Kind('other CUDA', r'\.(cu|hip)$', 3 * GIB // 2, 40),
+    Kind('flash attention', r'(flash_attn|flash-attention|genai).*\.cu$', 5 * GIB, 280, host_seconds=16),
+    Kind('memory-efficient attention', r'mem_eff_attention.*\.cu$', 3 * GIB // 2, 50, host_seconds=16),
+    Kind('other CUDA', r'\.(cu|hip)$', 3 * GIB // 2, 23, host_seconds=16),
     Kind('large C++', r'/(Register|Operators_|VariableType|TraceType|python_|init\.)[^/]*cpp$', 2 * GIB, 40),
     Kind('C', r'\.(c|s|S)$', 128 * MIB, 2.5),
     Kind('other C++', r'', 768 * MIB, 15),
 )
-# Of a CUDA file's time for one architecture, the share of the pass for the host. The rest comes again for each.
-HOST_SHARE = 0.4
 # A linker holds the objects and archives that it reads, and its tables of them.
 LINK_BASE_BYTES, LINK_BYTES_PER_BYTE = 128 * MIB, 2
 MARGIN = 1.1
@@ -51,7 +51,8 @@ def kind_of(name: str) -> Kind:
 
 def rough_seconds(name: str, architectures: int = 1, threads: int = 1) -> float:
     """Return the wall time of a file's kind. nvcc takes its architectures in rounds of `threads`."""
-    return kind_of(name).rough_seconds * (HOST_SHARE + (1 - HOST_SHARE) * math.ceil(architectures / threads))
+    kind = kind_of(name)
+    return kind.host_seconds + kind.rough_seconds * math.ceil(architectures / threads)
 
 
 def latest_compiles(files: Iterable[CompiledFile]) -> dict[str, CompiledFile]:
