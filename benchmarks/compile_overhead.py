@@ -12,17 +12,17 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from eb_pytorch.builder import launcher_copy
-from eb_pytorch.builder.disks import Disks
-from eb_pytorch.builder.gate import Gate
-from eb_pytorch.builder.tracker import Tracker
 from eb_pytorch.cli import common
+from eb_pytorch.compiling import launcher_copy
 from eb_pytorch.compiling.admission import Admission
+from eb_pytorch.compiling.disks import Disks
+from eb_pytorch.compiling.gate import Gate
 from eb_pytorch.compiling.needs import Needs
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tasks import Task
+from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.errors import Guard
-from eb_pytorch.recording.recorder import Recorder
+from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.units import GIB
 
 FILES, SECONDS = 500, 30

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[1]
-TESTS = ['tests/unit/runner', 'tests/unit/planning/test_schedule.py']
+TESTS = ['tests/unit/runner', 'tests/unit/resume/test_kept.py', 'tests/unit/planning/test_schedule.py']
 # What is broken: the file, the text, and what takes its place.
 MUTATIONS = {
     'the scheduler ignores locks': ('planning/schedule.py', 'held.isdisjoint(job.needs.locks)', 'True'),
@@ -29,7 +29,7 @@ MUTATIONS = {
     'a case without a result is forgotten': ('runner/policy.py', 'if not found and job', 'if False and job'),
     'a case is kept before its process has ended': ('runner/node/journal.py', 'self.held.append', 'self._ended.append'),
     'an abort at the exit is overlooked': ('runner/node/executor.py', 'logged.bad_exits <=', '0 <='),
-    'a failure leaves an earlier pass': ('runner/kept_cases.py', '_remove_passes(file, failed)', 'pass'),
+    'a failure leaves an earlier pass': ('resume/kept_cases.py', '_remove_passes(file, failed)', 'pass'),
     'none after a memory skip': ('runner/policy.py', 'outcome) if lacked_memory else', 'outcome) if False else'),
     'none after a failure on a small share': ('runner/policy.py', 'if less_gpu or lacked_memory:', 'if False:'),
     'a second attempt has no cap': ('runner/policy.py', 'None if _is_alone_in_stock(job, selected)', 'None if True'),

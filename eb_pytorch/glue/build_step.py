@@ -12,24 +12,24 @@ from pathlib import Path
 from typing import Any
 
 from eb_pytorch import paths
-from eb_pytorch.builder import launcher_copy
-from eb_pytorch.builder.disks import Disks
-from eb_pytorch.builder.gate import Gate
-from eb_pytorch.builder.inputs import Inputs
-from eb_pytorch.builder.launcher_copy import LauncherSettings
-from eb_pytorch.builder.tracker import Tracker
-from eb_pytorch.compiling import cache, identity, needs, ninja, options
+from eb_pytorch.compiling import cache, launcher_copy, needs, ninja, options
 from eb_pytorch.compiling.admission import Admission
+from eb_pytorch.compiling.disks import Disks
+from eb_pytorch.compiling.gate import Gate
+from eb_pytorch.compiling.inputs import Inputs
+from eb_pytorch.compiling.launcher_copy import LauncherSettings
 from eb_pytorch.compiling.progress import Progress
+from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.errors import Guard, UserError
 from eb_pytorch.glue import ccache, describe, given
 from eb_pytorch.glue.console import Console
 from eb_pytorch.glue.variables import PATHS_PREFIX
 from eb_pytorch.machine import host
 from eb_pytorch.planning.decisions import Decisions
-from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import attachments
 from eb_pytorch.records.model import Run
+from eb_pytorch.records.recorder import Recorder
+from eb_pytorch.resume import identity
 from eb_pytorch.settings import Settings
 
 LAUNCHER_VARIABLE = f'{PATHS_PREFIX}LAUNCHER'

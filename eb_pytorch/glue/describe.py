@@ -15,7 +15,7 @@ from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.version import VERSION as EASYBUILD_VERSION
 
 import eb_pytorch
-from eb_pytorch.compiling import identity, options
+from eb_pytorch.compiling import options
 from eb_pytorch.glue import given, stock, test_command
 from eb_pytorch.machine import gpus, host, limits
 from eb_pytorch.machine.budget import Budget, Parallelism
@@ -23,6 +23,7 @@ from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.planning.decisions import Situation
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Facts
+from eb_pytorch.resume import identity
 from eb_pytorch.settings import Settings
 
 # The whole environment would hold tokens and passwords.

@@ -26,9 +26,9 @@ from eb_pytorch.glue.variables import OwnVariables
 from eb_pytorch.machine import budget, host, slurm
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.planning import decisions, estimate
-from eb_pytorch.recording.recorder import Recorder, status_after
 from eb_pytorch.records import model, store
 from eb_pytorch.records.model import Facts, Run
+from eb_pytorch.records.recorder import Recorder, status_after
 from eb_pytorch.runner.context import Context
 
 

@@ -10,8 +10,8 @@ from eb_pytorch.glue import describe, given
 from eb_pytorch.glue.build_step import BuildStep
 from eb_pytorch.glue.witness import Witness
 from eb_pytorch.records.store import Store
-from eb_pytorch.runner import preview
-from eb_pytorch.runner.kept import KeptResults
+from eb_pytorch.resume import preview
+from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.settings import Settings
 
 

@@ -12,15 +12,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Callable
 
-from eb_pytorch.builder import compiler_identity
-from eb_pytorch.builder.inputs import Inputs
-from eb_pytorch.compiling import contents, identity
-from eb_pytorch.compiling.identity import Command, Fingerprint, Places
+from eb_pytorch.compiling.inputs import Inputs
+from eb_pytorch.compiling.launcher import compiler_identity
 from eb_pytorch.glue import describe
 from eb_pytorch.glue.build_step import LAUNCHER_OPTIONS
 from eb_pytorch.machine import budget, gpus, host
-from eb_pytorch.runner.kept import Identity
-from eb_pytorch.torchtests.sources import TestSources
+from eb_pytorch.resume import contents, identity
+from eb_pytorch.resume.identity import Command, Fingerprint, Places
+from eb_pytorch.resume.kept import Identity
+from eb_pytorch.resume.sources import TestSources
 
 WRITTEN_COMMANDS = ('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installopts', 'pretestopts', 'runtest',
                     'testopts')

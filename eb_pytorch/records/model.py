@@ -80,6 +80,8 @@ class Facts(NamedTuple):
     """Why suites could not be placed on the GPUs."""
     own_handlers: list[str] | None = None
     """The selected suites that PyTorch's runner starts through a handler of their own."""
+    reached: dict[str, int] | None = None
+    """What a job that queued itself again has left to the next: `files` in the cache, kept `suites` and `cases`."""
 
     @property
     def usable_cpus(self) -> int | None:

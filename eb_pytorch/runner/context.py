@@ -8,8 +8,8 @@ from eb_pytorch.errors import Guard, Say
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.planning.decisions import Decisions
 from eb_pytorch.planning.estimate import Estimates
-from eb_pytorch.recording.recorder import Recorder
-from eb_pytorch.runner.kept import KeptResults
+from eb_pytorch.records.recorder import Recorder
+from eb_pytorch.resume.kept import KeptResults
 
 
 class Context(NamedTuple):

@@ -8,9 +8,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from eb_pytorch import units
-from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Finding, SuiteFindings
+from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.runner.listeners import AttemptEnd, Listener, SuiteEnd
 from eb_pytorch.torchtests import junit
 

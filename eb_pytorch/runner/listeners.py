@@ -7,11 +7,11 @@ from typing import Callable, NamedTuple
 
 from eb_pytorch import units
 from eb_pytorch.errors import Guard, Say
-from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Facts, Finding, Part
-from eb_pytorch.runner import kept_cases
-from eb_pytorch.runner.kept import KeptResults
+from eb_pytorch.records.recorder import Recorder
+from eb_pytorch.resume import kept_cases
+from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.torchtests import junit
 
 SILENCE_SECONDS = 600

@@ -8,7 +8,7 @@ from eb_pytorch.planning import jobs
 from eb_pytorch.planning.estimate import Estimate, Estimates
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd
-from eb_pytorch.runner.kept_cases import KeptCases
+from eb_pytorch.resume.kept_cases import KeptCases
 from eb_pytorch.runner.listeners import Listener
 from eb_pytorch.torchtests import junit
 

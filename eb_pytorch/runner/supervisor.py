@@ -12,11 +12,11 @@ from eb_pytorch.planning import jobs, schedule
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.planning.jobs import Capacity
 from eb_pytorch.records import model
+from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.runner import events, listeners, policy
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Event, Order
-from eb_pytorch.runner.kept import KeptResults
 from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.result import Ending, StepResult
 from eb_pytorch.runner.resume import ReusedCases

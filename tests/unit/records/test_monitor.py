@@ -1,7 +1,7 @@
 import os
 
 from eb_pytorch.errors import Guard
-from eb_pytorch.recording.monitor import Monitor
+from eb_pytorch.records.monitor import Monitor
 
 
 def test_cpu_time_that_shows_late_is_spread_over_what_the_cpus_can_do():

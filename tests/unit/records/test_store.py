@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import host
-from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import attachments, model, record, store
 from eb_pytorch.records.model import Header, Part
+from eb_pytorch.records.recorder import Recorder
 
 RECORD = record.dump(samples.run({'test_a': 10, 'test_b': 20}))
 WRITER = """
@@ -23,7 +23,7 @@ import sys
 from pathlib import Path
 from eb_pytorch.errors import Guard
 from eb_pytorch.records.model import Part
-from eb_pytorch.recording.recorder import Recorder
+from eb_pytorch.records.recorder import Recorder
 recorder = Recorder(Guard(print))
 sys.stdin.read()
 recorder.begin(Path(sys.argv[1]), 'PyTorch')

@@ -12,12 +12,12 @@ from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.machine.limits import Limit, Limits
 from eb_pytorch.planning import decisions, estimate, forecast, jobs
-from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import attachments, store
+from eb_pytorch.records.recorder import Recorder
+from eb_pytorch.resume.kept import Identity, KeptResults
 from eb_pytorch.runner import listeners
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher
-from eb_pytorch.runner.kept import Identity, KeptResults
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.runner.session import Session
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol

@@ -6,8 +6,8 @@ from itertools import product
 from pathlib import Path
 
 from eb_pytorch import units
-from eb_pytorch.runner import kept, kept_cases
-from eb_pytorch.runner.kept import BEFORE_THE_COMPILE, Identity
+from eb_pytorch.resume import kept, kept_cases
+from eb_pytorch.resume.kept import BEFORE_THE_COMPILE, Identity
 
 
 def lines(store: Path, name: str, built: Identity, excluded: Sequence[str], resume: bool) -> Iterator[str]:

@@ -21,12 +21,11 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 from urllib.parse import quote, unquote
 
-from eb_pytorch.compiling import identity
-from eb_pytorch.compiling.identity import Fingerprint
 from eb_pytorch.records import model, record
 from eb_pytorch.records.model import CaseEnd, Header, Part
-from eb_pytorch.runner import kept_cases
-from eb_pytorch.runner.kept_cases import KeptCases
+from eb_pytorch.resume import identity, kept_cases
+from eb_pytorch.resume.identity import Fingerprint
+from eb_pytorch.resume.kept_cases import KeptCases
 
 FORGET_AFTER_SECONDS = 60 * 86400
 BUILD, BEFORE_THE_COMPILE = 'build.json', 'before-the-compile.json'

@@ -1,7 +1,7 @@
 import pytest
 
-from eb_pytorch.compiling import identity
-from eb_pytorch.compiling.identity import Command, Places
+from eb_pytorch.resume import identity
+from eb_pytorch.resume.identity import Command, Places
 
 
 def seen_in(job, text='', **environment):

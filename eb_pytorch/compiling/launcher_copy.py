@@ -11,14 +11,13 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eb_pytorch.builder import launcher
+from eb_pytorch.compiling.launcher import main as launcher
 from eb_pytorch.machine import host
 
 PROGRAM = 'eb-pytorch-launcher'
-MODULES = ('cached_compile', 'compiler_identity', 'launcher', 'nvcc', 'process')
 # Read at once: by the configure step, hours may have been spent on dependencies.
-_SOURCES = {name: Path(__file__).with_name(f'{name}.py').read_bytes() for name in MODULES}
-_START = 'import sys; sys.path.insert(0, sys.argv.pop(1)); from eb_pytorch.builder.launcher import main; main()'
+_SOURCES = {file.name: file.read_bytes() for file in Path(launcher.HERE).glob('*.py')}
+_START = 'import sys; sys.path.insert(0, sys.argv.pop(1)); from eb_pytorch.compiling.launcher.main import main; main()'
 
 
 class LauncherSettings(NamedTuple):
@@ -37,8 +36,8 @@ def install(folder: Path, settings: LauncherSettings) -> Path:
     """Write the copy to `folder`, in place of all that is there. Return the program to give to CMake."""
     shutil.rmtree(folder, ignore_errors=True)
     (modules := _modules_in(folder)).mkdir(parents=True)
-    for name, source in {**_SOURCES, '__init__': b'', '../__init__': b''}.items():
-        (modules / f'{name}.py').write_bytes(source)
+    for name, source in {**_SOURCES, '../__init__.py': b'', '../../__init__.py': b''}.items():
+        (modules / name).write_bytes(source)
     (modules / launcher.SETTINGS).write_bytes(marshal.dumps(settings._asdict()))
     program = folder / PROGRAM
     program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", "-c", _START, str(folder)])} "$@"\n')
@@ -49,7 +48,7 @@ def install(folder: Path, settings: LauncherSettings) -> Path:
 
 
 def is_whole(folder: Path) -> bool:
-    names = (launcher.SETTINGS, *(f'{name}.py' for name in MODULES))
+    names = (launcher.SETTINGS, *_SOURCES)
     return (folder / PROGRAM).exists() and all((_modules_in(folder) / name).exists() for name in names)
 
 
@@ -59,4 +58,4 @@ def has_run_unseen(folder: Path) -> bool:
 
 
 def _modules_in(folder: Path) -> Path:
-    return folder / 'eb_pytorch/builder'
+    return folder / 'eb_pytorch/compiling/launcher'

@@ -13,9 +13,9 @@ from pathlib import Path
 from eb_pytorch import units
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import host
-from eb_pytorch.recording.monitor import Monitor
 from eb_pytorch.records import attachments, model, record, store
 from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Sample, Step, SuiteFindings
+from eb_pytorch.records.monitor import Monitor
 
 
 class AppendOnly:

@@ -14,12 +14,12 @@ from typing import Callable, NamedTuple
 
 import psutil
 
-from eb_pytorch.builder import launcher, launcher_copy
-from eb_pytorch.builder.inputs import Inputs
-from eb_pytorch.builder.tracker import Tracker
-from eb_pytorch.compiling import ninja
+from eb_pytorch.compiling import launcher_copy, ninja
 from eb_pytorch.compiling.admission import Admission, Ticket
+from eb_pytorch.compiling.inputs import Inputs
+from eb_pytorch.compiling.launcher import main as launcher
 from eb_pytorch.compiling.tasks import Invocation, Task
+from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import resident, sockets
 from eb_pytorch.machine.counters import Counters

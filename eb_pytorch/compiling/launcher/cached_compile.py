@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import os
 
-from eb_pytorch.builder import process
+from eb_pytorch.compiling.launcher import process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from eb_pytorch.builder import nvcc
+    from eb_pytorch.compiling.launcher import nvcc
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 # Raise it when entries that were made so far may be wrong: none of them hits after that.
@@ -88,7 +88,7 @@ class Compile:
         return ''
 
     def _nvcc_plan(self) -> nvcc.Plan:
-        from eb_pytorch.builder import nvcc
+        from eb_pytorch.compiling.launcher import nvcc
         if not self._plan:
             dry_run = process.run([*self._relative(), '--dryrun'], dict(os.environ))
             if dry_run.killed:
@@ -133,7 +133,7 @@ def _identity(compilers: list[str], other_files: list[str]) -> str:
             known, _, digest = file.read().rpartition(' ')
         if known == names:
             return digest
-    from eb_pytorch.builder import compiler_identity
+    from eb_pytorch.compiling.launcher import compiler_identity
     with open(f'{memo}.{os.getpid()}', 'w') as draft:
         draft.write(f'{names} {(digest := compiler_identity.digest(compilers, other_files))}')
     os.rename(draft.name, memo)

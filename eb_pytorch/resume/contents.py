@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Callable
 
 from eb_pytorch import paths
-from eb_pytorch.compiling.identity import Places
+from eb_pytorch.resume.identity import Places
 
 NO_INPUT = ('__pycache__', '.git', '.pytest_cache', paths.OWN_FOLDER)
 # How a program, a library, an object and an archive begin.

@@ -6,9 +6,8 @@ import subprocess
 import pytest
 import rig
 
-from eb_pytorch.builder import launcher_copy
-from eb_pytorch.builder.launcher_copy import LauncherSettings
-from eb_pytorch.compiling import cache
+from eb_pytorch.compiling import cache, launcher_copy
+from eb_pytorch.compiling.launcher_copy import LauncherSettings
 from eb_pytorch.errors import UserError
 
 

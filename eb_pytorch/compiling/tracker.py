@@ -5,14 +5,14 @@ import threading
 from collections.abc import Iterable, Mapping
 
 from eb_pytorch import units
-from eb_pytorch.builder.disks import Disks
 from eb_pytorch.compiling import failure
+from eb_pytorch.compiling.disks import Disks
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.errors import Say
-from eb_pytorch.recording.recorder import Recorder
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Compile, CompiledFile
+from eb_pytorch.records.recorder import Recorder
 
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.5, 30.0
 LINES, SILENCE_SECONDS = 10, 300

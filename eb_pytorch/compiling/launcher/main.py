@@ -15,7 +15,7 @@ import marshal
 import os
 import sys
 
-from eb_pytorch.builder import cached_compile, process
+from eb_pytorch.compiling.launcher import cached_compile, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 import pytest
 
-from eb_pytorch.torchtests import sources
+from eb_pytorch.resume import sources
 
 FILES = {
     'run_test.py': "TESTS = ['test_a', 'test_b', 'test_c']", 'conftest.py': 'import plugin', 'plugin.py': '',

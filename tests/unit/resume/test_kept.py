@@ -5,10 +5,9 @@ import shutil
 import pytest
 import rig
 
-from eb_pytorch.compiling import identity
 from eb_pytorch.records.model import CaseEnd, Part
-from eb_pytorch.runner import kept_cases, preview
-from eb_pytorch.runner.kept import Identity, KeptResults
+from eb_pytorch.resume import identity, kept_cases, preview
+from eb_pytorch.resume.kept import Identity, KeptResults
 
 BUILD = {'options': {'A': '1'}}
 SAME = Identity(BUILD, BUILD, lambda suite: 'sources')

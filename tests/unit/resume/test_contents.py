@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from eb_pytorch.compiling import contents
-from eb_pytorch.compiling.identity import Places
+from eb_pytorch.resume import contents
+from eb_pytorch.resume.identity import Places
 
 
 def write(top, files):

@@ -1,5 +1,0 @@
-"""Accompany the compile: cache each file, let it start when its memory is free, and record it.
-
-CMake runs `launcher` in front of each compiler and linker. The launcher asks the `gate`, a thread in eb, for its turn.
-The gate does the I/O, and leaves the decisions to `compiling.admission`.
-"""

@@ -1,1 +1,0 @@
-"""Write the record of an install as it happens."""
