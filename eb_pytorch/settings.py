@@ -15,6 +15,7 @@ PREFIX = 'EB_PYTORCH_'
 
 
 class Settings(NamedTuple):
+    """The value of every setting, parsed or at its default. TABLE says what each means."""
     store: Path
     cpus: int | None = None
     memory: int | None = None
@@ -66,7 +67,7 @@ def _times(text: str) -> int:
 
 def _path(text: str) -> Path:
     try:
-        return Path(os.path.abspath(os.path.expanduser(text)))  # eb changes its working folder
+        return Path(os.path.abspath(os.path.expanduser(text)))  # absolute, as eb changes its working folder
     except FileNotFoundError:
         raise ValueError('the working folder is gone; change to another, or give a whole path') from None
 
@@ -99,6 +100,7 @@ def _options(text: str) -> tuple[str, ...]:
 
 
 class Setting(NamedTuple):
+    """The definition of one setting. If it is `per_build`, an easyconfig can set it too."""
     name: str
     parse: Callable[[str], Any]
     meaning: str
@@ -132,7 +134,7 @@ TABLE = (
 
 
 def load(environ: Mapping[str, str], parameters: Mapping[str, object] | None = None) -> Settings:
-    """A variable wins over an easyconfig parameter. An empty value is no value."""
+    """Read the settings from variables and easyconfig parameters. A variable wins, and an empty value is ignored."""
     state = environ.get('XDG_STATE_HOME', '')
     values: dict[str, Any] = {'store': _path(state if os.path.isabs(state) else '~/.local/state') / 'eb-pytorch'}
     for setting in TABLE:
@@ -151,7 +153,7 @@ def parse_named(origin: str, text: str, parse: Callable[[str], Any]) -> Any:
 
 
 def misspellings(environ: Mapping[str, str]) -> list[str]:
-    """A warning for each variable that has our prefix and is no setting."""
+    """Return a warning for each variable that has our prefix and is not a setting."""
     known = [setting.variable for setting in TABLE]
     unknown = sorted(name for name in environ if name.startswith(PREFIX) and name not in known)
     if not unknown:

@@ -1,4 +1,4 @@
-"""Durations, sizes and names: from text and to text."""
+"""Parse and format durations, sizes, counts and lists of names."""
 from __future__ import annotations
 
 import math
@@ -11,7 +11,7 @@ _SECONDS_IN = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
 
 
 def parse_duration(text: str) -> float:
-    """Seconds from `90s`, `1h30m`, or Slurm's `MM:SS`, `HH:MM:SS` and `D-HH[:MM[:SS]]`."""
+    """Return the seconds in `90s`, `1h30m`, or Slurm's `MM:SS`, `HH:MM:SS` and `D-HH[:MM[:SS]]`."""
     text = text.strip().lower()
     if re.fullmatch(rf'(?:{_NUMBER} ?[dhms] ?)+', text):
         return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(rf'({_NUMBER}) ?([dhms])', text))
@@ -23,7 +23,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes from `64G`, `64GB` or `64GiB`. As in Slurm, every unit is a power of 1024."""
+    """Return the bytes in `64G`, `64GB` or `64GiB`. As in Slurm, every unit is a power of 1024."""
     match = re.fullmatch(rf'({_NUMBER}) ?(?:([kmgt])i?)?b?', text.strip().lower())
     size = int(float(match[1]) * 1024 ** ' kmgt'.index(match[2] or ' ')) if match else 0
     if size < 64 * MIB:
@@ -38,7 +38,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_gpus(text: str) -> tuple[int, int]:
-    """How many, and the bytes of each, from `4x80G` or `0`."""
+    """Return the number of GPUs and the bytes of each, from `4x80G` or `0`."""
     if text.strip() == '0':
         return 0, 0
     match = re.fullmatch(r'([1-9][0-9]?) ?x ?([0-9]{1,4}(?:\.[0-9]+)?) ?gi?b?', text.strip().lower())
@@ -86,11 +86,11 @@ def some_of(names: Iterable[str], limit: int = 5) -> str:
 
 
 def headline(text: str, most: int = 300) -> str:
-    """The first line, cut between two words."""
+    """Return the first line of the text, cut between two words if it is longer than `most` characters."""
     line = next(iter(text.strip().splitlines()), '')
     return line if len(line) <= most else f'{line[:most].rpartition(" ")[0] or line[:most]} ...'
 
 
 def printable(text: str) -> str:
-    """Text that cannot move the cursor or start a line of its own."""
+    """Escape what is not printable, so that the text cannot move the cursor or start a line of its own."""
     return text if text.isprintable() else ''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -14,12 +14,12 @@ CACHE, OVERLAP, AROUND = 'the compile cache', 'how much compiled in parallel', '
 
 
 class Side(NamedTuple):
-    """One run's compile."""
+    """One run's side of the comparison: the files of its build step, and their times."""
     tries: dict[str, list[CompiledFile]]
-    """By object file."""
+    """The tries at each object file."""
     work_seconds: float
     busy_seconds: float
-    """In which any compile ran."""
+    """The wall time in which at least one file was compiling."""
     waited_seconds: float
 
     @property
@@ -28,24 +28,30 @@ class Side(NamedTuple):
 
     @property
     def at_once(self) -> float:
+        """The average number of files that compiled at once."""
         return self.work_seconds / self.busy_seconds if self.busy_seconds else 1.0
 
 
 class CompileComparison(NamedTuple):
+    """The files of two build steps, sorted into groups by what happened to them."""
     old: Side
     new: Side
     compared: list[Change]
-    """Compiled in both runs, or cached in both."""
+    """The files that were compiled in both runs, or cached in both."""
     cached_in_one: list[Change]
     added: list[Change]
     removed: list[Change]
 
     @property
     def overlap(self) -> float:
-        """Turns the seconds of files into wall time. The few files of a cached run say little about that."""
+        """The number of files compiled at once, by which a file's seconds are divided to give wall time.
+
+        It is that of the run with more work, because the few files of a cached run say little about it.
+        """
         return max(self.old, self.new, key=lambda side: side.work_seconds).at_once
 
     def parts(self, step_delta: float) -> dict[str, float]:
+        """Split the change of the build step into named shares of wall time, which add up to `step_delta`."""
         groups = {SLOWER: [change for change in self.compared if change.delta_seconds > 0],
                   FASTER: [change for change in self.compared if change.delta_seconds < 0],
                   CACHE: self.cached_in_one, ADDED: self.added, REMOVED: self.removed}
@@ -55,7 +61,7 @@ class CompileComparison(NamedTuple):
 
 
 def compare(old: Run, new: Run, files: Sequence[Sequence[CompiledFile]]) -> CompileComparison | None:
-    """`files` has those of the old run and of the new. None unless both have some."""
+    """Compare the compiled `files` of the old run and of the new. Return None unless both runs have some."""
     before, after = (_side(run, own) for run, own in zip((old, new), files))
     if not (before.tries and after.tries):
         return None
@@ -79,7 +85,7 @@ def _change(was: list[CompiledFile], now: list[CompiledFile]) -> Change:
 
 
 def _side(run: Run, files: Sequence[CompiledFile]) -> Side:
-    """Some easyconfigs compile in the test step, and those files are no part of the build step."""
+    """Sum up the files that began in the build step. Some easyconfigs compile in the test step too."""
     spans = [(step.start or 0, (step.start or 0) + (step.wall_seconds or 0)) for step in run.steps
              if step.name == 'build']
     own = [file for file in files if any(start <= file.start <= end for start, end in spans)]
@@ -91,6 +97,7 @@ def _side(run: Run, files: Sequence[CompiledFile]) -> Side:
 
 
 def _newly_covered(files: Sequence[CompiledFile]) -> Iterator[float]:
+    """Yield, for each file, the seconds of its compile that no earlier file's compile overlaps."""
     covered_until = 0.0
     for file in sorted(files, key=lambda one: one.start):
         end = file.start + file.wall_seconds

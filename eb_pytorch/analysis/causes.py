@@ -11,7 +11,7 @@ from eb_pytorch.analysis.compare import Comparison
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
 
-# Less than this comes and goes on a quiet machine.
+# The least other load, and the least stalling, that count as a cause. Less comes and goes on a quiet machine.
 OTHER_LOAD_CORES, OTHER_LOAD_SHARE, CROWDED_SHARE, STALLED_SHARE = 0.3, 0.1, 0.6, 0.1
 OTHER_GPU_BYTES = 256 * units.MIB
 _STALLS = {
@@ -30,20 +30,21 @@ _PLAIN_FACTS = (
 
 
 class Cause(NamedTuple):
+    """One likely reason why two runs differ, with its evidence in `text`."""
     kind: str
     text: str
     seconds: float | None = None
-    """The wall time that it may account for. None for a change whose effect cannot be measured."""
+    """The wall time that it may account for, or None if its effect cannot be measured."""
 
 
 def find(comparison: Comparison) -> list[Cause]:
-    """The one that explains most comes first."""
+    """Return the likely causes of the difference, with the one that explains most of it first."""
     direction = _direction(comparison)
     measured = [*_work_and_waiting(comparison), *_changed_selection(comparison), *_changed_compile(comparison)]
     conditions = list(_conditions(comparison.old, comparison.new, direction))
     if any(explains for _, explains in conditions):
-        # A crowded or smaller machine shows as these, so they are no cause of their own then. It is given their time,
-        # or all that nothing else accounts for if that is more.
+        # A crowded or smaller machine shows as waiting or as less parallelism, so it replaces those causes. It gets
+        # their time, or all the time that no other cause accounts for if that is more.
         symptoms = [c for c in measured if c.kind in _SYMPTOMS and (c.seconds or 0) * direction > 0]
         measured = [cause for cause in measured if cause not in symptoms]
         total = comparison.total.delta_seconds if comparison.total else 0.0
@@ -52,7 +53,7 @@ def find(comparison: Comparison) -> list[Cause]:
         measured[:0] = [cause._replace(seconds=round(rest, 3)) for cause, explains in conditions if explains]
     measured.sort(key=lambda cause: -(direction or 1) * (cause.seconds or 0))
     unmeasured = [*(cause for cause, explains in conditions if not explains), *_changed_facts(comparison)]
-    # The same work takes another time on other hardware, so that comes before what it may have caused.
+    # The same work takes another time on other hardware, so a new CPU or GPU is listed before its likely effects.
     for hardware in [cause for cause in unmeasured if cause.kind in _EXPLAINED_BY][::-1]:
         effects = [c for c in measured if c.kind in _EXPLAINED_BY[hardware.kind] and (c.seconds or 0) * direction > 0]
         if effects:
@@ -65,6 +66,7 @@ def find(comparison: Comparison) -> list[Cause]:
 
 
 def answer(comparison: Comparison, causes: Sequence[Cause]) -> list[str]:
+    """Return the sentences that open a comparison: how much the time changed, where and why, and what newly fails."""
     old, new, total = comparison.old, comparison.new, comparison.total
     sentences = [_headline(total)]
     sentences += [f'The {which} run {"is still running" if run.end.status == model.RUNNING else "did not succeed"} '
@@ -102,7 +104,7 @@ def _headline(total: Change | None) -> str:
 
 
 def _direction(comparison: Comparison) -> int:
-    """1 if the new run is slower, -1 if it is faster, 0 if nothing stands out."""
+    """Return 1 if the new run is slower, -1 if it is faster, and 0 if nothing stands out."""
     total = comparison.total
     delta = total.delta_seconds if total and total.significant else sum(
         change.delta_seconds for change in (*comparison.suites, *comparison.steps) if change.significant)
@@ -110,6 +112,7 @@ def _direction(comparison: Comparison) -> int:
 
 
 def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
+    """Group the significant changes of suites, steps and files into causes: more or less work, or waiting."""
     in_detail = {'test': bool(comparison.old.suites and comparison.new.suites), 'build': bool(comparison.compile)}
     changes = [(change, change.delta_seconds / comparison.overlap) for change in comparison.plain_changes()]
     changes += [(change._replace(name=f'the {change.name} step'), change.delta_seconds) for change in comparison.steps
@@ -130,7 +133,10 @@ def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
 
 
 def _of_the_build_step(comparison: Comparison) -> Iterator[tuple[Change, float]]:
-    """The changes within it, each with its wall time. Files that change too little each may still do so together."""
+    """Yield the changes within the build step, each with the wall time that it accounts for.
+
+    Files whose own change is within the noise are also judged together, as their sum may be beyond it.
+    """
     if not (compared := comparison.compile):
         return
     small = [change for change in compared.compared if not change.significant]
@@ -144,7 +150,7 @@ def _of_the_build_step(comparison: Comparison) -> Iterator[tuple[Change, float]]
         (step.old_seconds or 0) - compared.old.busy_seconds, (step.new_seconds or 0) - compared.new.busy_seconds,
         step.old_cpu_seconds and step.old_cpu_seconds - (files.old_cpu_seconds or 0),
         step.new_cpu_seconds and step.new_cpu_seconds - (files.new_cpu_seconds or 0)))
-    # Links and code generators run beside the compiles. When the cache takes those away, that work shows instead.
+    # Links and code generators run beside the compiles. With a full cache they run alone, which is not waiting.
     cache = compared.parts(0.0)[builds.CACHE]
     uncovered = min(abs(cache), (outside.new_cpu_seconds if cache < 0 else outside.old_cpu_seconds) or 0)
     was_hidden = outside.delta_seconds * cache < 0 and abs(outside.delta_seconds) <= uncovered
@@ -185,9 +191,10 @@ def _changed_compile(comparison: Comparison) -> Iterator[Cause]:
 
 
 def _kind_of(change: Change) -> str:
+    """Return 'work' if CPU time explains at least half of the change, else 'waiting'; 'unknown' with no CPU times."""
     if change.old_cpu_seconds is None or change.new_cpu_seconds is None:
         return 'unknown'
-    # On several cores, that many seconds of CPU time make one of wall time.
+    # On N cores, N seconds of CPU time make one second of wall time.
     cores = max(1.0, min(change.old_cpu_seconds / (change.old_seconds or 1),
                          change.new_cpu_seconds / (change.new_seconds or 1)))
     explained = (change.new_cpu_seconds - change.old_cpu_seconds) / cores / change.delta_seconds
@@ -212,7 +219,7 @@ def _changed_selection(comparison: Comparison) -> Iterator[Cause]:
 
 
 def _conditions(old: Run, new: Run, direction: int) -> Iterator[tuple[Cause, bool]]:
-    """What the job had, and whether the change in it points the way that the time went."""
+    """Yield each change in what the runs had (CPUs, memory, GPUs, runner, load), and whether it fits `direction`."""
     before, after = old.facts.usable_cpus, new.facts.usable_cpus
     if before and after and before != after:
         yield (Cause('budget', f'{"Fewer" if after < before else "More"} CPUs: the new run could use {after}, '
@@ -239,6 +246,7 @@ def _differ(before: object, after: object) -> bool:
 
 
 def _interference(slow: Run, fast: Run, which: str) -> Iterator[Cause]:
+    """Yield what held the slow run back more than the fast one: other load, stalls and OOM kills."""
     others, usual, visible = slow.mean('other_cpus'), fast.mean('other_cpus'), slow.facts.visible_cpus or 1
     if (others is not None and usual is not None and others - usual > max(OTHER_LOAD_CORES, OTHER_LOAD_SHARE * visible)
             and others + (slow.mean('cpus') or 0) > CROWDED_SHARE * visible):

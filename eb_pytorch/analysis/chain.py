@@ -12,13 +12,14 @@ RUNS_TO_SEARCH = 50
 
 
 def last_run_of_job(store: Store, name: str, job_id: str, but_for: str | None) -> str | None:
+    """Return the id of the latest run of easyconfig `name` in that Slurm job, other than the run `but_for`."""
     others = (one for one in store.newest_first() if one.header.name == name and one.header.id != but_for)
     runs = store.runs(islice(others, RUNS_TO_SEARCH), outcomes_only=True)
     return next((run.header.id for run in runs if run.facts.job_id == job_id), None)
 
 
 def up_to(store: Store, run: Run) -> list[Run]:
-    """Oldest first, as far back as the store has them."""
+    """Return the runs that led to this one and the run itself, oldest first, as far back as the store has them."""
     runs = {run.header.id: run}
     with suppress(UserError):
         while run.facts.continues and run.facts.continues not in runs:

@@ -8,6 +8,7 @@ from eb_pytorch.records import model
 
 
 class Change(NamedTuple):
+    """The time of one step, suite or file in two runs. It is `significant` if it changed by more than the noise."""
     name: str
     old_seconds: float | None
     new_seconds: float | None

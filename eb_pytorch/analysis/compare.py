@@ -16,6 +16,7 @@ OVERLAP, AROUND, BETWEEN = 'how much ran in parallel', 'test step outside its su
 
 
 class Comparison(NamedTuple):
+    """All that differs in time and outcome between two runs."""
     old: Run
     new: Run
     total: Change | None
@@ -26,9 +27,9 @@ class Comparison(NamedTuple):
     newly_failing: list[Change]
     not_compared: list[Change]
     retried: frozenset[str]
-    """Suites whose time changed along with their retries or hangs."""
+    """The suites whose number of retries or hangs differs between the runs."""
     shares: dict[str, float]
-    """Seconds of wall time. They add up to the total."""
+    """The named parts of the difference, in seconds of wall time. They add up to the total."""
     overlap: float
     """How many suites ran at once, on average. A suite's seconds, divided by it, are wall time."""
     noise_rule: str
@@ -37,22 +38,26 @@ class Comparison(NamedTuple):
     newly_passing_cases: Sequence[Failure] = ()
 
     def plain_changes(self) -> list[Change]:
+        """Return the changes of the suites that had as many retries and hangs in both runs."""
         return [change for change in self.suites if change.name not in self.retried]
 
     def troubled_changes(self) -> list[Change]:
-        """Those that went with a new failure, or with other retries or hangs."""
+        """Return the changes of the suites that newly fail, or whose retries or hangs differ between the runs."""
         return [*self.newly_failing, *(change for change in self.suites if change.name in self.retried)]
 
 
 def is_like(run: Run, other: Run) -> bool:
-    """Whether the spread between these two is noise."""
+    """Tell whether two runs have the same easyconfig, hardware and runner, so that their spread is noise."""
     same = ('cpu_model', 'cpus', 'parallel', 'runner', 'gpus')
     return run.header.name == other.header.name and all(getattr(run.facts, f) == getattr(other.facts, f) for f in same)
 
 
 def compare(old: Run, new: Run, earlier: Sequence[Run] = (),
             files: Sequence[Sequence[CompiledFile]] = ((), ())) -> Comparison:
-    """`earlier` are like runs, for the noise. `files` has the compiled files of the old run and of the new."""
+    """Compare two runs. `files` has the compiled files of the old run and of the new.
+
+    `earlier` are runs like the old one, whose spread tells how much of a change is noise.
+    """
     suites, newly_failing, not_compared, retried = [], [], [], set()
     for name, before in old.suites.items():
         if (after := new.suites.get(name)) is None:
@@ -81,11 +86,13 @@ def compare(old: Run, new: Run, earlier: Sequence[Run] = (),
 
 def with_cases(comparison: Comparison, old: Mapping[str, SuiteFindings],
                new: Mapping[str, SuiteFindings]) -> Comparison:
+    """Return the comparison with the cases that newly fail and newly pass, from the findings of both runs."""
     return comparison._replace(newly_failing_cases=triage.changes(old, new),
                                newly_passing_cases=triage.changes(new, old))
 
 
 def _is_whole(suite: Suite) -> bool:
+    """Tell whether the suite has ended and its time is that of all its tests."""
     return (suite.status not in (model.RUNNING, model.UNFINISHED) and suite.wall_seconds is not None
             and not suite.is_resumed)
 
@@ -129,6 +136,7 @@ def _overlap(run: Run) -> float:
 
 
 def _parts(comparison: Comparison) -> dict[str, float]:
+    """Split the total difference into named shares, largest first. What no step accounts for is BETWEEN."""
     if comparison.total is None:
         return {}
     parts: dict[str, float] = {}
@@ -145,7 +153,10 @@ def _parts(comparison: Comparison) -> dict[str, float]:
 
 
 def _test_step_parts(comparison: Comparison, step_delta: float) -> dict[str, float]:
-    """Suites overlap, so their seconds are scaled to wall time. What that leaves over is a change in the overlap."""
+    """Split the change of the test step into named shares of wall time.
+
+    Suites overlap, so their seconds are scaled to wall time. What that leaves over is a change in the overlap.
+    """
     plain = comparison.plain_changes()
     groups = {
         SLOWER: [change for change in plain if change.delta_seconds > 0],
@@ -161,7 +172,7 @@ def _test_step_parts(comparison: Comparison, step_delta: float) -> dict[str, flo
 
 
 def why_too_slow(comparison: Comparison, allowed_share: float) -> str | None:
-    """A run that ended early is not a fast one."""
+    """Return why --fail-if-slower fails, or None. A new run that failed where the old one succeeded never passes."""
     old, new, total = comparison.old, comparison.new, comparison.total
     if old.end.status == model.SUCCESS != new.end.status:
         return f'the new run did not succeed ({new.end.status}), so it does not show that nothing got slower'

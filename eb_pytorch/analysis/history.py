@@ -9,13 +9,14 @@ from eb_pytorch.records.store import Store
 
 
 class History(NamedTuple):
+    """The runs of an easyconfig or of a suite, oldest first."""
     name: str
     suite: str | None
     runs: list[Run]
 
 
 class Machines(NamedTuple):
-    """A choice of runs, by any part of each name, in any case."""
+    """A filter for runs by host, CPU and GPU. Each text matches any part of the name, in upper or lower case."""
     host: str | None = None
     cpu: str | None = None
     gpu: str | None = None
@@ -30,7 +31,10 @@ class Machines(NamedTuple):
 
 
 def find(store: Store, name: str, suite: str | None, machines: Machines) -> History:
-    """`name` is an easyconfig, or else a suite. With neither, it is the latest run's easyconfig."""
+    """Return the runs of `name`, which is an easyconfig or else a suite, keeping those that have `suite`.
+
+    With neither a name nor a suite, return the runs of the latest run's easyconfig.
+    """
     summaries, name = machines.of(store), store.easyconfig_called(name) or name.removesuffix('.eb')
     if not name and not suite:
         name = (summaries[-1] if summaries else store.latest()).header.name

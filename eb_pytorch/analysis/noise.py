@@ -6,7 +6,7 @@ from statistics import median
 
 # In PyTorch's CI, suites over a minute move by 3% from day to day, and by 9% at the 90th percentile.
 SHARE, SECONDS = 0.15, 5.0
-# A whole run averages over its suites.
+# A whole run averages over its suites, so its thresholds are lower.
 RUN_SHARE, RUN_SECONDS = 0.10, 3.0
 FEWEST_RUNS, MOST_EARLIER_RUNS = 3, 5
 # Three standard deviations of a difference of two, in median absolute deviations of one.
@@ -14,7 +14,10 @@ _DEVIATIONS = 3 * 2**0.5 * 1.48
 
 
 def threshold(old: float, earlier: Sequence[float], error: float, whole_run: bool = False) -> float:
-    """`error` is what the precision of the two measurements leaves open."""
+    """Return the seconds by which a duration must change from `old` to be significant.
+
+    `earlier` has the same duration in like runs. `error` is what the precision of the two measurements leaves open.
+    """
     share, seconds = (RUN_SHARE, RUN_SECONDS) if whole_run else (SHARE, SECONDS)
     values, spread = [old, *earlier], 0.0
     if len(values) >= FEWEST_RUNS:

@@ -11,7 +11,10 @@ from eb_pytorch.records.store import Store
 
 
 def last_comparable(store: Store, name: str | None) -> tuple[Run, Run] | None:
-    """Of one easyconfig and one kind of machine, and both run through to the same step."""
+    """Return the latest two runs of one easyconfig and one kind of machine that both ran through.
+
+    Either both were ended by `eb --stop`, or neither was.
+    """
     @cache
     def if_run_through(summary: Summary) -> Run | None:
         return next(filter(has_run_through, store.runs([summary])), None)
@@ -26,7 +29,7 @@ def last_comparable(store: Store, name: str | None) -> tuple[Run, Run] | None:
 
 
 def last_two(store: Store, name: str | None) -> tuple[Run, Run] | None:
-    """Of one easyconfig, however they went."""
+    """Return the latest two ended runs of one easyconfig, however they went."""
     for its_name in dict.fromkeys(summary.header.name for summary in _ended(store, name)):
         runs = store.runs(_ended(store, its_name))
         if (new := next(runs, None)) and (old := next(runs, None)):
@@ -35,7 +38,7 @@ def last_two(store: Store, name: str | None) -> tuple[Run, Run] | None:
 
 
 def has_run_through(run: Run) -> bool:
-    """It may have failed by its verdict, after all its tests."""
+    """Tell whether the run did all its work itself, with no resume. It may still have failed by its verdict."""
     is_tested = bool(run.suites) and not run.unfinished_suites()
     if run.was_resumed or run.end.status not in (model.SUCCESS, model.FAILED):
         return False
@@ -53,7 +56,10 @@ def _each_with_the_earlier(summaries: Iterator[Summary]) -> Iterator[tuple[Summa
 
 
 def _is_of_a_kind(one: Summary, other: Summary) -> bool:
-    """A log does not tell its GPU, and that of a failed install does not tell its CPU either."""
+    """Tell whether two runs have the same easyconfig, CPU and GPU. What is not known matches anything.
+
+    A log does not tell its GPU, and that of a failed install not its CPU either. Then the hosts must agree.
+    """
     def agree(pair: Sequence[str | None]) -> bool:
         return None in pair or pair[0] == pair[1]
 

@@ -15,21 +15,23 @@ NEW, ALWAYS, FLAKY = 'new', 'always fails here', 'flaky'
 ONLY_THIS_CPU, ONLY_THIS_GPU = 'fails only on some CPUs', 'fails only on some GPUs'
 MOST_OTHER_RUNS = 100
 _WORST_FIRST = (model.CRASHED, model.HUNG, model.ERROR, model.FAILED, model.FLAKY)
-# Where PyTorch's generators begin to add to the name of a test.
+# What PyTorch's generators add to the name of a test: its device, data type and parameters.
 _VARIANT = re.compile(
     r'\[.*|_(?:cpu|cuda|meta|xpu|mps|b?float\d+|u?int\d+|complex\d+|bool|True|False|\d+)(?![a-zA-Z0-9]).*')
 _TELLS_NOTHING = re.compile(r'(AssertionError(: (Tensor-likes|Scalars|False is not|True is not|# != #).*)?)?$')
 
 
 class Failure(NamedTuple):
+    """A case, or a suite as a whole, that did not simply pass."""
     suite: str | None
-    """None if a log names the case and not its suite."""
+    """The name of the suite, or None if a log names only the case."""
     finding: Finding
     history: str | None = None
-    """None if no other run tells."""
+    """What other runs tell of the case, such as NEW or FLAKY, or None if they tell nothing."""
 
 
 class OtherRun(NamedTuple):
+    """What another run of the same easyconfig tells about the cases that failed in this one."""
     is_earlier: bool
     cpu_model: str | None
     gpu: str | None
@@ -37,7 +39,7 @@ class OtherRun(NamedTuple):
 
 
 def failures_of(run: Run, found: Mapping[str, SuiteFindings]) -> list[Failure]:
-    """Every suite that did not pass has at least one."""
+    """Return the run's failures, sorted by name. Every suite that ended badly has at least one."""
     failures = [Failure(name or None, finding) for name, suite in found.items() for finding in suite.findings]
     explained = {one.suite for one in failures if one.finding.status != model.FLAKY}
     failures += [Failure(name, findings.of_the_suite(suite.status)._replace(log=run.header.imported_from))
@@ -46,7 +48,7 @@ def failures_of(run: Run, found: Mapping[str, SuiteFindings]) -> list[Failure]:
 
 
 def in_the_store(store: Store, run: Run) -> list[Failure]:
-    """With their history, and with the flaky cases of the suites that the run took over from earlier ones."""
+    """Return the run's failures, each with its history, and the flaky cases of the suites that it reused."""
     failures = failures_of(run, attachments.findings(run))
     for source in {suite.reused_from or '' for suite in run.suites.values()} - {''}:
         reused = [name for name, suite in run.suites.items() if suite.reused_from == source]
@@ -57,7 +59,7 @@ def in_the_store(store: Store, run: Run) -> list[Failure]:
 
 
 def _other_runs(store: Store, run: Run, suites: set[str]) -> Iterator[OtherRun]:
-    """Of the same easyconfig, oldest first."""
+    """Yield the latest other runs of the same easyconfig, oldest first, with their statuses for `suites`."""
     summaries = [one for one in store.summaries()
                  if one.header.name == run.header.name and one.header.id != run.header.id]
     for other in summaries[-MOST_OTHER_RUNS:]:
@@ -66,6 +68,7 @@ def _other_runs(store: Store, run: Run, suites: set[str]) -> Iterator[OtherRun]:
 
 
 def with_history(run: Run, failures: Sequence[Failure], others: Sequence[OtherRun]) -> list[Failure]:
+    """Return the failures, each with what the other runs tell of its case."""
     are_here = [_is_here(other, run) for other in others]
 
     @cache  # many cases have the same past
@@ -83,13 +86,16 @@ def with_history(run: Run, failures: Sequence[Failure], others: Sequence[OtherRu
 
 
 def _is_here(other: OtherRun, run: Run) -> bool:
-    """The log of a failed install does not tell its CPU."""
+    """Tell whether both runs had the same CPU and GPU. An unknown CPU, as in the log of a failed install, matches."""
     return other.cpu_model is None or run.facts.cpu_model is None or (
         (other.cpu_model, other.gpu) == (run.facts.cpu_model, run.facts.gpu))
 
 
 def _history(run: Run, status: str, seen: Sequence[tuple[OtherRun, str | None, bool]]) -> str | None:
-    """`seen` has each other run that tells of the case, its status there, and whether that was on such a machine."""
+    """Judge a failed case as new, flaky, always failing or tied to some hardware; None if no other run tells.
+
+    `seen` has each other run that tells of the case, its status there, and whether it ran on this run's hardware.
+    """
     here = [(other.is_earlier, its_status) for other, its_status, is_here in seen if is_here]
     statuses = {its_status for _, its_status in here}
     if status == model.FLAKY or model.FLAKY in statuses:
@@ -105,14 +111,17 @@ def _history(run: Run, status: str, seen: Sequence[tuple[OtherRun, str | None, b
 
 
 def first_line(finding: Finding) -> str:
-    """Of a stack, the place where it stands."""
+    """Return the first line of the finding's message or, if that is a stack dump, its innermost frame."""
     lines = finding.message.strip().splitlines()
     return next((line.strip() for line in lines if line.startswith('  File ')), lines[0]) if (
         lines and lines[0].endswith('(most recent call first):')) else next(iter(lines), '')
 
 
 def groups(failures: Sequence[Failure]) -> list[list[Failure]]:
-    """Within a suite, cases belong together if they are variants of one test, or fail with the same telling words."""
+    """Group the failures by likely cause, worst first.
+
+    Cases of one suite and status belong together if they are variants of one test, or fail with the same telling words.
+    """
     by_cause: dict[tuple[object, ...], list[Failure]] = {}
     found: list[list[Failure]] = []
     for failure in failures:
@@ -136,7 +145,7 @@ def _severity(status: str) -> int:
 
 
 def changes(old: Mapping[str, SuiteFindings], new: Mapping[str, SuiteFindings]) -> list[Failure]:
-    """The cases that fail in `new` and did not in `old`, in suites that ran to their end there."""
+    """Return the cases that fail in `new` and did not in `old`, of the suites that ran to their end in `old`."""
     changed = []
     for name, suite in new.items():
         if suite.findings and name in old and old[name].is_whole:

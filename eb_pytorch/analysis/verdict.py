@@ -14,11 +14,13 @@ _NO_REPORT = {model.CRASHED: 'crashed', model.HUNG: 'hung'}
 
 
 class WayOut(NamedTuple):
+    """One way to get past a failed test step: a sentence, and the command or easyconfig line that does it."""
     what: str
     to_paste: str
 
 
 class Tally(NamedTuple):
+    """A run's failures, split into those that count against max_failed_tests and those that cannot be counted."""
     counted: Counter[str | None]
     """The failed tests of each suite, as the stock verdict counts them."""
     uncounted: dict[str, str]
@@ -34,12 +36,13 @@ def tally(run: Run, failures: Sequence[Failure]) -> Tally:
     for name, suite in run.suites.items():  # a record of an earlier release has the counts and no names
         if name not in counted and (count := sum((suite.counts or {}).get(key, 0) for key in ('failed', 'errors'))):
             counted[name] = count
-    # Names without a suite may belong to any that failed.
+    # A case with no suite may belong to any suite that failed, so then no suite is called uncounted.
     return Tally(counted, {one.suite: one.finding.status for one in failures if one.suite and one.suite not in counted
                            and one.finding.status != model.FLAKY and None not in counted})
 
 
 def reasons(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
+    """Yield the sentences that say why the run ended as it did."""
     found, allowed = tally(run, failures), run.facts.max_failed_tests
     if run.compile and run.compile.error:
         yield f'The {run.compile.error}'
@@ -60,6 +63,7 @@ def reasons(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
 
 
 def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
+    """Return the ways to an installed module, or none unless tests failed the run or were left unfinished."""
     found, allowed, command = tally(run, failures), run.facts.max_failed_tests or 0, run.facts.command
     if not _has_failed_by_its_tests(run, found) and not _unfinished(run):
         return []
@@ -93,6 +97,7 @@ def _has_failed_by_its_tests(run: Run, found: Tally) -> bool:
 
 
 def _fewest_to_exclude(found: Tally, allowed: int) -> list[str]:
+    """Return the fewest suites to exclude so that the verdict passes, or none if no choice of suites would do."""
     names, left = list(found.uncounted), found.total
     for name, count in found.counted.most_common():
         if name and left > allowed:

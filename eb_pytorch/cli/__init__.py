@@ -20,18 +20,20 @@ _OTHER_NAMES = {'md': 'markdown', 'text': 'table', 'xml': 'junit'}
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that escapes its errors, and notices when its help cannot be written."""
+
     def error(self, message: str) -> NoReturn:
         super().error(units.printable(message))
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         if not status:
-            output.write('')  # the help or the version may not have been written yet
+            output.write('')  # flush the help or the version, so that a failure to write it is reported
         super().exit(status, message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # reading records makes many objects and no cycles
-    atexit.register(gc.freeze)  # nor is it worth looking for them at the end
+    gc.set_threshold(100_000)  # collect garbage rarely: reading records makes many objects and no cycles
+    atexit.register(gc.freeze)  # and skip the collection at exit
     try:
         argv = sys.argv[1:] if argv is None else argv
         arguments = _parser(*argv[:1]).parse_args(argv)
@@ -58,7 +60,7 @@ def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _parser(only: str | None = None) -> argparse.ArgumentParser:
-    """With `only` that subcommand, if there is one of that name: the others take milliseconds to set up."""
+    """Build the parser. If `only` names a subcommand, leave out the others, which take milliseconds to set up."""
     parser = _Parser(prog='eb-pytorch', description='Install PyTorch with EasyBuild, and see where the time went.',
                      epilog='EB_PYTORCH_STORE sets the folder of run records.')
     parser.add_argument('--version', action='version', version=f'eb-pytorch {eb_pytorch.__version__}')

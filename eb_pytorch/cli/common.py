@@ -27,6 +27,7 @@ def open_store() -> Store:
 
 
 def find_run(store: Store, given: str | None) -> Run:
+    """Return the run that a RUN argument names (an id, an easyconfig or a path), or the latest if there is none."""
     if not given:
         return store.latest()
     is_a_path = os.path.exists(given) and not given.endswith('.eb')
@@ -37,7 +38,7 @@ def find_run(store: Store, given: str | None) -> Run:
 
 
 def runs_at(store: Store, path: str) -> list[Run]:
-    """The log of a run that the plugin recorded stands for that record, which knows more."""
+    """Return the runs in a file or folder. A log gives way to the store's record of its run, which knows more."""
     from eb_pytorch import eblog
     return [eblog.completed(store.find(found.recorded_as), found.run)
             if found.recorded_as and store.path(found.recorded_as).exists() else found.run
@@ -50,6 +51,7 @@ def is_on_screen(arguments: Namespace) -> bool:
 
 def show(arguments: Namespace, data: Callable[[], object], document: Callable[[], Document],
          **other_formats: Callable[[], str]) -> None:
+    """Write a result in the format and to the place that the user chose. Only that format's function is called."""
     def cut() -> Document:
         return with_top(document(), arguments.top) if arguments.top else document()
 
@@ -57,7 +59,7 @@ def show(arguments: Namespace, data: Callable[[], object], document: Callable[[]
                'markdown': lambda: text.markdown(document()), **other_formats}
     if is_on_screen(arguments):
         from eb_pytorch.report import screen
-        output.write('')  # which sets how it is encoded
+        output.write('')  # sets the error handling of stdout, which rich then uses
         screen.show(cut())
     elif arguments.output:
         inputs = (getattr(arguments, name, None) for name in ('run', 'old', 'new'))

@@ -1,4 +1,4 @@
-"""Write results and complaints. A full disk is an error, and a reader that has had enough is none."""
+"""Write results to stdout or a file, and complaints to stderr. A full disk is an error, and a closed pipe is not."""
 from __future__ import annotations
 
 import os
@@ -49,6 +49,6 @@ def complain(message: str) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Or Python would complain again as it exits."""
+    """Point a broken stream at /dev/null, so that Python does not fail on it again when it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     _discarded.add(stream)

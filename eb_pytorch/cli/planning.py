@@ -22,7 +22,7 @@ WATCH_SECONDS = 5
 
 
 def _estimator(runs: Sequence[Run], cpu_model: str | None) -> estimate.Estimator:
-    """The machine is the one that the run was on: this command may be on a login node."""
+    """Return an estimator from these runs for `cpu_model`: the run's CPU, as this command may be on a login node."""
     return _amended_by_the_site(estimate.from_runs(runs, cpu_model))
 
 
@@ -70,6 +70,7 @@ def status(arguments: Namespace) -> None:
 
 
 def _show_status(arguments: Namespace) -> bool:
+    """Show the running installs once, and return whether there are any."""
     store, statuses = common.open_store(), []
     for run in store.runs(summary for summary in store.summaries() if summary.end.status == model.RUNNING):
         earlier = store.recent(run.header.name, estimate.RUNS_TO_READ)

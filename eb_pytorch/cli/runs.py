@@ -84,6 +84,7 @@ def compare_runs(arguments: Namespace) -> int:
 
 
 def _pair(store: Store, old: str | None, new: str | None) -> tuple[Run, Run]:
+    """Return the two runs that the arguments name or, for an easyconfig or no argument, the last comparable pair."""
     from eb_pytorch.analysis import pairs
     name = store.easyconfig_called(old) if old and new in (None, old) else None
     if old and not name:
@@ -105,7 +106,7 @@ def history(arguments: Namespace) -> None:
 
 
 def import_logs(arguments: Namespace) -> int:
-    """A bad path does not keep the others out."""
+    """Add the runs at each path to the store. A bad path gives exit status 2, and the others are still imported."""
     store, data, rows, status = common.open_store(), [], [], 0
     for path in arguments.paths:
         try:

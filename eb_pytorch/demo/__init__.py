@@ -1,4 +1,4 @@
-"""The main job on a prebuilt PyTorch: real `eb`, real Lmod, PyTorch's real runner, and no compile."""
+"""The demo: install a prebuilt PyTorch with real `eb`, real Lmod and PyTorch's real runner, and no compile."""
 from __future__ import annotations
 
 import os
@@ -18,7 +18,7 @@ COMMANDS_TO_TRY = ('list', 'history', 'plan --cpus 64', 'advise', 'compare --for
 
 
 def make_sandbox(folder: Path, torch: prebuilt.Prebuilt, extra_files: dict[str, str]) -> Sandbox:
-    """What the demo's easyconfig needs."""
+    """Return a sandbox with the modules and the source archive that the demo's easyconfig needs."""
     sandbox = Sandbox(folder, torch)
     sandbox.add_module(f'Python/{PYTHON}', PYTHON)
     sandbox.add_module('FlexiBLAS/3.4.4', '3.4.4')
@@ -27,7 +27,7 @@ def make_sandbox(folder: Path, torch: prebuilt.Prebuilt, extra_files: dict[str, 
 
 
 def install_twice(folder: Path, say: Say) -> Path:
-    """Install with the stock test order, then with ours. Returns the store that holds both records."""
+    """Install with the stock test order, then with ours. Return the store that holds both records."""
     say(f'The compile is skipped: this installs a prebuilt PyTorch {VERSION} and runs a few of its real suites.')
     say(f'Getting PyTorch and Lmod from conda-forge. Everything is written under {folder}.')
     sandbox = make_sandbox(folder / 'sandbox', prebuilt.fetch(VERSION, folder / 'torch'), {})

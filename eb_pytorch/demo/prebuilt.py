@@ -36,11 +36,12 @@ markers = serial: run on its own
 
 
 class Prebuilt(NamedTuple):
+    """The paths within a folder that `fetch` has set up."""
     folder: Path
 
     @property
     def env(self) -> Path:
-        """Python, torch and the tools."""
+        """The conda environment with Python, torch and the tools."""
         return self.folder / 'env'
 
     @property
@@ -106,7 +107,7 @@ def install_conda_packages(specs: list[str], prefix: Path, cache: Path) -> None:
 
 
 def switch_on_xml_reports(prebuilt: Prebuilt) -> None:
-    """In a source build, the stock configure step makes this edit."""
+    """Edit torch so that its tests write XML reports, as the stock configure step does in a source build."""
     common_utils = prebuilt.site_packages / 'torch/testing/_internal/common_utils.py'
     common_utils.write_text(re.sub(r'(_get_test_report_path\(\) if) IS_CI else',
                                    r'\1 os.getenv("EASYBUILD_WRITE_PYTORCH_TEST_REPORTS") else',

@@ -33,6 +33,8 @@ def pack(folder: Path, version: str, files: Mapping[str, str], tree: Path | None
 
 
 class Sandbox:
+    """A folder with the modules, sources and home that `eb` uses in place of the user's."""
+
     def __init__(self, folder: Path, prebuilt: Prebuilt) -> None:
         self.folder = folder
         self.prebuilt = prebuilt
@@ -62,7 +64,7 @@ class Sandbox:
         })
 
     def environment(self, workdir: Path) -> dict[str, str]:
-        """All that `eb` gets: nothing of the user's EasyBuild, modules or settings. It writes under `workdir`."""
+        """Return the whole environment for an `eb` that writes under `workdir`, with nothing of the user's set-up."""
         (workdir / 'tmp').mkdir(parents=True, exist_ok=True)
         (workdir / 'tools').mkdir(exist_ok=True)
         if not (workdir / 'tools/patch').exists():

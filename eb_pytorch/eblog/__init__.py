@@ -15,17 +15,17 @@ __all__ = ['ImportedRun', 'completed', 'read']
 
 
 def read(path: Path, warn: Say) -> Iterator[ImportedRun]:
-    """Every run in a log, a record file or a folder."""
+    """Return every run in a log, a record file or a folder."""
     return _read_folder(path, warn) if path.is_dir() else _read_file(path, warn, follow=True)
 
 
 def completed(recorded: Run, from_its_log: Run) -> Run:
-    """A record of an earlier release has no names of failed cases, and the log may."""
+    """Return the recorded run, with the findings of its log if it has none, as in a record of an earlier release."""
     return recorded if attachments.findings(recorded) else recorded._replace(findings=from_its_log.findings)
 
 
 def _read_folder(folder: Path, warn: Say) -> Iterator[ImportedRun]:
-    """A bad file does not keep the others out. Most files with other names are no concern of ours."""
+    """Yield the runs below a folder, oldest first. A bad file is skipped, with a warning if named for PyTorch."""
     runs, refusals = {}, []
     for file in folders.candidates(folder, warn):
         try:
@@ -51,22 +51,23 @@ def _read_log(path: Path, warn: Say, follow: bool) -> Iterator[ImportedRun]:
     try:
         for found in builds.read(stream.chunks(path, lambda text: warn(f'{path} {text}')), str(path.resolve())):
             yield _best_evidence(found, path, warn, follow)
-    except UserError as refusal:  # from below, a message lacks its subject
+    except UserError as refusal:  # the readers' messages leave out the file's name
         raise UserError(f'{path} {refusal}.') from None
 
 
 def _log_named_in(output: Path, name: str) -> Path | None:
-    """It may have been compressed since."""
+    """Find the log that eb's output names, as named or beside the output. It may have been compressed since."""
     places = (f'{place}{suffix}' for place in (name, output.parent / name) for suffix in ('', '.gz', '.bz2', '.xz'))
     return next(map(Path, filter(os.path.isfile, places)), None)
 
 
 def _is_record(path: Path) -> bool:
-    """A pipe can be read only once."""
+    """Tell whether the path is a record file. A pipe is taken for a log, because it can be read only once."""
     return path.is_file() and (path.suffix == store.SUFFIX or store.is_a_record(path))
 
 
 def _best_evidence(found: ImportedRun, path: Path, warn: Say, follow: bool) -> ImportedRun:
+    """Return the fullest account of a run: a record beside the log, the log that it names, or else `found`."""
     beside = path.parent / f'{store.COPY_PREFIX}{found.recorded_as}{store.SUFFIX}'
     try:
         if found.recorded_as and beside.is_file():

@@ -34,6 +34,7 @@ _PYTORCH = re.compile(r'(?i)PyTorch-v?\d+(\W|$)')  # and not PyTorch-bundle or P
 
 
 class ImportedRun(NamedTuple):
+    """A run that was read from a file, with what the file tells of its record and of eb's own log."""
     run: Run
     recorded_as: str | None = None
     """The id of the record, if the plugin made this build."""
@@ -41,6 +42,7 @@ class ImportedRun(NamedTuple):
 
 
 def read(chunks: Iterable[bytes], source: str) -> Iterator[ImportedRun]:
+    """Yield a run for each build of PyTorch in the chunks of a log. Raise UserError if there is none."""
     build, count, saw_easybuild = _Build(), 0, False
 
     def needs_every_line() -> bool:
@@ -73,6 +75,8 @@ def read(chunks: Iterable[bytes], source: str) -> Iterator[ImportedRun]:
 
 
 class _Build:
+    """One build of a log while it is read. It is fed line by line, and `result` then makes a run of it."""
+
     def __init__(self) -> None:
         self.output = RunnerOutput()
         self.name: str | None = None
@@ -96,14 +100,15 @@ class _Build:
         return following
 
     def is_over_at(self, text: str) -> bool:
+        """Tell whether this message of eb begins the next build."""
         begins_a_build = text.startswith(('This is EasyBuild', 'processing EasyBuild', 'building and installing'))
-        # An extension, and a sanity check of one, greets the log as a build does.
+        # eb also logs "This is EasyBuild" for each extension and its sanity check, and that begins no build.
         in_mid_build = text.startswith('This is') and self.status is None and bool(self.steps) \
             and self.steps[-1].name in ('extensions', 'sanitycheck', 'module')
         return begins_a_build and bool(self.steps or self.output.launches) and not in_mid_build
 
     def note_last_stamp(self, chunk: bytes) -> None:
-        """Of a log that is cut off, this is how far the build got."""
+        """Note the chunk's last time stamp. If the log is cut off, that is how far the build got."""
         if self.started and self.status is None and (stamps := _ANY_STAMP.findall(chunk[-4096:])):
             self.last = max(self.last or 0, parse_time(stamps[-1].decode()) or 0)
 
@@ -165,7 +170,7 @@ class _Build:
             self.status = self.status or model.FAILED
 
     def _feed_shown(self, text: str) -> None:
-        """eb's terminal output has no time stamps, and cuts its durations down to whole seconds."""
+        """Take in a message of eb's terminal output, which has no time stamps and cuts durations to whole seconds."""
         took = re.search(r'\(took (<)?(.*)\)', text)
         units = {'day': 86400, 'hour': 3600, 'min': 60, 'sec': 1}
         seconds = sum(int(count) * units[unit] for count, unit in
@@ -210,7 +215,7 @@ class _Build:
         yield ImportedRun(run, self.recorded_as, self.log_file)
 
     def _is_of_pytorch(self) -> bool:
-        """Where no suite has started."""
+        """Tell whether a build in which no suite started still counts as a run of PyTorch."""
         if not self.name:
             return bool(self.output.ends_without_start)
         has_built = any(step.name in ('configure', 'build', 'test') for step in self.steps)
@@ -219,7 +224,7 @@ class _Build:
     def _findings(self, suites: Mapping[str, model.Suite], log: str) -> dict[str, SuiteFindings]:
         found = self.output.failures.as_the_verdict_counted(
             [name for name, suite in suites.items() if suite.status != model.PASSED])
-        # A failed suite whose cases the log does not name tells nothing of them.
+        # Leave out a suite that did not pass and has no named cases: nothing is known of them.
         return {name: SuiteFindings(name, [finding._replace(log=log) for finding in found.get(name, ())],
                                     is_whole=name in suites and suites[name].status != model.UNFINISHED)
                 for name in {**suites, **found} if name in found or suites[name].status == model.PASSED}
@@ -243,7 +248,7 @@ class _Build:
         return End(status or model.INTERRUPTED, wall, self.reason if status else 'the log is cut off'), steps
 
     def _id(self) -> str:
-        """From what the log says, so that no way of saving or packing it, and no time zone, makes a second run."""
+        """Make the run's id from what the log says, so that no way of saving it, and no time zone, gives another."""
         told = (self.name, self.first_stamp, self.status,
                 [(step.name, step.wall_seconds) for step in self.steps], self.output.ends_without_start,
                 [(one.suite, one.shard, one.stamp, one.ended, one.minutes) for one in self.output.launches])

@@ -13,6 +13,7 @@ ARM_CORES = {
 
 
 def model_in(build_stats: str) -> str | None:
+    """Return the CPU model in the "Build stats" line of a log, or None if it is not known."""
     def stated(key: str) -> str:
         found = re.search(rf"""['"]{key}['"][,:] ['"]([^'"]+)""", build_stats)
         return ' '.join(found[1].split()) if found else ''

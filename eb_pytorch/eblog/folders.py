@@ -19,6 +19,7 @@ def is_named_for_pytorch(file: Path) -> bool:
 
 
 def candidates(top: Path, warn: Say) -> Iterator[Path]:
+    """Yield the files below `top` that may hold a run. In an install, only its easybuild folder is searched."""
     for name, subfolders, _ in os.walk(top, onerror=lambda error: warn(f'{error.filename} cannot be read.')):
         folder = Path(name)
         subfolders[:] = sorted(one for one in subfolders if not (folder / one).with_suffix(store.SUFFIX).is_file())
@@ -29,7 +30,7 @@ def candidates(top: Path, warn: Say) -> Iterator[Path]:
 
 
 def _in_one(folder: Path) -> list[Path]:
-    """A record knows more than the log beside it, which then stands for that record."""
+    """Return the candidates in one folder. Copies of records are left out if there are logs, which lead to them."""
     files = sorted(file for file in folder.iterdir() if file.is_file())
     logs, copies, others = ([file for file in files if pattern.fullmatch(file.name)]
                             for pattern in (_OF_PYTORCH, _COPY_OF_A_RECORD, _ANY_OTHER))

@@ -21,14 +21,14 @@ vars(xopen).update(igzip=None, gzip_ng=None)
 
 
 def chunks(path: Path, warn: Say) -> Iterator[bytes]:
-    """Bytes, because searching them is what makes a large log quick."""
+    """Yield the log in chunks of whole lines. They are bytes, because searching bytes makes a large log quick."""
     texts, _ = iter_decode(_blocks(path, warn), 'utf-8')
     rest = ''
     for text in map(io.IncrementalNewlineDecoder(None, translate=True).decode, texts):
         whole, newline, rest = (rest + text).rpartition('\n')
         if newline:
             yield (whole + newline).encode()
-        if len(rest) > 4 * CHUNK:  # a line without end is taken for several
+        if len(rest) > 4 * CHUNK:  # split a very long line, to bound the memory
             yield f'{rest}\n'.encode()
             rest = ''
     yield f'{rest}\n'.encode()
@@ -38,7 +38,7 @@ def _blocks(path: Path, warn: Say) -> Iterator[bytes]:
     if path.stat().st_size > LARGEST_LOG:
         raise UserError(_TOO_LARGE)
     total = 0
-    # With no name to go by, xopen looks at the content. A browser unpacks a .gz and keeps its name.
+    # Opened with no name, so that xopen goes by the content: a browser may unpack a .gz and keep its name.
     with open(os.open(path, os.O_RDONLY), 'rb') as file, xopen.xopen(file, 'rb', threads=0) as unpacked:
         try:
             while total <= LARGEST_LOG and (block := unpacked.read1(CHUNK)):  # type: ignore[attr-defined]

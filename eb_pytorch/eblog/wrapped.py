@@ -18,6 +18,8 @@ _NARROWEST = 40
 
 
 class Message:
+    """One message of eb, put together from the lines into which it was wrapped."""
+
     def __init__(self, first_line: str) -> None:
         self.text = first_line
         self._lines = [first_line]
@@ -28,7 +30,7 @@ class Message:
         return len(self._lines) >= MOST_LINES or bool(re.search(self._ending, self.text))
 
     def add(self, line: str) -> None:
-        """Only a word that fills a line of its own is broken. Any other line has ended at a space."""
+        """Append the next line, after a space unless the last line was one long word, which eb may have broken."""
         in_mid_word = len(self._lines[-1]) >= _NARROWEST and ' ' not in self._lines[-1]
         self.text += line if in_mid_word else f' {line}'
         self._lines.append(line)

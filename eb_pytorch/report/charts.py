@@ -29,6 +29,8 @@ _WIDTH_INCHES, _CHARACTERS_ACROSS, _MOST_WATERFALL_BARS = 11, 165, 10
 
 
 class _Picture:
+    """A matplotlib figure that keeps a tooltip for each bar, and adds them to its SVG."""
+
     def __init__(self, name: str, height: float) -> None:
         self.figure = Figure(figsize=(_WIDTH_INCHES, height), layout='constrained')
         self._name = name
@@ -37,7 +39,7 @@ class _Picture:
     def bar(self, axes: Any, row: float, start: float, length: float, colour: str, tooltip: str) -> str:
         identifier = f'{self._name}-bar-{len(self._tooltips)}'
         self._tooltips[identifier] = units.printable(tooltip)
-        darker = [0.7 * part for part in to_rgb(colour)]  # a short bar is all edge
+        darker = [0.7 * part for part in to_rgb(colour)]  # the edge keeps the hue, as a short bar is all edge
         axes.add_artist(Rectangle((start, row - 0.42), length, 0.84, facecolor=colour, edgecolor=darker,
                                   linewidth=0.5, gid=identifier))
         return identifier
@@ -58,7 +60,7 @@ class _Picture:
 @contextmanager
 def _style() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter('ignore')  # of glyphs that matplotlib's font lacks; the browser draws the text
+        warnings.simplefilter('ignore')  # matplotlib warns of glyphs that it lacks, but the browser draws the text
         yield
 
 
@@ -68,7 +70,10 @@ def _time_unit(longest: float) -> tuple[float, str]:
 
 @_style()
 def timeline(run: Run, files: Sequence[CompiledFile], name: str, longest: float) -> str:
-    """Steps, files and suites over CPU and memory use. `longest` lets two runs share a scale."""
+    """Draw the run's steps, files and suites above its CPU and memory use, as SVG.
+
+    The time axis ends at `longest` seconds, so that two runs can share a scale.
+    """
     compiled, suites = merged(of_files(files), longest / _CHARACTERS_ACROSS), of_suites(run)
     placed = compiled + suites  # the compile is over when the suites begin, so they can share rows
     rows = 1 + max((bar.row + 1 for bar in placed), default=0)
@@ -114,7 +119,7 @@ def _resources(run: Run, cpu_axes: Any, memory_axes: Any, unit: float) -> None:
 
 @_style()
 def waterfall(comparison: Comparison) -> str:
-    """Each part starts where the one above it ends, and together they reach the total."""
+    """Draw the parts of the difference as SVG. Each starts where the one above ends, and they reach the total."""
     parts = list(comparison.shares.items())
     total, largest = sum(seconds for _, seconds in parts), max((abs(seconds) for _, seconds in parts), default=0)
     shown = [part for part in parts if abs(part[1]) >= largest / 100][:_MOST_WATERFALL_BARS]

@@ -20,7 +20,7 @@ class Foldout(NamedTuple):
     """A cell that a page can open, to show its details."""
     text: str
     details: Sequence[tuple[str, str]]
-    """Each is a line, and the text below it."""
+    """The details, as pairs of a heading and the text below it."""
 
 
 class Snippet(str):
@@ -28,12 +28,12 @@ class Snippet(str):
 
 
 Cell = Union[str, Amount, Foldout]
-# A cell with one of these stands out.
+# The statuses that are shown in a warning colour.
 ALARMS = frozenset({*model.BAD_ENDS, model.INTERRUPTED})
 
 
 class Rows(Sequence[Sequence[Cell]]):
-    """A row for each item, made only if it is shown: a terminal shows 20 of 700."""
+    """The rows of a table, each made from its item only when it is shown: a terminal shows 20 of 700."""
 
     def __init__(self, row_of: Callable[[Any], Sequence[Cell]], items: Sequence[Any]) -> None:
         self._row_of, self._items = row_of, items
@@ -50,10 +50,11 @@ class Rows(Sequence[Sequence[Cell]]):
 
 
 class Table(NamedTuple):
+    """A table of a document. A terminal shows only its first `rows_on_a_terminal` rows, if that is set."""
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
-    """The most important first: a short format leaves out the last ones."""
+    """The rows, with the most important first, because a short format leaves out the last ones."""
     rows_on_a_terminal: int | None = None
 
     def what_is_left_out(self) -> str:
@@ -62,22 +63,23 @@ class Table(NamedTuple):
 
 
 class Document(NamedTuple):
+    """A command's result, in no format yet: sentences, entries, tables and footnotes, shown in that order."""
     title: str
     sentences: Sequence[str]
     tables: Sequence[Table] = ()
     footnotes: Sequence[str] = ()
     entries: Sequence[Sequence[str]] = ()
-    """A list, after the sentences. Each entry is a heading and its lines."""
+    """The items of a list that follows the sentences. Each is a heading and then its lines."""
 
 
 def with_top(document: Document, rows: int) -> Document:
-    """With that many rows of each table that a terminal cuts."""
+    """Return the document with each table that a terminal cuts short set to show that many rows."""
     return document._replace(tables=[table if table.rows_on_a_terminal is None else
                                      table._replace(rows_on_a_terminal=rows) for table in document.tables])
 
 
 def paragraphs(document: Document) -> list[list[str]]:
-    """The sentences, cut at each snippet."""
+    """Split the sentences into paragraphs, so that each snippet is a paragraph of its own."""
     return [list(own) for _, own in groupby(document.sentences, lambda one: one if isinstance(one, Snippet) else None)]
 
 
@@ -90,7 +92,7 @@ def seconds(value: float | None, signed: bool = False) -> Amount:
 
 
 def marked(value: float | None, precision: str, signed: bool = False) -> Amount:
-    """Seconds, with a ~ if they are no measurement."""
+    """Return a cell of seconds, with a ~ in front if they were not measured."""
     cell = seconds(value, signed)
     return cell if precision == model.MEASURED or value is None else cell._replace(text=f'~{cell.text}')
 

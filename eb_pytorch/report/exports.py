@@ -11,7 +11,7 @@ from eb_pytorch.report import timeline
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    import csv  # every report loads this module, and few need that
+    import csv  # here, because every report loads this module and few write CSV
     output = io.StringIO()
     writer = csv.writer(output, lineterminator='\n')
     writer.writerow(columns)
@@ -20,7 +20,7 @@ def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula."""
+    """Return the value as a safe cell. Text that starts like a formula gets a quote, or a spreadsheet would run it."""
     if not isinstance(value, str):
         return value
     text = units.printable(value)
@@ -28,7 +28,7 @@ def _inert(value: object) -> object:
 
 
 def trace(runs: Sequence[Run], files: Sequence[Sequence[CompiledFile]]) -> dict[str, Any]:
-    """In the Trace Event Format, with a process for each run. `files` has the compiled files of each."""
+    """Return the runs in the Trace Event Format, with a process for each. `files` has the compiled files of each."""
     return {'displayTimeUnit': 'ms', 'traceEvents': [
         {'pid': pid, **event} for pid, (run, own) in enumerate(zip(runs, files), 1) for event in _events(run, own)]}
 

@@ -38,7 +38,7 @@ def data(comparison: Comparison, found: Sequence[Cause]) -> dict[str, Any]:
 
 
 def _files(comparison: Comparison) -> list[Change]:
-    """What the cache spared is a share of the difference, and says nothing about the file."""
+    """Return the changes of the compiled files, but not of those cached in only one run: that is the cache's doing."""
     compared = comparison.compile
     return largest_first([*compared.compared, *compared.added, *compared.removed]) if compared else []
 
@@ -48,7 +48,7 @@ def _change_data(change: Change) -> dict[str, Any]:
 
 
 def _delta(change: Change) -> float | None:
-    """What did not run has not got faster."""
+    """Return the change in seconds, or None if either time is missing: what did not run has not got faster."""
     return None if change.old_seconds is None or change.new_seconds is None else change.delta_seconds
 
 

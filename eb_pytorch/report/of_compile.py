@@ -13,12 +13,15 @@ FILES_SHOWN = 10
 
 
 def _costliest_first(files: Sequence[CompiledFile]) -> list[CompiledFile]:
-    """Each file once, by its last try."""
+    """Return the last try at each file, longest first."""
     return sorted({file.output: file for file in files}.values(), key=lambda file: -file.wall_seconds)
 
 
 def _counts(state: Compile, files: Sequence[CompiledFile]) -> tuple[int, int]:
-    """Compiled and cached. After a kill the list of files is ahead of the record; it may also have been deleted."""
+    """Return how many files were compiled, and how many came from the cache.
+
+    The larger count wins: after a kill the list of files is ahead of the record, and it may also have been deleted.
+    """
     compiled, cached = (len({file.output for file in files if file.status == status})
                         for status in (model.COMPILED, model.CACHED))
     return max(compiled, state.done - state.cached), max(cached, state.cached)

@@ -1,4 +1,4 @@
-"""What eb's test report must tell its reader, who would otherwise take the run for a stock one."""
+"""What eb's test report says about the plugin, so that its reader does not take the run for a stock one."""
 from __future__ import annotations
 
 from collections.abc import Sequence

@@ -25,6 +25,7 @@ def data(failures: Sequence[Failure]) -> list[dict[str, Any]]:
 
 
 def opening(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
+    """Yield the sentences that say why the run failed, and the ways out."""
     yield from verdict.reasons(run, failures)
     for way in verdict.ways_out(run, failures):
         yield way.what
@@ -56,7 +57,7 @@ def _entry(group: Sequence[Failure]) -> Iterator[str]:
 
 
 def junit(run: Run, failures: Sequence[Failure]) -> str:
-    """A flaky case passes, and has the element that Maven's Surefire gives it."""
+    """Return the failures as JUnit XML. A flaky case passes, with the element that Maven's Surefire gives it."""
     root = ET.Element('testsuites', name=_legal(run.header.name))
     suites: dict[str | None, ET.Element] = {}
     for suite, finding, _ in failures:
@@ -75,5 +76,5 @@ def junit(run: Run, failures: Sequence[Failure]) -> str:
 
 
 def _legal(text: str) -> str:
-    """XML has no way to write most control characters."""
+    """Escape the control characters other than newlines, because XML has no way to write most of them."""
     return re.sub(r'[^\n]+', lambda line: units.printable(line[0]), text)

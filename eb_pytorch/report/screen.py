@@ -11,7 +11,7 @@ from eb_pytorch.report.document import ALARMS, Amount, Cell, Document, Snippet, 
 
 
 def show(document: Document) -> None:
-    """Everything goes in as Text, in which rich looks for no markup."""
+    """Print the document on the terminal. All of it is passed as Text, so that rich reads no name as markup."""
     console = Console()
     if document.title:
         console.print(Text(text_of(document.title), 'bold'), end='\n\n')

@@ -15,7 +15,10 @@ _ENTITIES = str.maketrans({'&': '&amp;', '<': '&lt;', '>': '&gt;', '@': '@&#8203
 
 
 def plain(document: Document) -> str:
-    """One line for each row, however long: a script may read it. rich would wrap, and take ten times as long."""
+    """Return the document as plain text, with one line for each row however long, so that a script can read it.
+
+    rich would wrap the rows, and take ten times as long.
+    """
     entries = ([heading, *(f'    {line}' for line in lines)] for heading, *lines in document.entries)
     blocks = [[document.title] if document.title else [], *paragraphs(document), *entries,
               *(list(_aligned(table)) for table in document.tables if table.rows), document.footnotes]
@@ -37,6 +40,7 @@ def _aligned(table: Table) -> Iterator[str]:
 
 
 def markdown(document: Document) -> str:
+    """Return the document as Markdown, with tables and lists cut short until it fits in a GitHub comment."""
     rows = _MARKDOWN_ROWS
     while len(text := '\n'.join(_markdown_lines(document, rows))) > GITHUB_COMMENT_LIMIT and rows:
         rows //= 2
@@ -67,6 +71,6 @@ def _markdown_lines(document: Document, most_rows: int) -> Iterator[str]:
 
 
 def _inert(text: str) -> str:
-    """Text that makes no markup, link or mention."""
+    """Shorten and escape the text, so that it makes no markup, link or mention."""
     text = text_of(text if len(text) <= _MARKDOWN_CELL else f'{text[:_MARKDOWN_CELL]}...')
     return _LINK.sub(r'\g<0>&#8203;', _MARKUP.sub(r'\\\g<0>', text).translate(_ENTITIES))

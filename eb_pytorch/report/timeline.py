@@ -9,6 +9,7 @@ from eb_pytorch.records.model import CompiledFile, Part, Run
 
 
 class Bar(NamedTuple):
+    """A file or an attempt on a timeline. Its times are seconds since the run began."""
     label: str
     start: float
     end: float
@@ -37,7 +38,7 @@ def of_files(files: Sequence[CompiledFile]) -> list[Bar]:
 
 
 def merged(bars: Iterable[Bar], shortest: float) -> list[Bar]:
-    """Thousands of files are thinner than a pixel. Neighbours in a row that fared alike become one bar."""
+    """Join neighbours of one row and status into bars of up to `shortest` seconds: most files are under a pixel."""
     groups: list[list[Bar]] = []
     for bar in sorted(bars, key=lambda one: (one.row, one.start)):
         first = groups[-1][0] if groups else None
@@ -50,7 +51,7 @@ def merged(bars: Iterable[Bar], shortest: float) -> list[Bar]:
 
 
 def _in_rows(bars: Iterable[Bar]) -> Iterator[Bar]:
-    """Each in the first row that is free at its start."""
+    """Place each bar in the first row that is free at its start."""
     free_from: list[float] = []
     for bar in sorted(bars, key=lambda one: one.start):
         row = next((n for n, moment in enumerate(free_from) if moment <= bar.start + 0.002), len(free_from))
