@@ -17,6 +17,7 @@ from eb_pytorch.compiling import launcher_copy
 from eb_pytorch.compiling.admission import Admission
 from eb_pytorch.compiling.disks import Disks
 from eb_pytorch.compiling.gate import Gate
+from eb_pytorch.compiling.inputs import Inputs
 from eb_pytorch.compiling.needs import Needs
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tasks import Task
@@ -42,7 +43,7 @@ def measure(folder):
     recorder.begin(folder / 'store', 'benchmark')
     tracker = Tracker(Progress({}), None, Disks(str(folder), str(folder)), recorder, say=len)
     tracker.planned(Task(f'{number}.c', f'{number}.o') for number in range(FILES))
-    gate = Gate(folder, Admission(8 * GIB, Needs({})), tracker, recorder.now, guard)
+    gate = Gate(folder, Admission(8 * GIB, Needs({})), tracker, Inputs(folder / 'unseen'), recorder.now, guard)
     launcher = launcher_copy.install(folder / 'launcher', launcher_copy.LauncherSettings(
         gate.address, 2, str(folder), {'program': 'env', 'salt': '', 'variables': {}, 'unset': []}))
     flags = [f'-DOPTION_{number}' for number in range(100)]

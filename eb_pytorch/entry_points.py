@@ -4,17 +4,17 @@ from typing import Any
 
 from easybuild.tools.entrypoints import EntrypointHook
 
-from eb_pytorch.glue import easyblocks
 from eb_pytorch.hooks import adjust_pytorch
+from eb_pytorch.install.eb import loading
 
 
 def _use_our_easyblock() -> None:
-    if not easyblocks.is_ours_in_use():
-        easyblocks.put_ours_on_top()
+    if not loading.is_ours_in_use():
+        loading.put_ours_on_top()
 
 
 def eb_pytorch_start() -> None:
-    """This early, so that an easyconfig may have our parameters."""
+    """Put our easyblock in place as eb starts, so that an easyconfig may have our parameters."""
     with suppress(Exception):  # it is raised again if PyTorch is concerned, and is to stop no other software
         _use_our_easyblock()
 

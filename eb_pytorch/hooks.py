@@ -12,15 +12,26 @@ from typing import Any
 # eb runs this file by its path, so the package around it need not be installed.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 try:
-    from eb_pytorch.glue import stock
+    from eb_pytorch.install.eb import requirements
 finally:
     del sys.path[0]
 
-stock.check_requirements()
+requirements.check()
 
-from eb_pytorch.glue.parse_hook import adjust_pytorch  # noqa: E402 (only now is EasyBuild known to be new enough)
+if requirements.has_psutil():
+    from eb_pytorch.install.eb.parse_hook import adjust
 
 __all__ = ['adjust_pytorch', 'parse_hook']
+
+
+def adjust_pytorch(ec: Any) -> None:
+    """Adjust an easyconfig that builds PyTorch from source, and leave any other alone. Call it from a parse_hook."""
+    if ec.get_ref('name') != 'PyTorch' or 'excluded_tests' not in ec:  # the -whl ones have another easyblock
+        return
+    if requirements.has_psutil():
+        adjust(ec)
+    else:
+        requirements.warn_of_psutil()
 
 
 def parse_hook(ec: Any, *args: Any, **kwargs: Any) -> None:

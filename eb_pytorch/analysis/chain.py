@@ -11,11 +11,11 @@ from eb_pytorch.records.store import Store
 RUNS_TO_SEARCH = 50
 
 
-def last_run_of_job(store: Store, name: str, job_id: str, but_for: str | None) -> str | None:
-    """Return the id of the latest run of easyconfig `name` in that Slurm job, other than the run `but_for`."""
+def last_run_of_job(store: Store, name: str, job_id: str, but_for: str | None) -> Run | None:
+    """Return the latest run of easyconfig `name` in that Slurm job, other than the run `but_for`."""
     others = (one for one in store.newest_first() if one.header.name == name and one.header.id != but_for)
     runs = store.runs(islice(others, RUNS_TO_SEARCH), outcomes_only=True)
-    return next((run.header.id for run in runs if run.facts.job_id == job_id), None)
+    return next((run for run in runs if run.facts.job_id == job_id), None)
 
 
 def up_to(store: Store, run: Run) -> list[Run]:

@@ -13,7 +13,8 @@ from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
 from eb_pytorch.report import of_history
 from eb_pytorch.report.document import Document, Table, count
-from eb_pytorch.report.of_history import COLUMNS, MACHINE_COLUMNS, machine_row, summary_data, summary_row
+from eb_pytorch.report.fields import suite_data, summary_data
+from eb_pytorch.report.of_history import COLUMNS, MACHINE_COLUMNS, machine_row, summary_row
 
 
 def list_runs(arguments: Namespace) -> None:
@@ -43,7 +44,7 @@ def report(arguments: Namespace) -> None:
         return html.of_run(of_run.document(run, details), run, files)
 
     common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details), html=page,
-                csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(of_run.suite_data, of_run.longest_first(run))),
+                csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(suite_data, of_run.longest_first(run))),
                 trace=lambda: json.dumps(exports.trace([run], [files])))
 
 

@@ -17,6 +17,8 @@ from eb_pytorch.records.model import Run
 
 NAME = 'ccache'
 OLDEST = (4, 4)  # the first that tells of each compile whether it was a hit
+HOW_TO_GET_IT = ('Put ccache {}.{} or later in PATH, install it as a module, or set EB_PYTORCH_CCACHE=on and pass '
+                 '--robot and --hooks=$(eb-pytorch path hooks)').format(*OLDEST)
 # Its keys left out part of what went into a file, so none of its entries is used.
 UNSAFE_RELEASE = '0.1.0'
 LARGEST_SIZE = 10 * units.GIB
@@ -31,12 +33,13 @@ UNSET = ['CCACHE_DISABLE', *(name.replace('_NO', '_', 1) for name in SAFE if nam
 
 
 class Program(NamedTuple):
+    """A ccache that can be started."""
     path: str
     variables: Mapping[str, str]
-    """What it needs in order to start."""
+    """The variables that it needs in order to start."""
 
     def works(self) -> bool:
-        """Apart from its configuration, which gets a message of its own."""
+        """Return whether it starts and is new enough. A damaged configuration gets a message of its own."""
         version = re.search(r'version (\d+)\.(\d+)', self.output_of('--version', CCACHE_CONFIGPATH=os.devnull) or '')
         return version is not None and tuple(map(int, version.groups())) >= OLDEST
 
@@ -45,19 +48,22 @@ class Program(NamedTuple):
 
 
 class Cache(NamedTuple):
+    """The folder in which ccache keeps this build's files."""
     program: Program
     folder: Path
     limit: str
     is_writable: bool
+    salt: str
+    """It is part of every key."""
 
-    def for_launcher(self, build_folder: Path, salt: str) -> dict[str, Any]:
-        """Return what the launcher needs in order to use this cache. `salt` is part of every key."""
+    def for_launcher(self, build_folder: Path) -> dict[str, Any]:
+        """Return what the launcher needs in order to use this cache."""
         variables = {
             **self.program.variables, **SAFE, 'CCACHE_DIR': str(self.folder), 'CCACHE_MAXSIZE': self.limit,
             # Paths below it become relative, so the build folder may be another next time.
             'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(build_folder / OWN_FOLDER / 'ccache'),
             **({} if self.is_writable else {'CCACHE_READONLY': '1', 'CCACHE_NOSTATS': '1'})}
-        return {'program': self.program.path, 'salt': salt, 'variables': variables, 'unset': UNSET}
+        return {'program': self.program.path, 'salt': self.salt, 'variables': variables, 'unset': UNSET}
 
 
 def in_path() -> Program | None:
@@ -65,8 +71,8 @@ def in_path() -> Program | None:
     return program if program.works() else None
 
 
-def open_cache(program: Program, given: Path | None, default: Path) -> Cache:
-    """The folder is the given one, else that of the site's ccache.conf, else `default`. A site's size limit holds."""
+def open_cache(program: Program, given: Path | None, default: Path, salt: str = '') -> Cache:
+    """Return the cache in the `given` folder, else in that of the site's ccache.conf, else in `default`."""
     folder = given or Path(_configured(program).get('cache_dir', default))
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -75,7 +81,7 @@ def open_cache(program: Program, given: Path | None, default: Path) -> Cache:
         raise UserError(f'{folder} cannot be made ({error.strerror})') from None
     ours = max(1, int(min(LARGEST_SIZE, SHARE_OF_FREE_SPACE * free) / units.MIB))
     limit = _configured(program, CCACHE_DIR=str(folder)).get('max_size', f'{ours}Mi')
-    return Cache(program, folder, limit.replace(' ', '').removesuffix('B'), _is_writable(folder))
+    return Cache(program, folder, limit.replace(' ', '').removesuffix('B'), _is_writable(folder), salt)
 
 
 def about_old_entries(folder: Path, earlier: Sequence[Run]) -> str | None:
@@ -89,7 +95,7 @@ def about_old_entries(folder: Path, earlier: Sequence[Run]) -> str | None:
 
 
 def _configured(program: Program, **variables: str) -> dict[str, str]:
-    """The settings of ccache that someone has made."""
+    """Return the settings of ccache that are not at their defaults."""
     shown = program.output_of('--show-config', **variables)
     if shown is None:
         raise UserError(f"'{program.path} --show-config' fails, so a ccache.conf or a CCACHE_ variable is damaged")

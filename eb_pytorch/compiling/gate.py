@@ -28,7 +28,7 @@ from eb_pytorch.records.model import CompiledFile
 
 
 class Outcome(NamedTuple):
-    """A launcher's word on one try."""
+    """What a launcher reports of one try at its command."""
     status: int
     killed: bool
     cached: bool
@@ -47,10 +47,10 @@ class Caller(NamedTuple):
 
 
 class Gate:
-    """Lives from the configure step to the end of the install. If it fails, the launchers go on without it."""
+    """Gives each launcher its turn. If it fails, the launchers go on without it."""
 
-    def __init__(self, source_folder: Path, admission: Admission, tracker: Tracker, clock: Callable[[], float],
-                 guard: Guard, before_the_next: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, source_folder: Path, admission: Admission, tracker: Tracker, inputs: Inputs,
+                 clock: Callable[[], float], guard: Guard, before_the_next: Callable[[], None] = lambda: None) -> None:
         """`before_the_next` is called as each command ends, before the build can start another."""
         self._source_folder, self._before_the_next = source_folder, before_the_next
         self._admission, self._tracker, self._clock, self._guard = admission, tracker, clock, guard
@@ -64,7 +64,7 @@ class Gate:
         self._selector = selectors.DefaultSelector()
         self._listener, self.address = sockets.listen(socket.SOCK_SEQPACKET)
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self.inputs = Inputs()
+        self._inputs = inputs
         self._closing = False
         self._thread = threading.Thread(target=self._serve, name='eb-pytorch compile', daemon=True)
         self._thread.start()
@@ -153,7 +153,7 @@ class Gate:
         file = self._file(ticket, status, outcome.cpu_seconds, outcome.largest_process_bytes)
         status, again = self._admission.end(ticket, status, file.peak_memory_bytes or 0)
         if not outcome.status:
-            self.inputs.add(caller.invocation, outcome.tools)
+            self._inputs.add(caller.invocation, outcome.tools)
         with self._guard('record the compile', 'Some files may be missing from the report'):
             self._tracker.ended(file._replace(status=status), ticket.task.is_link)
             if outcome.status and not again:

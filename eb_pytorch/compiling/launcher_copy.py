@@ -52,9 +52,9 @@ def is_whole(folder: Path) -> bool:
     return (folder / PROGRAM).exists() and all((_modules_in(folder) / name).exists() for name in names)
 
 
-def has_run_unseen(folder: Path) -> bool:
-    """Return whether the copy in `folder` has run a command that the gate did not see."""
-    return (_modules_in(folder) / launcher.UNSEEN).exists()
+def unseen_marker(folder: Path) -> Path:
+    """Return the file that the copy in `folder` leaves when it runs a command that the gate does not see."""
+    return _modules_in(folder) / launcher.UNSEEN
 
 
 def _modules_in(folder: Path) -> Path:

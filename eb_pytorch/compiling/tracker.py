@@ -19,7 +19,7 @@ LINES, SILENCE_SECONDS = 10, 300
 
 
 class Tracker:
-    """The gate's thread feeds it. eb's own calls `build_failed` and `sum_up` when a build command has ended."""
+    """Follows the compile. The gate's thread feeds it, and eb's own thread tells it how a build command has ended."""
 
     def __init__(self, progress: Progress, cache: str | None, disks: Disks, recorder: Recorder, say: Say) -> None:
         self._progress, self._disks, self._recorder, self._say = progress, disks, recorder, say
@@ -47,22 +47,26 @@ class Tracker:
         kind = model.LINK_ERROR if task.is_link else model.COMPILE_ERROR
         self._fail(failure.of_command(task.name, kind, output, killed))
 
-    def build_failed(self, output: str | None, message: str) -> None:
-        """Note the cause, unless a launcher has told of one. `output` is None if eb failed, and not its command."""
-        if found := failure.of_a_full_disk(message) if output is None else failure.of_build(output):
+    def build_failed(self, output: str | None, message: str, is_the_build: bool) -> None:
+        """Note the cause, unless a launcher has told of one. `output` is None if eb failed, and not its command.
+
+        A later command, such as `pip install`, counts only if a file of the build or a full disk is to blame.
+        """
+        found = failure.of_a_full_disk(message) if output is None else failure.of_build(output)
+        if found and (is_the_build or found.file != failure.BUILD_COMMAND or found.kind == model.DISK_ERROR):
             self._fail(found)
 
     def interrupted(self) -> None:
         with self._lock:
             self._failure, self._is_interrupted, self._has_news = None, True, True
 
-    @property
-    def compiled(self) -> int:
+    def counts(self) -> Compile:
+        """Return how many files are done so far, and how many of them came from the cache."""
         with self._lock:
-            return self._progress.done - self._progress.cached
+            return Compile(done=self._progress.done, cached=self._progress.cached)
 
     def tick(self, now: float, running: Mapping[str, float]) -> None:
-        """Dense at first, as the samples are."""
+        """Record and show the progress if it is time to: often at first, and less so as the build goes on."""
         with self._lock:
             self._disks.look(now)
             interval = min(LONGEST_INTERVAL, max(SHORTEST_INTERVAL, now / 200))

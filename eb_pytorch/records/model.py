@@ -80,8 +80,12 @@ class Facts(NamedTuple):
     """Why suites could not be placed on the GPUs."""
     own_handlers: list[str] | None = None
     """The selected suites that PyTorch's runner starts through a handler of their own."""
-    reached: dict[str, int] | None = None
-    """What a job that queued itself again has left to the next: `files` in the cache, kept `suites` and `cases`."""
+    left_suites: int | None = None
+    """The passed suites that a job which queued itself again has left to the next."""
+    left_cases: int | None = None
+    """The reusable cases of the other suites, likewise."""
+    left_files: int | None = None
+    """The files of the build in the compile cache, likewise."""
 
     @property
     def usable_cpus(self) -> int | None:

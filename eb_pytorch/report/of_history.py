@@ -6,20 +6,14 @@ from typing import TYPE_CHECKING, Any
 from eb_pytorch import units
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Run, Summary
-from eb_pytorch.report.document import Cell, Document, Table, count, date, iso_date, marked, seconds, size
+from eb_pytorch.report.document import Cell, Document, Table, count, date, marked, seconds, size
+from eb_pytorch.report.fields import suite_data, summary_data
 
 if TYPE_CHECKING:
     from eb_pytorch.analysis.history import History
 
 COLUMNS = ('id', 'easyconfig', 'status', 'started', 'wall')
 MACHINE_COLUMNS = ('host', 'CPU model', 'GPU')
-
-
-def summary_data(run: Run | Summary) -> dict[str, Any]:
-    known = run.summary() if isinstance(run, Run) else run
-    return {'id': run.header.id, 'name': run.header.name, 'status': run.end.status,
-            'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds,
-            'host': run.header.host, 'cpu_model': known.cpu_model, 'gpu': known.gpu}
 
 
 def summary_row(run: Run | Summary) -> tuple[Cell, ...]:
@@ -31,7 +25,6 @@ def machine_row(run: Summary) -> tuple[Cell, ...]:
 
 
 def data(history: History) -> list[dict[str, Any]]:
-    from eb_pytorch.report.of_run import suite_data
     if history.suite:
         return [{**summary_data(run), **suite_data(run.suites[history.suite]), 'easyconfig': run.header.name,
                  'shortcuts': ['resumed'] * run.suites[history.suite].is_resumed} for run in history.runs]

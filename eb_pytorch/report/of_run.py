@@ -9,7 +9,7 @@ from eb_pytorch import units
 from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run, Suite
-from eb_pytorch.report import of_compile, of_history
+from eb_pytorch.report import of_compile
 from eb_pytorch.report.document import (
     Cell,
     Document,
@@ -23,6 +23,7 @@ from eb_pytorch.report.document import (
     seconds,
     size,
 )
+from eb_pytorch.report.fields import suite_data, summary_data
 
 CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',
                'failed_tests', 'second_attempt', 'reused_from')
@@ -58,23 +59,9 @@ def data(run: Run, details: Details) -> dict[str, Any]:
                    'cpu_seconds': step.cpu_seconds, 'peak_memory_bytes': step.peak_memory_bytes} for step in run.steps],
         'suites': [suite_data(suite) for suite in longest_first(run)], 'not_started': not_started(run),
         'compile': run.compile and of_compile.data(run.compile, details.files, details.links),
-        'chain': [of_history.summary_data(one.summary()) for one in details.chain],
+        'chain': [summary_data(one.summary()) for one in details.chain],
         'install_seconds': model.total(one.end.wall_seconds for one in details.chain),
         'passed_on_resume': [{'suite': suite, 'case': finding.case} for suite, finding, _ in _recovered(details)],
-    }
-
-
-def suite_data(suite: Suite) -> dict[str, Any]:
-    counts = suite.counts
-    return {
-        'name': suite.name, 'status': suite.status, 'wall_seconds': suite.wall_seconds,
-        'cpu_seconds': suite.cpu_seconds, 'peak_memory_bytes': suite.peak_memory_bytes, 'precision': suite.precision,
-        'tests': counts.get('tests') if counts else None,
-        'failed_tests': counts.get('failed', 0) + counts.get('errors', 0) if counts else None,
-        'skipped_tests': counts.get('skipped') if counts else None, 'max_jobs': suite.parts[0].max_jobs,
-        'shards': max(part.shards for part in suite.parts), 'hangs': suite.hangs,
-        'second_attempt': suite.second_chance, 'reused_from': suite.reused_from, 'reused_cases': suite.reused_cases,
-        'cases_run_again': suite.cases_run_again,
     }
 
 

@@ -32,7 +32,7 @@ BUILD, BEFORE_THE_COMPILE = 'build.json', 'before-the-compile.json'
 
 
 class Identity(NamedTuple):
-    """What the results of a run are results of."""
+    """The fingerprints of a build, and the digest of the test files of each suite."""
     build: Fingerprint
     before_the_compile: Fingerprint
     """What was known of the build by then."""
@@ -45,7 +45,7 @@ class KeptSuite(NamedTuple):
 
 
 def builds_folder(store: Path, name: str) -> Path:
-    """One for each user, who can then write to it in any store that is shared."""
+    """Return the folder with the kept results of an easyconfig. Each user has one, so a store can be shared."""
     return store / f'passed-{os.getuid()}' / quote(name, safe='')
 
 
@@ -54,14 +54,14 @@ def _format_1_folder(store: Path, name: str) -> Path:
 
 
 def entries(build: Path, kind: str) -> Iterable[tuple[str, str, Path]]:
-    """The suite, its sources and the folder of each entry of one kind, `suite` or `cases`."""
+    """Yield the suite, the digest of its sources and the folder of each entry of one kind, `suite` or `cases`."""
     for folder in build.glob(f'{kind}-*'):
         suite, _, sources = folder.name.removeprefix(f'{kind}-').partition('@')
         yield unquote(suite), sources, folder
 
 
 class KeptResults:
-    """Those of one build. Making it tells other runs that this one may want them."""
+    """The kept results of one build. Opening them tells other runs that this one may want them."""
 
     def __init__(self, store: Path, name: str, built: Identity, run_id: str, install_folder: str) -> None:
         self._sources_of, self._run_id, self._install_folder = built.sources_of, run_id, install_folder
@@ -108,8 +108,14 @@ class KeptResults:
     def cases(self, suite: str) -> KeptCases:
         return kept_cases.read(self._entry('cases', suite))
 
+    def counts(self) -> tuple[int, int]:
+        """Return how many passed suites are kept, and how many reusable cases of the others."""
+        whole, partial = ([folder for suite, sources, folder in entries(self._folder, kind)
+                           if sources == self._sources_of(suite)] for kind in ('suite', 'cases'))
+        return len(whole), sum(len(kept_cases.read(folder).done) for folder in partial)
+
     def restore(self, suite: str, reports_folder: Path) -> KeptSuite | None:
-        """Put a suite's reports where the verdict reads them. None if anything of them is missing or changed."""
+        """Put a suite's reports where the verdict reads them. Return None if any is missing or changed."""
         folder, restored = self._entry('suite', suite), []
         try:
             sums = json.loads((folder / 'sha256.json').read_text())
@@ -130,7 +136,7 @@ class KeptResults:
         return KeptSuite([part._replace(start=None, reused_from=kept.header.id) for part in kept.parts], restored)
 
     def clear(self, is_running: Callable[[str], bool]) -> None:
-        """The install has succeeded. Another that runs, or that has yet to succeed elsewhere, keeps the results."""
+        """Remove the results after a successful install, unless another run still runs, or installs elsewhere."""
         for claim in list(self._folder.glob('runs/*')):
             if claim.read_text() == self._install_folder and not is_running(claim.name):
                 claim.unlink()
@@ -145,7 +151,7 @@ class KeptResults:
 
 
 def fingerprints(builds: Path, which: str) -> dict[Path, Fingerprint]:
-    """Of each build that has results, the latest first."""
+    """Return the fingerprint in file `which` of each build that has results, the latest first."""
     found: dict[Path, Fingerprint] = {}
     for file in sorted(builds.glob(f'*/{which}'), key=os.path.getmtime, reverse=True):
         with suppress(OSError, ValueError, TypeError, AttributeError):

@@ -2,25 +2,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Callable, NamedTuple
+from typing import NamedTuple
 
 from eb_pytorch.errors import Guard, Say
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.planning.decisions import Decisions
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.records.recorder import Recorder
-from eb_pytorch.resume.kept import KeptResults
+from eb_pytorch.resume.witness import Witness
 
 
 class Context(NamedTuple):
+    """The decisions that the runner follows, and the outputs that it writes to."""
     decisions: Decisions
     deadline: Deadline
     estimates: Estimates
-    open_kept_results: Callable[[], KeptResults | None]
-    """Call once the test command runs: that command is part of what names them."""
+    witness: Witness | None
+    """What was seen of the build. Without it, no results are kept or reused."""
     recorder: Recorder
     environment: Mapping[str, str]
-    """Before the stock test step has set its own variables. What the modules set counts as the user's."""
+    """The environment before the stock test step set its own variables. What modules set counts as the user's."""
     say: Say
     warn: Say
     guard: Guard

@@ -10,7 +10,6 @@ from eb_pytorch.errors import Guard, Say
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Facts, Finding, Part
 from eb_pytorch.records.recorder import Recorder
-from eb_pytorch.resume import kept_cases
 from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.torchtests import junit
 
@@ -146,17 +145,14 @@ class ForAResume(Listener):
 
     def __init__(self, kept: KeptResults, with_own_handler: Collection[str]) -> None:
         self._kept, self._with_own_handler = kept, with_own_handler
-        self.has_kept_any = False
 
     def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
         if suite not in self._with_own_handler:
             self._kept.add_cases(suite, ended)
-            self.has_kept_any |= any(map(kept_cases.is_reusable, ended))
 
     def suite_ended(self, end: SuiteEnd) -> None:
         if end.passed and not end.is_reused:
             self._kept.keep(end.parts, end.reports, end.reports_folder)
-            self.has_kept_any |= bool(end.reports)
         elif not end.passed and end.suite in self._with_own_handler:
             self._kept.add_cases(end.suite, [CaseEnd(None, model.FAILED)])
         elif not end.passed:

@@ -10,10 +10,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.torchtests.output import RunnerOutput
 
 
 class Ending(Enum):
+    """The ways in which a test step can end."""
     FINISHED = auto()
     """Our loop ran to its end."""
     STOCK_LOOP = auto()
@@ -24,14 +26,15 @@ class Ending(Enum):
 
 
 class StepResult(NamedTuple):
+    """What the runner's session knows when the test command has ended."""
     ending: Ending
     selected: Collection[str] = ()
     published: Mapping[str, bool] = {}
     """The suites that our loop has handed to the verdict, each with whether all of it ran."""
     second_attempts: Mapping[str, list[str]] = {}
     """The suites that passed only then, with the reason, by how that attempt ran."""
-    has_kept_results: bool = False
-    """New ones, so that a resume would get further."""
+    kept: KeptResults | None = None
+    """The results that are kept for a resume of this build."""
 
 
 class CommandEnd(NamedTuple):
@@ -42,7 +45,7 @@ class CommandEnd(NamedTuple):
 
 
 def shortfall(result: StepResult, command: CommandEnd | None) -> str | None:
-    """Why the test step is incomplete, if it is."""
+    """Return why the test step is incomplete, or None if it is whole."""
     missing = {suite for suite, is_whole in result.published.items() if not is_whole}
     if result.ending is Ending.STOCK_LOOP:
         died, left_out = _judge_stock_loop(command) if command else (False, set())
@@ -58,7 +61,7 @@ def shortfall(result: StepResult, command: CommandEnd | None) -> str | None:
 
 
 def _judge_stock_loop(command: CommandEnd) -> tuple[bool, set[str]]:
-    """Whether the runner died, and the suites that it listed and did not get through."""
+    """Return whether the runner died, and the suites that it listed and did not get through."""
     output = RunnerOutput()
     output.feed(command.output.encode(errors='replace') + b'\n')
     # A line that was garbled on its way must not fail a run that is known to have gone through.

@@ -12,6 +12,7 @@ from eb_pytorch.planning import jobs, schedule
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.planning.jobs import Capacity
 from eb_pytorch.records import model
+from eb_pytorch.resume import witness
 from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.runner import events, listeners, policy
 from eb_pytorch.runner.context import Context
@@ -19,7 +20,7 @@ from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Event, Order
 from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.result import Ending, StepResult
-from eb_pytorch.runner.resume import ReusedCases
+from eb_pytorch.runner.reused_cases import ReusedCases
 from eb_pytorch.torch_side.eb_pytorch_protocol import Selected, SelectedSuite
 from eb_pytorch.torchtests import rules
 
@@ -31,19 +32,19 @@ class Executor(Protocol):
 
     @property
     def reports_folder(self) -> Path:
-        """Where the verdict looks."""
+        """The folder in which the verdict looks for reports."""
 
     def start(self, order: events.Start) -> None: ...
 
     def stop(self, number: int) -> None: ...
 
     def publish(self, order: events.Publish) -> list[Path]:
-        """Returns the reports that the verdict will read."""
+        """Hand a suite to the verdict, and return the reports that it will read."""
 
     def finish(self) -> None: ...
 
     def poll(self) -> list[Event] | Ending:
-        """Waits a moment at most. Gives an ending when the runner has one."""
+        """Return the new events, or the runner's ending if it has ended. This waits a moment at most."""
 
     def close(self) -> None: ...
 
@@ -69,7 +70,7 @@ class Supervisor:
         self._context, self._selection = context, selection
         self.reused = ReusedCases()
         self.listeners = Listeners([*audience, self.reused], context.guard)
-        self._for_a_resume: listeners.ForAResume | None = None
+        self._kept: KeptResults | None = None
         self._selected = {one.suite: one for one in selection.suites}
         self._parts: dict[int, model.Part] = {}
         self._published: dict[str, bool] = {}
@@ -77,8 +78,7 @@ class Supervisor:
         self.numbers = count()
 
     def result(self, ending: Ending) -> StepResult:
-        return StepResult(ending, list(self._selected), dict(self._published), self._second_attempts,
-                          has_kept_results=bool(self._for_a_resume and self._for_a_resume.has_kept_any))
+        return StepResult(ending, list(self._selected), dict(self._published), self._second_attempts, self._kept)
 
     def run(self, terms: Terms, executor: Executor, must_stop: Callable[[], Ending | None]) -> Ending:
         try:
@@ -110,7 +110,7 @@ class Supervisor:
         return news
 
     def _carry_out(self, orders: list[Order], executor: Executor) -> bool:
-        """Whether they end with the order to finish."""
+        """Carry out the orders, and return whether they end with the order to finish."""
         for order in orders:
             if isinstance(order, events.Start):
                 executor.start(order)
@@ -159,12 +159,14 @@ class Supervisor:
         self.listeners.tell(lambda listener: listener.selected(stock_alone))
         with_own_handler = sorted({one.suite for one in selection.suites if one.own_handler})
         context.recorder.add(model.Facts(own_handlers=with_own_handler))
-        if kept := context.open_kept_results():
-            self._for_a_resume = listeners.ForAResume(kept, with_own_handler)
-            self.listeners.add(self._for_a_resume)
+        with context.guard('keep the test results of this build', 'They are neither kept nor reused'):
+            if context.witness and context.recorder.id:
+                self._kept = witness.kept_results(context.witness, selection.environment,
+                                                  context.decisions.settings.store, context.recorder.id)
+                self.listeners.add(listeners.ForAResume(self._kept, with_own_handler))
         if context.decisions.settings.resume:
             with context.guard('reuse the suites that passed before', 'The others run again'):
-                self._reuse(kept, executor)
+                self._reuse(self._kept, executor)
         to_run = [one for one in selection.suites if one.suite not in self._published]
         estimates = self.reused.shortened(context.estimates)
         queue = (jobs.our_jobs(to_run, estimates, terms.capacity) if terms.is_our_order

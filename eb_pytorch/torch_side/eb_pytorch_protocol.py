@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Union
 
 # The plugin may be upgraded between eb's start and the test step, when the shim is copied.
-VERSION = 5
+VERSION = 6
 # The file, beside the shim, that has the address of eb's socket.
 ADDRESS = 'address'
 REPORTS_VARIABLE = 'TEST_REPORT_SOURCE_OVERRIDE'
@@ -46,6 +46,8 @@ class Selected(NamedTuple):
     """Why this is not a runner that we know, if so."""
     built_for: str | None = None
     """CUDA or ROCM, if torch says that it is built for one."""
+    environment: dict[str, str] = {}
+    """The environment in which the test command started the runner."""
 
 
 class Started(NamedTuple):

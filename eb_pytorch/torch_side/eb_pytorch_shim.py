@@ -205,7 +205,8 @@ def main() -> None:
         try:
             reason = fitness.unsupported_use(selected_tests, options)
             if not reason:
-                channel.send(selection(runner, selected_tests, test_directory, options))
+                channel.send(selection(runner, selected_tests, test_directory, options)._replace(
+                    environment=environment))
         except Exception as error:
             reason = f'run_test.py does not answer as we know it ({error!r})'
         if reason:

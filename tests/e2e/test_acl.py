@@ -232,7 +232,7 @@ def test_an_operation_that_goes_elsewhere_is_only_a_warning(site):
     proof = subprocess.run([site.world.prebuilt.env / 'bin/python', paths.TORCH_SIDE / 'eb_pytorch_acl_proof.py',
                             '--operation'], capture_output=True, text=True)
     assert proof.returncode == 1 and '"compiled_in": false' in proof.stdout
-    code = ('import sys; from eb_pytorch.glue import acl_build, console\n'
+    code = ('import sys; from eb_pytorch.install import acl_proof\n'
             'print(acl_build.judge_proof(sys.stdin.read(), "it", console.Console()))')
     judged = rig.check(sys.executable, '-c', code, input=proof.stdout.replace('_in": false', '_in": true'))
     assert judged.strip() == 'compiled in, not seen in use'

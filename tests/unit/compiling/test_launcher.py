@@ -14,7 +14,7 @@ from eb_pytorch.errors import UserError
 def new_launcher(folder):
     opened = cache.open_cache(cache.in_path(), None, folder / 'cache')
     return launcher_copy.install(folder / 'launcher',
-                                 LauncherSettings('no gate', 1, str(folder), opened.for_launcher(folder, '')))
+                                 LauncherSettings('no gate', 1, str(folder), opened.for_launcher(folder)))
 
 
 @pytest.fixture
@@ -114,4 +114,4 @@ def test_a_killed_compiler_leaves_nothing_in_tmp_and_a_cleaner_fails_none(compil
     launcher = launcher_copy.install(tmp_path / 'launcher', LauncherSettings('no gate', 1, str(tmp_path)))
     rig.check(launcher, '--', './cc', '-o', 'a.o', '-c', 'a.c', env={**os.environ, 'TMPDIR': str(tmp)})
     assert (tmp_path / 'tries').read_text() == '\n' * 3 and not list(tmp.iterdir())
-    assert launcher_copy.has_run_unseen(tmp_path / 'launcher')
+    assert launcher_copy.unseen_marker(tmp_path / 'launcher').exists()

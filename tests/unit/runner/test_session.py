@@ -2,6 +2,7 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,8 @@ from eb_pytorch.machine.limits import Limit, Limits
 from eb_pytorch.planning import decisions, estimate, forecast, jobs
 from eb_pytorch.records import attachments, store
 from eb_pytorch.records.recorder import Recorder
-from eb_pytorch.resume.kept import Identity, KeptResults
+from eb_pytorch.resume import witness
+from eb_pytorch.resume.kept import Identity
 from eb_pytorch.runner import listeners
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher
@@ -22,6 +24,13 @@ from eb_pytorch.runner.result import Ending
 from eb_pytorch.runner.session import Session
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 from eb_pytorch.units import GIB
+
+SEEN = SimpleNamespace(sighting=SimpleNamespace(subject=SimpleNamespace(name='PyTorch', install_folder='install')))
+
+
+@pytest.fixture(autouse=True)
+def one_build(monkeypatch):
+    monkeypatch.setattr(witness, 'whole_identity', lambda *_: Identity({}, {}, str))
 
 
 class Shim:
@@ -37,8 +46,7 @@ class Shim:
         self.recorder = Recorder(guard)
         self.recorder.begin(chosen.store, 'PyTorch')
         self.deadline = Deadline(None, {}, pytest.fail)
-        kept = KeptResults(chosen.store, 'PyTorch', Identity({}, {}, str), self.recorder.id, 'install')
-        context = Context(decided, self.deadline, estimate.rough, lambda: kept, self.recorder,
+        context = Context(decided, self.deadline, estimate.rough, SEEN, self.recorder,
                           dict(environment), self.said.append, self.said.append, guard)
         self.session = Session(context, folder, folder / 'output', self.tests / 'test-reports')
         self.session.start()

@@ -11,6 +11,7 @@ _sections: dict[str, str] = {}
 
 
 def add(module_name: str, markdown: str) -> None:
+    """Have this section added to each report on the module."""
     _wrap_the_writer()
     _sections[module_name] = f'\n\n{markdown}'
 

@@ -13,14 +13,11 @@ from easybuild.tools.modules import modules_tool
 from eb_pytorch.compiling import cache
 from eb_pytorch.compiling.cache import NAME, Program
 from eb_pytorch.errors import UserError
-from eb_pytorch.glue import dependencies
-
-HOW_TO_GET_IT = ('Put ccache {}.{} or later in PATH, install it as a module, or set EB_PYTORCH_CCACHE=on and pass '
-                 '--robot and --hooks=$(eb-pytorch path hooks)').format(*cache.OLDEST)
+from eb_pytorch.install.eb import dependencies
 
 
 def add_build_dependency(ec: Any) -> str | None:
-    """For EB_PYTORCH_CCACHE=on. Returns the version that was added, if one was."""
+    """Add ccache to the build dependencies, for EB_PYTORCH_CCACHE=on. Return its version, if one was added."""
     if dependencies.written(ec, NAME):
         return None
     usable = [found for found in dependencies.easyconfigs_of(ec, NAME, with_system=True)
@@ -41,13 +38,13 @@ def add_build_dependency(ec: Any) -> str | None:
 
 
 def require(block: Any) -> None:
-    """Before anything is fetched."""
+    """Raise if no ccache is to be had. This runs before anything is fetched."""
     if not (NAME in block.cfg.dependency_names() or cache.in_path() or block.modules_tool.available(f'{NAME}/')):
-        raise UserError(f'EB_PYTORCH_CCACHE asks for a cache, but there is no ccache. {HOW_TO_GET_IT}.')
+        raise EasyBuildError('EB_PYTORCH_CCACHE asks for a cache, but there is no ccache. %s.', cache.HOW_TO_GET_IT)
 
 
 def find(block: Any) -> Program | None:
-    """Call with the dependencies loaded."""
+    """Return the ccache in PATH, else that of the most fitting module. The dependencies must be loaded."""
     if program := cache.in_path():
         return program
     ours = f'GCCcore-{os.environ.get("EBVERSIONGCCCORE")}'
@@ -57,7 +54,7 @@ def find(block: Any) -> Program | None:
 
 
 def _from_module(tool: Any, module: str) -> Program | None:
-    """The module does not stay loaded: it and its dependencies have no part in the build."""
+    """Return the ccache of a module. That does not stay loaded: it and its dependencies have no part in the build."""
     before = dict(os.environ)
     try:
         tool.load([module])

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from easybuild.framework.easyconfig.constants import EASYCONFIG_CONSTANTS
@@ -30,7 +31,7 @@ class Available(NamedTuple):
 
 
 def written(ec: Any, name: str) -> Any:
-    """The dependency of this name, still as the easyconfig wrote it."""
+    """Return the dependency of this name, still as the easyconfig wrote it, or None."""
     for kind in ('dependencies', 'hiddendependencies', 'builddependencies'):
         for dependency in ec.get_ref(kind):
             its_name = dependency.get('name') if isinstance(dependency, dict) else dependency[0]
@@ -43,8 +44,14 @@ def is_filtered(ec: Any, name: str, version: str) -> bool:
     return bool(ec.dep_is_filtered({'name': name, 'version': version}, ec.parse_filter_deps()))
 
 
+def versions_of(ec: Any, name: str) -> Iterator[str]:
+    """Yield the versions that `ec` could depend on. The robot path is searched when the first is asked for."""
+    for found in easyconfigs_of(ec, name):
+        yield found.version
+
+
 def easyconfigs_of(ec: Any, name: str, with_system: bool = False) -> list[Available]:
-    """Those that the toolchain of `ec` can depend on."""
+    """Return the easyconfigs of this name that the toolchain of `ec` can depend on."""
     try:
         toolchains = get_toolchain_hierarchy(ec.get_ref('toolchain'))
     except EasyBuildError:  # the toolchain's own easyconfig is not in the robot path

@@ -6,12 +6,9 @@ from collections.abc import Mapping
 
 from easybuild.tools import environment
 
-# Paths reach the commands through variables with this prefix, so they are safe from the shell and from eb's templates.
-PATHS_PREFIX = 'EBPYTORCH_'
-
 
 class OwnVariables:
-    """eb writes each variable that was set during an install to the devel module, also when it only restored one."""
+    """Remembers what we have set. eb writes every variable that an install set or restored to the devel module."""
 
     def __init__(self) -> None:
         self._of_stock: dict[str, str | None] = {}
@@ -24,6 +21,7 @@ class OwnVariables:
     def hide_from_eb(self) -> None:
         """Make eb's list of changed variables what it would be without us."""
         changes = environment.get_changes()
-        for name in [name for name in changes if name.startswith(PATHS_PREFIX) or name in self._of_stock]:
-            del changes[name]
-        changes.update({name: value for name, value in self._of_stock.items() if value is not None})
+        for name, value in self._of_stock.items():
+            changes.pop(name, None)
+            if value is not None:
+                changes[name] = value

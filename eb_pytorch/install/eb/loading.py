@@ -7,6 +7,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -23,11 +24,14 @@ from eb_pytorch import paths
 
 MODULE, STOCK_MODULE = 'easybuild.easyblocks.pytorch', 'easybuild.easyblocks.p.pytorch'
 _theirs: list[Path] = []
-"""The first is the one that ours extends."""
+"""The other files called pytorch.py that eb was given. The first is the one that ours extends."""
 
 
 def load_base() -> Any:
-    """eb copies each easyblock to reprod/ under its file name. Under the same name as ours, one would be lost."""
+    """Return the class that our easyblock extends.
+
+    It is loaded through a link of another name, because eb copies each easyblock to reprod/ under its file name.
+    """
     if given := [path for path in _called_pytorch(_being_included()) if not _is_ours(path)]:
         _theirs[:] = given
     name, file = ('pytorch_site', _theirs[0]) if _theirs else ('pytorch_stock', _file_of(STOCK_MODULE))
@@ -39,6 +43,7 @@ def load_base() -> Any:
 
 
 def about_the_base() -> Iterator[str]:
+    """Yield what to tell the user about the easyblock that ours extends, unless that is the stock one."""
     if _theirs:
         yield f'easybuild-pytorch extends the easyblock {_theirs[0]}'
     for unused in _theirs[1:]:
@@ -50,7 +55,7 @@ def is_ours_in_use() -> bool:
 
 
 def was_ours_given() -> bool:
-    """The command line, as eb has it here, includes its configuration files and variables."""
+    """Return whether ours is in --include-easyblocks, on the command line or in eb's configuration."""
     option = '--include-easyblocks='
     words = build_option('command_line') or ()
     lists = [shlex.split(word)[0][len(option):] for word in words if word.startswith(option)]
@@ -58,7 +63,7 @@ def was_ours_given() -> bool:
 
 
 def put_ours_on_top() -> Path:
-    """Returns the file that was in use."""
+    """Make eb use our easyblock, extending the one that was in use. Return the file of that one."""
     in_use = _file_of(MODULE)
     _theirs[:] = [in_use] * (in_use != _file_of(STOCK_MODULE))
     _load(MODULE, paths.EASYBLOCK)
@@ -66,7 +71,7 @@ def put_ours_on_top() -> Path:
 
 
 def _being_included() -> list[str]:
-    """eb imports us while it still reads its options, so only the call that does so has the list."""
+    """Return the paths of --include-easyblocks. eb imports us as it reads its options, so only the stack has them."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not include.include_easyblocks.__code__:
         frame = frame.f_back
@@ -79,8 +84,8 @@ def _called_pytorch(patterns: Iterable[str]) -> list[Path]:
 
 
 def _is_ours(file: Path) -> bool:
-    """Another install of the plugin counts too."""
-    return b'from eb_pytorch.glue import' in file.read_bytes()
+    """Return whether the file is our easyblock, of this or any other release."""
+    return bool(re.search(rb'from eb_pytorch\.(glue|install\.eb) import', file.read_bytes()))
 
 
 def _file_of(module: str) -> Path:

@@ -1,1 +1,0 @@
-"""Where the plugin meets EasyBuild. No package in a lower layer imports it."""

@@ -1,0 +1,52 @@
+"""Print, log and fail as EasyBuild does. A terminal that has gone away is no reason to fail."""
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from easybuild.tools.build_log import EasyBuildError, print_msg, print_warning
+
+from eb_pytorch import units
+from eb_pytorch.errors import Guard, UserError
+from eb_pytorch.install.values import Outputs
+from eb_pytorch.records.recorder import Recorder, status_after
+
+
+def outputs(log: Any) -> Outputs:
+    """Return the outputs of an install that has this log."""
+    guard = Guard(partial(warn, log=log), log.warning)
+    return Outputs(Recorder(guard), guard, partial(say, log=log), partial(warn, log=log), partial(show, log=log),
+                   log.warning)
+
+
+@contextmanager
+def as_easybuild_errors() -> Iterator[None]:
+    """Turn a UserError into the error that eb shows without a traceback."""
+    try:
+        yield
+    except UserError as error:
+        converted = EasyBuildError('%s', str(error))
+        converted.run_status = status_after(error)
+        raise converted from None
+
+
+def say(text: str, log: Any = None) -> None:
+    with suppress(OSError, ValueError):
+        print_msg(units.printable(text), log=log)
+        sys.stdout.flush()  # to a Slurm output file it would otherwise come hours late
+
+
+def show(lines: str, log: Any = None) -> None:
+    """Print lines with no "==" in front, so that they can be pasted."""
+    with suppress(OSError, ValueError):
+        print_msg(f'\n{lines}', log=log, prefix=False)
+        sys.stdout.flush()
+
+
+def warn(text: str, log: Any = None) -> None:
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        print_warning(units.printable(text), log=log)

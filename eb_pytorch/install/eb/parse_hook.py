@@ -1,0 +1,56 @@
+"""What the hooks file does to a PyTorch easyconfig as eb parses it."""
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import Any
+
+from easybuild.tools import systemtools
+from easybuild.tools.config import build_option
+
+from eb_pytorch import paths
+from eb_pytorch.compiling import options
+from eb_pytorch.compiling.acl import NAME as ACL
+from eb_pytorch.install import acl
+from eb_pytorch.install.eb import ccache, console, dependencies, loading, read
+
+# eb parses an easyconfig several times.
+_say_once, _warn_once = cache(console.say), cache(console.warn)
+
+
+def adjust(ec: Any) -> None:
+    """Add our custom_opts, ACL and ccache to the easyconfig of a source build of PyTorch."""
+    _see_to_our_easyblock()
+    with console.as_easybuild_errors():
+        settings = read.settings(ec)
+        if settings.custom_opts:
+            ec['custom_opts'] = options.merge(ec.get_ref('custom_opts'), map(options.quoted, settings.custom_opts))
+        _add_acl(ec, settings.acl)
+        if settings.insists_on_ccache and (version := ccache.add_build_dependency(ec)):
+            _say_once(f'ccache {version} is added to the build dependencies of PyTorch {ec.get_ref("version")}')
+
+
+def _see_to_our_easyblock() -> None:
+    if loading.is_ours_in_use():
+        return
+    if loading.was_ours_given():
+        _warn_once(f'eb has dropped the easyblock of easybuild-pytorch for {loading.put_ours_on_top()}, so the hooks '
+                   'put ours on top of that one. To do without them, name ours first in --include-easyblocks.')
+    else:
+        _warn_once('eb does not use the easyblock of easybuild-pytorch, so PyTorch gets only our hooks, and tests that '
+                   f'are known to fail under ACL are not skipped. Add {paths.EASYBLOCK} to --include-easyblocks; a '
+                   'list on the command line replaces the configured one.')
+
+
+def _add_acl(ec: Any, setting: str) -> None:
+    present = dependencies.written(ec, ACL)
+    written = present and (present.get('version') if isinstance(present, dict) else present[1])
+    parsed = acl.Parsed(ec.get_ref('version'), read.toolchain(ec), systemtools.get_cpu_architecture(),
+                        read.variables(ec), bool(present), written if isinstance(written, str) else None,
+                        is_submitting='--job' in (build_option('command_line') or ()))
+    version, note = acl.to_add(parsed, setting, dependencies.versions_of(ec, ACL),
+                               partial(dependencies.is_filtered, ec, ACL))
+    if version:
+        ec['dependencies'] = [*ec.get_ref('dependencies'), (ACL, version)]
+        read.acl_was_added_to.add(ec.rawtxt)
+    if note:
+        _say_once(note)

@@ -1,0 +1,115 @@
+"""Read what eb is asked to do, and give it as plain values."""
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from easybuild.tools import systemtools
+from easybuild.tools.config import build_option, log_path
+from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
+from easybuild.tools.run import run_shell_cmd
+from easybuild.tools.version import VERSION as EASYBUILD_VERSION
+
+from eb_pytorch import settings as our_settings
+from eb_pytorch.compiling import acl, options
+from eb_pytorch.install.eb import requirements
+from eb_pytorch.install.values import Request
+from eb_pytorch.machine.budget import Parallelism
+
+COMMANDS = ('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installopts', 'pretestopts', 'runtest',
+            'testopts')
+acl_was_added_to: set[str] = set()
+"""The text of each easyconfig to which our hooks have added ACL."""
+
+
+def request(block: Any) -> Request:
+    """Return what the easyblock is asked to do, as it stands now."""
+    cfg, parallel = block.cfg, build_option('parallel')
+    with cfg.allow_unresolved_templates():  # some are only known in a later step
+        dependencies, given = cfg.dependencies(), variables(cfg)
+        of_acl = next((one for one in dependencies
+                       if acl.NAME in (one['name'], str(one['full_mod_name']).split('/')[0])), None)
+        skips_tests = build_option('skip_test_step') or 'test' in cfg['skipsteps']
+        return Request(
+            name=f'{block.name}-{det_full_ec_version(cfg)}', version=block.version, toolchain=toolchain(cfg),
+            dependencies={str(one['name'] or one['full_mod_name']): str(one['full_mod_name']).rpartition('/')[2]
+                          for one in dependencies},
+            build_folder=Path(block.builddir), source_folder=Path(cfg['start_dir'] or block.builddir),
+            install_folder=block.installdir, architecture=systemtools.get_cpu_architecture(),
+            parallelism=Parallelism(cfg.parallel, parallel and int(parallel), int(build_option('max_parallel'))),
+            variables=given, custom_opts=list(cfg.get_ref('custom_opts')), commands=commands(cfg),
+            options=_options(cfg), max_jobs=_expanded(cfg, options.by_name(cfg.get_ref('custom_opts')).get('MAX_JOBS')),
+            ccache_folder=_value(cfg, 'CCACHE_DIR'), ccache_is_disabled=bool(_value(cfg, 'CCACHE_DISABLE')),
+            has_acl=bool(of_acl), acl_version=of_acl and of_acl['version'], acl_is_ours=cfg.rawtxt in acl_was_added_to,
+            stock_sets_acl_flags=requirements.sets_acl_flags(),
+            excluded_tests=[] if skips_tests else _excluded_tests(cfg), max_failed_tests=cfg['max_failed_tests'],
+            python=block.python_cmd or 'python', easyconfig_file=cfg.path, easyconfig_text=cfg.rawtxt,
+            easybuild=str(EASYBUILD_VERSION), arguments=sys.argv[1:], stop=cfg['stop'] or None,
+            is_dry_run=bool(block.dry_run),
+            builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
+                        or build_option('sanity_check_only')),
+            runs_tests=not (block.dry_run or skips_tests or cfg['stop'] in ('configure', 'build')))
+
+
+def settings(cfg: Any) -> our_settings.Settings:
+    """Return the settings for this easyconfig. One that is parsed for the stock easyblock lacks our parameters."""
+    return our_settings.load(os.environ, {name: cfg.get_ref(name) for name in requirements.easyconfig_parameters()
+                                          if name in cfg})
+
+
+def toolchain(cfg: Any) -> str:
+    return '{name}/{version}'.format(**cfg.get_ref('toolchain'))
+
+
+def commands(cfg: Any) -> dict[str, Any]:
+    return {name: cfg.get_ref(name) for name in COMMANDS}
+
+
+def variables(cfg: Any) -> dict[str, str]:
+    """Return the variables that the build command will see. Those from the easyconfig are still shell text."""
+    return {**os.environ, **_written(cfg)}
+
+
+def custom_option(cfg: Any, name: str) -> str | None:
+    """Return the shell text of one of custom_opts, with eb's templates filled in."""
+    return options.by_name(cfg['custom_opts']).get(name)
+
+
+def log_folder(block: Any) -> Path:
+    """Return the folder of the installation in which eb leaves its log."""
+    return Path(block.installdir, log_path(ec=block.cfg))
+
+
+def _written(cfg: Any) -> dict[str, str]:
+    return options.by_name([*options.as_list(cfg.get_ref('prebuildopts')), *cfg.get_ref('custom_opts')])
+
+
+def _value(cfg: Any, name: str) -> str:
+    written = _written(cfg)
+    return _expanded(cfg, written[name].rstrip(';')) if name in written else os.environ.get(name, '')
+
+
+def _expanded(cfg: Any, text: str | None) -> str:
+    """Return what eb's templates and the shell make of `text`."""
+    if text and '%' in text:
+        cfg.generate_template_values()
+        text = cfg.resolve_template(text)
+    if text and shlex.quote(text) != text:
+        text = run_shell_cmd(f'echo {text}', hidden=True, in_dry_run=True, fail_on_error=False).output.strip()
+    return text or ''
+
+
+def _options(cfg: Any) -> dict[str, str]:
+    found = {
+        **{f'toolchainopts.{key}': value for key, value in (cfg.get_ref('toolchainopts') or {}).items()},
+        'optarch': build_option('optarch'),
+        'cuda_compute_capabilities': build_option('cuda_compute_capabilities') or cfg['cuda_compute_capabilities']}
+    return {key: str(value) for key, value in found.items() if value not in (None, [])}
+
+
+def _excluded_tests(cfg: Any) -> list[str]:
+    architectures = ('', None, systemtools.get_cpu_architecture())
+    return [name for arch, listed in cfg['excluded_tests'].items() if arch in architectures for name in listed]

@@ -1,0 +1,80 @@
+"""Describe an install in its record, and sum the record up when the install has ended."""
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+
+import eb_pytorch
+from eb_pytorch.analysis import triage
+from eb_pytorch.compiling import options
+from eb_pytorch.install.configure import Node
+from eb_pytorch.install.values import Outputs, Request, Settled
+from eb_pytorch.machine import gpus, host
+from eb_pytorch.records import attachments, model
+from eb_pytorch.records.model import Facts, Run
+from eb_pytorch.report import of_disclosure, of_failures, text
+from eb_pytorch.report.document import Document
+from eb_pytorch.resume import identity
+
+# The whole environment would hold tokens and passwords.
+RECORDED_VARIABLES = ('MAX_JOBS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY', 'TORCHINDUCTOR_COMPILE_THREADS',
+                      'CUDA_VISIBLE_DEVICES', 'SLURM_JOB_PARTITION', 'SLURM_JOB_CONSTRAINTS')
+
+
+def begin(settled: Settled, out: Outputs) -> None:
+    """Open the record of this run, and say where it is."""
+    folder = settled.decisions.settings.store
+    out.recorder.begin(folder, settled.request.name)
+    if out.recorder.id:
+        out.say(f'eb-pytorch records this run as {out.recorder.id} in {folder}')
+
+
+def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: Outputs) -> None:
+    """Record what is built, with which options, and on what."""
+    request, budget = settled.request, settled.decisions.budget
+    with out.guard('describe the build'):
+        shown = {key: '(hidden)' if identity.SECRET.search(key) else value
+                 for key, value in build_options(request).items()}
+        out.recorder.add(model.gpu_facts(budget.gpus)._replace(
+            easybuild=request.easybuild, plugin=eb_pytorch.__version__, pytorch=request.version,
+            toolchain=request.toolchain, dependencies=dict(request.dependencies), options=shown,
+            environment={key: environment[key] for key in RECORDED_VARIABLES if key in environment},
+            acl=settled.acl.fact, cpu_model=host.cpu_model(),
+            gpu=gpus.kinds_in_the_node() or (str(budget.gpus) if budget.gpus and budget.gpus.amount else None),
+            build_filesystem=node.build_filesystem, job_id=host.job_id(environment), visible_cpus=budget.visible_cpus,
+            cpus=budget.cpus.amount, memory_bytes=budget.memory.amount, parallel=budget.parallelism.actual,
+            max_jobs=budget.max_jobs.amount))
+
+
+def build_options(request: Request) -> dict[str, str]:
+    """Return the options that shape the result, which MAX_JOBS does not."""
+    return {name: value for name, value in {**options.by_name(request.custom_opts), **request.options}.items()
+            if name != 'MAX_JOBS'}
+
+
+def terms_of_the_verdict(request: Request) -> Facts:
+    """Return the limit on failures, and the command that repeats this run."""
+    words = [word.partition('=')[0] + '=(hidden)' if any(map(identity.SECRET.search, word.split('=')[:-1]))
+             else word for word in request.arguments]
+    return Facts(command=shlex.join(['eb', *words]), easyconfig=os.path.basename(request.easyconfig_file),
+                 max_failed_tests=int(request.max_failed_tests),
+                 has_excluded_tests=bool(re.search(r'(?m)^excluded_tests\s*=', request.easyconfig_text)))
+
+
+def reason_for(error: BaseException) -> str:
+    """Return why a run ended, for its record."""
+    by_a_signal = isinstance(error, (SystemExit, KeyboardInterrupt))
+    return 'eb was stopped by a signal' if by_a_signal else str(getattr(error, 'msg', error))
+
+
+def sum_up(run: Run, out: Outputs) -> str:
+    """Tell the terminal why the tests failed, if they did. Return our section of eb's test report, in Markdown."""
+    failures = triage.failures_of(run, attachments.findings(run))
+    pointer = f"'eb-pytorch failures {run.header.id}' has each case, with its message and log."
+    if run.end.status == model.FAILED and run.suites and run.steps[-1].name == 'test':
+        out.show(text.plain(Document('', [*of_failures.opening(run, failures), pointer])))
+    elif failures:
+        out.say(f'not every test passed at once: {pointer}')
+    return text.markdown(of_disclosure.document(run, failures))

@@ -1,0 +1,112 @@
+"""The values that pass from step to step: Request, then Settled, Built and Tested."""
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eb_pytorch.errors import Guard, Say
+from eb_pytorch.machine.budget import Parallelism
+from eb_pytorch.planning.decisions import Decisions
+from eb_pytorch.records.recorder import Recorder
+from eb_pytorch.resume.identity import Command
+from eb_pytorch.resume.kept import KeptResults
+from eb_pytorch.resume.witness import Sighting
+
+
+class Request(NamedTuple):
+    """What eb is asked to do. Each step reads it anew, because a site's hooks may change it between steps."""
+    name: str
+    """The easyconfig's full name, as in PyTorch-2.9.1-foss-2024a."""
+    version: str
+    toolchain: str
+    """Its name and version, as in foss/2024a."""
+    dependencies: Mapping[str, str]
+    """The version of each dependency's module, by the dependency's name."""
+    build_folder: Path
+    source_folder: Path
+    install_folder: str
+    parallelism: Parallelism
+    architecture: str
+    variables: Mapping[str, str] = {}
+    """The variables that the build command will see. Those from the easyconfig are still shell text."""
+    custom_opts: Sequence[str] = ()
+    commands: Mapping[str, Any] = {}
+    """The parameters from which eb makes its commands, such as `prebuildopts` and `runtest`, as they are written."""
+    options: Mapping[str, str] = {}
+    """The options of eb and of the toolchain that shape the result."""
+    max_jobs: str = ''
+    """The value of MAX_JOBS in custom_opts."""
+    ccache_folder: str = ''
+    ccache_is_disabled: bool = False
+    has_acl: bool = False
+    """Whether the Arm Compute Library is a dependency."""
+    acl_version: str | None = None
+    acl_is_ours: bool = False
+    """Whether our hooks added that dependency."""
+    stock_sets_acl_flags: bool = False
+    excluded_tests: Sequence[str] = ()
+    max_failed_tests: int | str = 0
+    python: str = 'python'
+    easyconfig_file: str = ''
+    easyconfig_text: str = ''
+    easybuild: str = ''
+    arguments: Sequence[str] = ()
+    """The command line of eb, without the program."""
+    stop: str | None = None
+    is_dry_run: bool = False
+    builds: bool = True
+    """False if eb only fetches, writes a module, checks an installation, or makes a dry run."""
+    runs_tests: bool = True
+
+    def command_text(self, *names: str) -> str:
+        """Return these parameters of `commands` as one text."""
+        return ' '.join(str(self.commands.get(name, '')) for name in names)
+
+
+class Acl(NamedTuple):
+    """Whether a build gets the Arm Compute Library, and what the user is to be told of that."""
+    wanted: bool = False
+    version: str | None = None
+    stock_has_it: bool = False
+    """Whether the same build would have ACL without the plugin."""
+    warning: str | None = None
+    note: str | None = None
+
+    @property
+    def fact(self) -> str:
+        """The word for the record: the version, `on` or `off`."""
+        return (self.version or 'on') if self.wanted else 'off'
+
+
+class Settled(NamedTuple):
+    """All that is decided before the compile, and the request that it was decided from."""
+    request: Request
+    decisions: Decisions
+    acl: Acl
+
+
+class Built(NamedTuple):
+    """What was seen of the build step. It is empty if that step was skipped, or could not be followed."""
+    sighting: Sighting | None = None
+    commands: Sequence[Command] = ()
+
+
+class Tested(NamedTuple):
+    """What the test command has left. It is empty if that command has not run."""
+    returned: Any = None
+    """The command's output and exit status, for the stock verdict."""
+    shortfall: str | None = None
+    """Why the test step is incomplete, if it is."""
+    kept: KeptResults | None = None
+
+
+class Outputs(NamedTuple):
+    """Where a step tells what happens: the record, the terminal, and eb's log."""
+    recorder: Recorder
+    guard: Guard
+    say: Say
+    warn: Say
+    show: Say
+    """Prints lines that the user may want to paste."""
+    log: Say

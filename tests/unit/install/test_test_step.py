@@ -1,0 +1,88 @@
+"""The test step around a real shell, with a few lines in the place of PyTorch's runner."""
+import os
+import subprocess
+
+import installs
+import pytest
+from installs import Heard, request, settled
+
+from eb_pytorch.errors import UserError
+from eb_pytorch.install import acl_proof, test, test_command, values
+from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
+from eb_pytorch.planning import estimate
+from eb_pytorch.resume.requeue import Reached
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (found := tmp_path / "a build's $folder").mkdir()
+    return found
+
+
+def run(folder, runtest, acl=False, **settings):
+    asked, heard = request(folder, commands={**installs.COMMANDS, 'runtest': runtest}), Heard()
+    decided = settled(asked, **settings)._replace(acl=values.Acl(acl))
+
+    def run_command(changes):
+        commands = {**asked.commands, **changes.parameters}
+        ended = subprocess.run(['bash', '-c', commands['pretestopts'] + commands['runtest']], text=True,
+                               cwd=folder.parent, env={**os.environ, **changes.variables}, stdout=subprocess.PIPE)
+        return ended.stdout, ended.returncode
+
+    limit = TimeLimit(decided.decisions.settings, {}, Reached(), int, heard.out)
+    return test.run(asked, decided, limit, estimate.rough, None, {}, run_command, heard.out), heard
+
+
+@pytest.mark.parametrize('runtest, has_a_shim', [
+    (installs.RUNTEST, True), ('python3 -u test/run_test.py', True), ('pytest test', False), (True, False),
+    ('python run_test.py -i a && python run_test.py -i b', False), ('python -m run_test', False)])
+def test_which_commands_can_get_the_shim(runtest, has_a_shim):
+    assert (test_command.why_no_shim(runtest) is None) is has_a_shim
+
+
+def test_the_shim_goes_between_python_and_the_runner(folder):
+    changed = test_command.changes(request(), test_command.Files(folder), with_shim=True).parameters['runtest']
+    assert '%(python)s "$EBPYTORCH_RUN_FOLDER/eb_pytorch_shim.py" run_test.py --continue' in changed
+
+
+def test_eb_gets_the_output_and_the_exit_status_and_we_get_a_copy(folder):
+    tested, heard = run(folder, 'echo out; echo error >&2; exit 3')
+    assert tested.returned == ('out\nerror\n', 3) and not heard.warned
+    assert next(folder.glob('*/tests-*/output.log')).read_text() == 'out\nerror\n'
+
+
+def test_where_our_files_cannot_be_written_the_command_runs_as_it_is(folder):
+    tested, heard = run(folder / 'missing', 'echo out')
+    assert tested.returned == ('out\n', 0) and 'They run the stock way' in heard.warned[0]
+
+
+def test_no_suite_runs_without_the_proof_of_acl(folder, monkeypatch):
+    monkeypatch.setattr(acl_proof, 'command', lambda *_, **__: 'sh -c "echo Illegal instruction; exit 1"')
+    with pytest.raises(UserError, match='the torch under test ended without an answer: Illegal instruction'):
+        run(folder, 'touch ran', acl=True)
+    assert not (folder.parent / 'ran').exists()
+
+
+def test_a_runner_that_is_killed_leaves_the_step_incomplete(folder):
+    tested, _ = run(folder, 'kill -9 $$')
+    assert tested.shortfall == 'the test runner died'
+
+
+def test_at_the_time_limit_the_command_is_ended_and_the_way_on_is_told(folder):
+    with pytest.raises(OutOfTime, match='just before the end of EB_PYTORCH_TIME_LIMIT. The stock runner cannot resume'):
+        run(folder, 'sleep 600', TIME_LIMIT='1s')
+
+
+@pytest.mark.parametrize('shortfall, of_stock, parts', [
+    (None, None, []), (None, '11 failures', ['11 failures']),
+    ('the test runner died', None, ['incomplete: the test runner died', 'EB_PYTORCH_RESUME=1']),
+    ('the test runner died', '11 failures', ['the test runner died', '11 failures'])])
+def test_the_verdict_is_never_milder_than_stocks(shortfall, of_stock, parts):
+    failure = test.verdict(settled(), values.Tested(shortfall=shortfall), of_stock)
+    assert all(part in failure for part in parts) and bool(failure) == bool(parts)
+
+
+@pytest.mark.parametrize('setting, is_disabled', [('auto', True), ('off', False)])
+def test_what_the_tests_compile_is_not_cached_unless_ccache_is_left_to_stock(setting, is_disabled):
+    variables = test.compile_variables(settled(CCACHE=setting), 3, {})
+    assert variables['MAX_JOBS'] == '3' and ('CCACHE_DISABLE' in variables) is is_disabled
