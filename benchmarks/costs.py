@@ -100,7 +100,7 @@ def log(folder):
 
 def recorder(folder):
     """eb's main thread only waits during the tests, so all the CPU time of its process is ours."""
-    world = rig.make_world(folder / 'world')
+    world = rig.make_world(folder / 'world', with_all_suites=True)
     for runner in ('parallel', 'stock'):
         site = rig.Site(world, folder / runner, rig.PLUGIN)
         process = site.start('--stop=test', suites='test_planted_pass test_planted_hang', EB_PYTORCH_RUNNER=runner,

@@ -107,7 +107,7 @@ def one_round(arguments, world, folder):
 
 def main(arguments, folder):
     shutil.rmtree(folder / 'world', ignore_errors=True)
-    world = rig.make_world(folder / 'world', arguments.torch, cuda=arguments.gpu)
+    world = rig.make_world(folder / 'world', arguments.torch, cuda=arguments.gpu, with_all_suites=True)
     if arguments.gpu and not arguments.without_a_device:
         sees_one = [world.prebuilt.env / 'bin/python', '-Ic', 'import torch; exit(not torch.cuda.is_available())']
         if subprocess.run(sees_one).returncode:

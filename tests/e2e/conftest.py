@@ -9,7 +9,7 @@ from eb_pytorch import demo
 
 @pytest.fixture(scope='session')
 def sandbox(tmp_path_factory):
-    return demo.make_sandbox(tmp_path_factory.mktemp('small'), rig.torch(demo.VERSION), {})
+    return demo.make_sandbox(tmp_path_factory.mktemp('small'), rig.slim_torch(demo.VERSION), {})
 
 
 @pytest.fixture

@@ -15,30 +15,18 @@ USUAL = {'PLANTED_BURN': '4', 'PLANTED_PASS_SLEEP': '4', **rig.TWO_CPUS}
 def against_the_first(world, tmp_path_factory):
     site = rig.Site(world, tmp_path_factory.mktemp('causes'), rig.PLUGIN)
 
-    def install(suites=SUITES, **env):
-        assert site.eb('--stop=test', suites=suites, **{**USUAL, **env}) == 0, site.output
+    def install(**env):
+        assert site.eb('--stop=test', suites=SUITES, **{**USUAL, **env}) == 0, site.output
         return site.command('list')[-1]['id']
 
     first = install()
     return lambda **changes: site.command('compare', first, install(**changes))
 
 
-def test_no_change(against_the_first):
-    """The machine may have its moods, but nothing that we set up has changed."""
-    result = against_the_first()
-    assert len(result['suites']) == 2
-    assert {cause['kind'] for cause in result['causes']} <= {'waiting', 'load', 'io_pressure', 'memory_pressure'}
-
-
-@pytest.mark.parametrize('changes, kind, evidence', [
-    ({'PLANTED_BURN': '11'}, 'work', 'test_planted_pass_too'),
-    ({'PLANTED_PASS_SLEEP': '11'}, 'waiting', 'test_planted_pass:'),
-    ({'EB_PYTORCH_CPUS': '1'}, 'budget', 'Fewer CPUs'),
-    ({'suites': f'{SUITES} test_planted_serial test_type_info'}, 'suites_added', 'test_type_info'),
-], ids=['more work', 'waiting', 'fewer CPUs', 'suites added'])
-def test_the_planted_cause_comes_first(against_the_first, changes, kind, evidence):
-    first = against_the_first(**changes)['causes'][0]
-    assert first['kind'] == kind and evidence in first['text']
+def test_more_work_comes_first(against_the_first):
+    """tests/unit/analysis/test_compare.py has every other cause, on plain records."""
+    first = against_the_first(PLANTED_BURN='11')['causes'][0]
+    assert first['kind'] == 'work' and 'test_planted_pass_too' in first['text']
 
 
 def test_a_cpu_hog(against_the_first):

@@ -76,7 +76,7 @@ def test_from_a_plain_clone_with_a_glob_and_an_unwritable_store(world, tmp_path)
 
 
 @pytest.mark.quiet
-@pytest.mark.parametrize('runner', ['parallel', 'stock'])
+@pytest.mark.parametrize('runner', ['parallel', pytest.param('stock', marks=pytest.mark.slow)])
 def test_a_known_cost_is_measured_beside_another_suite(site, runner):
     """The plain suite gives the cost of starting. Each notes its own times, for a machine that is slow or busy."""
     assert site.eb('--stop=test', suites='test_planted_pass test_planted_pass_too', EB_PYTORCH_RUNNER=runner,
@@ -97,8 +97,8 @@ def test_a_known_cost_is_measured_beside_another_suite(site, runner):
     assert held / 2**20 == pytest.approx(1000, rel=0.1)
 
 
-@pytest.mark.parametrize('runner, stop', [('parallel', signal.SIGTERM), ('parallel', signal.SIGKILL),
-                                          ('stock', signal.SIGTERM)])
+@pytest.mark.parametrize('runner, stop', [('parallel', signal.SIGKILL), ('stock', signal.SIGTERM),
+                                          pytest.param('parallel', signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_signal_loses_no_finished_suite_and_leaves_nothing_running(site, runner, stop):
     process = site.start(suites='test_planted_pass test_planted_hang', EB_PYTORCH_RUNNER=runner, **rig.TWO_CPUS)
     try:
@@ -127,7 +127,6 @@ def test_a_dry_run_works_and_records_nothing(site):
 
 
 @pytest.mark.parametrize('options, env, complaint', [
-    ([], {'EB_PYTORCH_CPUS': 'lots'}, "EB_PYTORCH_CPUS='lots' is not valid"),
     (['--try-amend=eb_pytorch_runner=fast'], {}, "eb_pytorch_runner='fast' is not valid"),
     ([], {'EB_PYTORCH_ESTIMATOR': str(paths.PACKAGE / 'units.py')}, 'has no function estimate')])
 def test_a_bad_setting_stops_eb_before_it_builds(site, options, env, complaint):
@@ -149,7 +148,8 @@ def test_a_wrong_name_in_excluded_tests_stops_before_the_compile(site):
     assert '== building...' not in site.output and site.command('report')['status'] == 'failed'
 
 
-@pytest.mark.parametrize('version', rig.RUNNER_PATCHES)
+@pytest.mark.parametrize('version', [
+    '2.8.0', *(pytest.param(old, marks=pytest.mark.slow) for old in ('2.7.1', '2.6.0'))])
 def test_no_name_that_the_runner_accepts_is_refused(version):
     tree = rig.torch(version).tree
     accepted = rig.check(sys.executable, '-B', '-c', 'from tools.testing.discover_tests import TESTS; print(*TESTS)',

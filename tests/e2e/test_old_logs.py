@@ -9,7 +9,7 @@ SUITES = ['test_planted_distributed_port', 'test_planted_pass', 'test_planted_pa
 
 @pytest.fixture(scope='module')
 def sandbox(tmp_path_factory):
-    torch = rig.torch(demo.VERSION)
+    torch = rig.slim_torch(demo.VERSION)
     # EasyBuild 5.0 insists on editing lines that only older runners have.
     runner = (torch.tree / 'test/run_test.py').read_text()
     runner += 'if IS_CI:\n # Add the option to generate XML test report\n 0'

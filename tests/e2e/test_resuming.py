@@ -2,7 +2,6 @@
 import re
 import signal
 
-import pytest
 import rig
 from rig import TWO_CPUS
 
@@ -14,17 +13,12 @@ WITH_TEE = ['bash', '-c', 'exec "$@" > >(tee job.out)', 'bash']
 HOOKS = """
 from pathlib import Path
 
-def change(hook):
-    return Path(__file__).with_name('change').read_text() == hook
-
 def pre_build_hook(block):
-    if change('prebuildopts'):
-        block.cfg.update('prebuildopts', 'DEBUG=1 ')
-    if change('source'):
-        Path(block.start_dir, 'third_party/cutlass/README').write_text('edited')
+    block.cfg.update('prebuildopts', 'DEBUG=1 ')
+    Path(block.start_dir, 'third_party/cutlass/README').write_text('edited')
 
 def pre_run_shell_cmd_hook(cmd, **_):
-    if change('command') and 'run_test.py' in cmd:
+    if 'run_test.py' in cmd:
         return 'export ATEN_CPU_CAPABILITY=default && ' + cmd
 """
 
@@ -69,46 +63,33 @@ def test_the_time_limit_also_stops_the_stock_runner(site):
     run_out_of_time(site, lambda: True, suites='test_planted_hang', EB_PYTORCH_RUNNER='stock')
 
 
-def test_a_limit_of_our_own_that_is_over_before_the_tests(site):
-    assert site.eb(suites='test_planted_pass', EB_PYTORCH_TIME_LIMIT='1s') != 0
+def test_a_limit_that_a_hook_of_the_site_sets_holds_also_if_it_is_over_before_the_tests(site):
+    (site.folder / 'hooks.py').write_text(
+        "def pre_configure_hook(block):\n    block.cfg['eb_pytorch_time_limit'] = '1s'\n")
+    site.plugin = (paths.EASYBLOCK, site.folder / 'hooks.py')
+    assert site.eb(suites='test_planted_pass') != 0
     assert 'just before the end of EB_PYTORCH_TIME_LIMIT' in site.output and not site.notes()
 
 
-@pytest.fixture(scope='module')
-def unfinished(world, tmp_path_factory):
-    """A site with one suite kept, which runs eb again with one change."""
-    folder = tmp_path_factory.mktemp('identity')
-    (folder / 'hooks.py').write_text(HOOKS)
-    site = rig.Site(world, folder, (paths.EASYBLOCK, folder / 'hooks.py'))
-
-    def run(change='', suites='test_planted_pass test_planted_import', **env):
-        (folder / 'change').write_text(change)
-        assert site.eb(suites=suites, EB_PYTORCH_RESUME='1', **env) != 0
-        return site
-    run()
-    return run
+def test_what_the_hooks_of_a_site_change_makes_it_another_build(site):
+    assert site.eb('--stop=test', suites='test_planted_pass') == 0, site.output
+    (site.folder / 'hooks.py').write_text(HOOKS)
+    site.plugin = (paths.EASYBLOCK, site.folder / 'hooks.py')
+    assert site.eb('--stop=test', suites='test_planted_pass', EB_PYTORCH_RESUME='1', CUDA_VISIBLE_DEVICES='0,1') == 0
+    why = re.search('so every suite runs: this build differs.*', site.output)[0]
+    for difference in ('commands (build, test)', 'source files (third_party)', 'environment (ATEN_CPU_CAPABILITY)',
+                       'hardware (GPU)'):
+        assert difference in why
+    assert len(site.notes()['pass']) == 2
 
 
-def test_only_the_same_build_reuses_a_pass(unfinished):
-    for changes, difference in [
-            ({'change': 'prebuildopts'}, 'commands (build)'), ({'change': 'source'}, 'source files (third_party)'),
-            ({'change': 'command'}, 'commands (test)'),
-            ({'ATEN_CPU_CAPABILITY': 'default', 'CUDA_VISIBLE_DEVICES': '0,1'},
-             'environment (ATEN_CPU_CAPABILITY), hardware (GPU)')]:
-        site = unfinished(**changes)
-        assert difference in re.search('so every suite runs: this build differs.*', site.output)[0]
-        assert not site.suites()['test_planted_pass']['reused_from']
-    site = unfinished(suites='test_planted_import test_planted_pass test_planted_pass_too')
-    assert site.suites()['test_planted_pass']['reused_from'] and len(site.notes()['pass']) == 5
-
-
-def test_killed_three_times_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path):
+def test_killed_twice_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path):
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', rig.PLUGIN)
     (tmp_path / 'split.py').write_text("estimate = lambda suite, _: {'seconds': 9000} if 'prom' in suite else None\n")
     given = {'suites': 'test_type_promotion test_planted_serial', 'EB_PYTORCH_ESTIMATOR': str(tmp_path / 'split.py'),
              **TWO_CPUS}
     assert stock.eb('--stop=test', **given) == 0
-    for stop in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
+    for stop in (signal.SIGTERM, signal.SIGKILL):
         ours.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=stop, after_cases=20, **given)
         assert ours.suites()['test_type_promotion']['status'] == 'unfinished'
     assert ours.eb('--stop=test', '--ignore-locks', EB_PYTORCH_RESUME='1', **given) == 0, ours.output

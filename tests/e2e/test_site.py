@@ -49,16 +49,23 @@ def test_of_two_files_called_pytorch_ours_extends_the_other(site, first):
     site.plugin = {'ours': (f'{paths.EASYBLOCK},{THEIRS}', None),
                    'theirs': (f'{THEIRS},{paths.EASYBLOCK}', paths.HOOKS),
                    'a pull request': (paths.EASYBLOCK, site.folder / 'hooks.py')}[first]
-    assert site.eb('--stop=test', suites='test_planted_pass') == 0, site.output
+    assert site.eb('--stop=configure') == 0, site.output
     assert site.output.count('SITE-CHANGE-A') == 1 and f'extends the easyblock {THEIRS}' in site.output
     assert site.output.count('WARNING: eb has dropped the easyblock') == (first != 'ours')
-    assert site.command('report')['facts']['runner'] == 'parallel'
+    assert site.command('report')['steps'][-1]['name'] == 'configure'
 
 
 def test_the_hooks_warn_where_our_easyblock_is_not_given(site):
     site.plugin = (THEIRS, paths.HOOKS)
     assert site.eb('--stop=configure') == 0, site.output
     assert f'Add {paths.EASYBLOCK} to --include-easyblocks' in site.output and not site.store.exists()
+
+
+def test_a_copy_of_an_earlier_easyblock_is_refused_with_the_way_out(site, needs):
+    needs("the project's git history", released := rig.released_plugin('c8351b8'))
+    site.plugin = (shutil.copy(released[0], site.folder), None)
+    assert site.eb() != 0 and f'Use --include-easyblocks={paths.EASYBLOCK}' in site.output
+    assert 'Traceback' not in site.output
 
 
 def test_one_line_in_the_configuration_file(site):

@@ -30,7 +30,7 @@ def go_on_after(site, process, text):
 
 
 @pytest.mark.parametrize('version', [
-    '2.9.1', '2.6.0', pytest.param('2.8.0', marks=pytest.mark.slow), pytest.param('2.7.1', marks=pytest.mark.slow)])
+    '2.9.1', *(pytest.param(version, marks=pytest.mark.slow) for version in rig.RUNNER_PATCHES)])
 def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     world = world if version == '2.8.0' else rig.make_world(tmp_path / 'world', version)
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', PLUGIN)

@@ -41,6 +41,8 @@ RUNNER_PATCHES = {
 # No package carries the tests of 2.9.1, so that torch runs under the runner and the suites of 2.8.0.
 BORROWED_TESTS = {'2.9.1': '2.8.0'}
 VERSIONS = [*BORROWED_TESTS, *RUNNER_PATCHES]
+# The real suites that the tests run.
+REAL_SUITES = ('test_type_info', 'test_type_promotion', 'distributed/test_fake_pg')
 TEST_CASE = '#!/bin/sh\necho "CASE-ENV MAX_JOBS=$MAX_JOBS"\n'
 DESCRIBE = """
 import json, sys
@@ -93,6 +95,30 @@ def _patched_torch(version, cuda, lender):
     return found
 
 
+class Slim(prebuilt.Prebuilt):
+    """The same torch and runner, with a tree that eb unpacks, reads and removes several times faster."""
+
+    @property
+    def tree(self):
+        return self.folder / 'slim-tree'
+
+
+def slim_torch(version):
+    """Of the test folder it has only the Python files, and all suites but REAL_SUITES are empty."""
+    whole = torch(version)
+    with lock(f'torch-{version}'):
+        if not (slim := Slim(whole.folder)).tree.exists():
+            draft = shutil.copytree(whole.tree, whole.folder / 'draft', dirs_exist_ok=True,
+                                    ignore=lambda folder, names: ['test'] * (Path(folder) == whole.tree))
+            for file in (*whole.tree.glob('test/**/*.py'), *whole.tree.glob('test/.*.json')):
+                name = file.relative_to(whole.tree / 'test')
+                is_needed = str(name.with_suffix('')) in REAL_SUITES or not re.search('/|^test_', str(name))
+                (draft / 'test' / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / 'test' / name).write_bytes(file.read_bytes() if is_needed else b'')
+            draft.rename(slim.tree)
+    return slim
+
+
 @lock('cuda')
 def cuda_toolkit():
     """The folder that has a real bin/nvcc, and its runtime."""
@@ -130,9 +156,9 @@ def easybuild(version):
     return folder / 'bin'
 
 
-def make_world(folder, version='2.8.0', extra_files=None, cuda=False):
+def make_world(folder, version='2.8.0', extra_files=None, cuda=False, with_all_suites=False):
     """What the stock easyconfig needs, around the runner of PyTorch `version`."""
-    world = Sandbox(folder, torch(version, cuda))
+    world = Sandbox(folder, torch(version, cuda) if with_all_suites else slim_torch(version))
     stock = STOCK_EASYCONFIGS / 'p/PyTorch' / EASYCONFIG
     env = {**world.environment(folder), 'EASYBUILD_ROBOT_PATHS': str(STOCK_EASYCONFIGS)}
     needs = json.loads(check(sys.executable, '-c', DESCRIBE, stock, env=env).splitlines()[-1])

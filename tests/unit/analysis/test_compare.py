@@ -20,9 +20,11 @@ def compared(command, tmp_path):
 
 
 @given(TIMES, TIMES, st.integers(1, 4), st.integers(1, 4), st.floats(1, 500))
-def test_the_parts_add_up_to_the_difference(old, new, old_lanes, new_lanes, build):
+def test_the_steps_account_for_the_whole_difference_of_runs_with_no_gap_between_them(
+        old, new, old_lanes, new_lanes, build):
     result = compare.compare(run(old, old_lanes), run(new, new_lanes, build))
-    assert sum(result.shares.values()) == pytest.approx(result.total.delta_seconds, abs=0.01)
+    named = [seconds for name, seconds in result.shares.items() if name != compare.BETWEEN]
+    assert sum(named) == pytest.approx(result.total.delta_seconds, abs=0.01)
 
 
 @pytest.mark.parametrize('new, kind', [

@@ -27,11 +27,11 @@ def compiles(tmp_path, needs, monkeypatch):
     rig.write_program(tmp_path / 'gcc', '#!/bin/bash\n[[ " $* " == *" -c "* && " $* " != *" -E "* ]] && touch asked\n'
                                         f'exec {shutil.which("gcc")} "${{@/-march=native/-O${{NATIVE:-0}}}}"\n')
 
-    def run(own_launcher=(), **env):
+    def run(own_launcher=(), flags=(), **env):
         launcher = new_launcher(tmp_path)
         for name in ('asked', 'a.o'):
             (tmp_path / name).unlink(missing_ok=True)
-        rig.check(launcher, *own_launcher, '--', tmp_path / 'gcc', '-march=native', '-o', 'a.o', '-c', 'a.c',
+        rig.check(launcher, *own_launcher, '--', tmp_path / 'gcc', '-march=native', *flags, '-o', 'a.o', '-c', 'a.c',
                   env={**os.environ, **env})
         assert (tmp_path / 'a.o').read_bytes().startswith(b'\x7fELF')
         return (tmp_path / 'asked').exists()
@@ -40,6 +40,14 @@ def compiles(tmp_path, needs, monkeypatch):
 
 def test_what_native_means_is_part_of_the_key(compiles):
     assert [compiles(), compiles(), compiles(NATIVE='2'), compiles(['ccache'])] == [True, False, True, False]
+
+
+def test_another_flag_or_another_compiler_behind_the_name_is_a_miss(compiles, tmp_path):
+    assert [compiles(), compiles(flags=['-DUNUSED']), compiles(flags=['-fno-inline']), compiles()] == [
+        True, True, True, False]
+    with (tmp_path / 'gcc').open('a') as compiler:
+        compiler.write('# another release\n')
+    assert compiles()
 
 
 def test_a_site_cannot_switch_the_checks_off(compiles, tmp_path):

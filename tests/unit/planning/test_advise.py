@@ -11,7 +11,8 @@ def advice(command, *arguments):
 
 
 def test_without_runs_the_advice_says_that_it_is_rough(command):
-    assert all('built-in rough' in source for source in advice(command)['sources'].values())
+    sources = advice(command)['sources']
+    assert 'suites' in sources and all('built-in rough' in source for source in sources.values())
 
 
 def test_advice_stops_where_more_cpus_buy_little(command, tmp_path):
