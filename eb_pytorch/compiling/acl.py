@@ -44,7 +44,7 @@ FITS = {
 
 
 def _key(version: str) -> tuple[int, ...]:
-    """Its numbers, so that 23.08.1 can be taken as a 23.08. Empty for a name such as "main"."""
+    """Return a version's numbers, so that 23.08.1 can be taken as a 23.08. A name such as "main" has none."""
     match = re.match(r'v?(\d+(?:\.\d+)*)', version)
     return tuple(map(int, match[1].split('.'))) if match else ()
 
@@ -59,7 +59,7 @@ def needs_source_layout(pytorch: str) -> bool:
 
 
 def choose(pytorch: str, available: Iterable[str]) -> str | None:
-    """The preferred version, else the oldest that is known to fit."""
+    """Return the preferred version, else the oldest that is known to fit."""
     fit = fit_for(pytorch)
     fitting = sorted((version for version in available if fit and fit.allows(version) and fit.is_known(version)),
                      key=_key)
@@ -79,7 +79,7 @@ def check_version(pytorch: str, version: str) -> str | None:
 
 
 def obstacle(setting: str, architecture: str, given: Mapping[str, str]) -> str | None:
-    """Why this build gets no ACL whatever its dependencies, if so. Under `on`, that is an error."""
+    """Return why this build gets no ACL whatever its dependencies, or None. Under `on`, raise UserError instead."""
     if setting == 'off':
         return 'EB_PYTORCH_ACL is off'
     switched_off = [f'{flag}={given[flag]}' for flag in FLAGS if options.is_off(given.get(flag, ''))]
@@ -95,7 +95,7 @@ def obstacle(setting: str, architecture: str, given: Mapping[str, str]) -> str |
 
 
 def library_folder(root: Path) -> Path:
-    """The folder with the libraries of a complete installation."""
+    """Return the folder with the libraries of a complete installation."""
     libraries = ('libarm_compute.so', 'libarm_compute_graph.so')
     folder = max((root / name for name in ('lib', 'lib64', 'build')),
                  key=lambda candidate: sum((candidate / name).is_file() for name in libraries))

@@ -52,7 +52,7 @@ class Ticket:
 
 class Admission:
     def __init__(self, memory_bytes: float, needs: Needs) -> None:
-        """With infinite memory, only the try after a kill ever waits."""
+        """Share out `memory_bytes`. If that is infinite, only the try after a kill ever waits."""
         self._memory_bytes, self._needs = memory_bytes, needs
         self._other_bytes = 0
         self.waiting: list[Ticket] = []
@@ -64,7 +64,7 @@ class Admission:
         return ticket
 
     def admit(self, now: float) -> list[Ticket]:
-        """Those that may start now."""
+        """Return the waiting files that may start now, and count them as running."""
         admitted = []
         for ticket in list(self.waiting):
             ticket.need = self._needs.of(ticket.task)
@@ -97,7 +97,7 @@ class Admission:
         return min(LONGEST_LOOK, max(SHORTEST_LOOK, self._headroom() / FASTEST_GROWTH / max(1, len(self.running))))
 
     def end(self, ticket: Ticket, status: str, peak_bytes: int) -> tuple[str, bool]:
-        """What the try counts as, and whether the file now waits for another."""
+        """Note that a try has ended. Return what it counts as, and whether the file now waits for another try."""
         self.running.remove(ticket)
         ticket.overtook = ()
         if ticket.is_being_stopped and status in (model.FAILED, model.KILLED):
@@ -113,7 +113,7 @@ class Admission:
         return status, again
 
     def forget(self, ticket: Ticket) -> None:
-        """Its launcher is gone."""
+        """Drop a ticket whose launcher is gone."""
         self.waiting = [other for other in self.waiting if other is not ticket]
         self.running = [other for other in self.running if other is not ticket]
 
@@ -128,7 +128,7 @@ class Admission:
         return not math.isinf(wanted) and wanted + self._other_bytes <= self._memory_bytes
 
     def _does_not_delay_the_first(self, now: float, ticket: Ticket) -> bool:
-        """A file may overtake if the first in line still fits beside all that have overtaken it."""
+        """Return whether a file may overtake: the first in line must still fit beside all that have overtaken it."""
         first = self.waiting[0]
         overtakers = [other for other in self.running if first in other.overtook]
         return ticket is first or self._fits(now, first, [ticket, *overtakers])

@@ -51,7 +51,7 @@ class Gate:
 
     def __init__(self, source_folder: Path, admission: Admission, tracker: Tracker, inputs: Inputs,
                  clock: Callable[[], float], guard: Guard, before_the_next: Callable[[], None] = lambda: None) -> None:
-        """`before_the_next` is called as each command ends, before the build can start another."""
+        """Start the thread. `before_the_next` is called as each command ends, before the build can start another."""
         self._source_folder, self._before_the_next = source_folder, before_the_next
         self._admission, self._tracker, self._clock, self._guard = admission, tracker, clock, guard
         self._counters = Counters()

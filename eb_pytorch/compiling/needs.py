@@ -14,7 +14,7 @@ from eb_pytorch.units import GIB, MIB
 
 
 class Kind(NamedTuple):
-    """Source files that cost about the same. The figures of a CUDA file are for each architecture."""
+    """A group of source files that cost about the same. The figures of a CUDA file are for each architecture."""
     name: str
     pattern: str
     rough_bytes: int
@@ -72,7 +72,10 @@ class Needs:
         self._recent: dict[Kind, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_FILES))
 
     def of(self, task: Task) -> Need:
-        """nvcc compiles one architecture after another, so its memory grows only with those that run at once."""
+        """Return the memory and time that a task is expected to need.
+
+        nvcc compiles one architecture after another, so its memory grows only with those that run at once.
+        """
         if (before := self._earlier.get(task.output)) and before.peak_memory_bytes:
             is_the_same = (before.architectures, before.threads) == (task.architectures, task.threads)
             return Need(int(before.peak_memory_bytes * MARGIN * task.threads / before.threads), not is_the_same)

@@ -10,7 +10,7 @@ from eb_pytorch.machine import host
 
 
 def is_the_generator(given: Mapping[str, str], found: bool) -> bool:
-    """As PyTorch's setup.py decides. `found` is whether ninja is in PATH."""
+    """Return whether PyTorch's setup.py will choose Ninja. `found` is whether ninja is in PATH."""
     if 'CMAKE_GENERATOR' in given:
         return given['CMAKE_GENERATOR'].strip('\'"').lower() == 'ninja'
     return found and not options.is_off(given.get('USE_NINJA', ''))

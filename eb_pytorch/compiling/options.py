@@ -13,28 +13,28 @@ _ASSIGNMENT = re.compile(r'([A-Za-z_][A-Za-z0-9_]*)=(.*)', re.DOTALL)
 
 
 def as_list(value: str | Iterable[str]) -> list[str]:
-    """eb repeats a build for each value of an option that is a list."""
+    """Return the values of an option. It can be a list, and eb then repeats the build for each value."""
     return [value] if isinstance(value, str) else list(value)
 
 
 def words(entries: Iterable[str]) -> list[str]:
-    """An entry may hold several options. Each stays the shell text that it was."""
+    """Return the single options, each still as shell text. An entry may hold several."""
     return [word for entry in entries for word in _WORD.findall(entry)]
 
 
 def by_name(entries: Iterable[str]) -> dict[str, str]:
-    """The shell text of each value. As in the shell, the last one of a name wins."""
+    """Return the shell text of each value. As in the shell, the last one of a name wins."""
     return {match[1]: match[2] for match in map(_ASSIGNMENT.fullmatch, words(entries)) if match}
 
 
 def quoted(option: str) -> str:
-    """Shell text that gives exactly this value."""
+    """Return the shell text that gives a NAME=VALUE option exactly this value."""
     name, _, value = option.partition('=')
     return f'{name}={shlex.quote(value)}'
 
 
 def merge(entries: Iterable[str], additions: Iterable[str]) -> list[str]:
-    """Each name once, in its first place and with its last value."""
+    """Return the options and the additions with each name once, in its first place and with its last value."""
     merged: dict[object, str] = {}
     for place, word in enumerate(words([*entries, *additions])):
         assignment = _ASSIGNMENT.fullmatch(word)
@@ -43,7 +43,7 @@ def merge(entries: Iterable[str], additions: Iterable[str]) -> list[str]:
 
 
 def is_off(value: str) -> bool:
-    """As CMake and PyTorch's setup.py read a switch."""
+    """Return whether CMake and PyTorch's setup.py read this value as a switch that is off."""
     return value.strip('\'";').upper() in ('0', 'OFF', 'NO', 'FALSE', 'N')
 
 

@@ -15,7 +15,10 @@ _rough_seconds = cache(needs.rough_seconds)
 
 
 def time_left(expected: float, elapsed: float) -> float:
-    """Of work that still runs. What is overdue by an hour is more likely to need another hour than another second."""
+    """Return how long work that still runs may yet take.
+
+    What is overdue by an hour is more likely to need another hour than another second.
+    """
     return max(abs(expected - elapsed), 0.1 * elapsed)
 
 
@@ -58,7 +61,10 @@ class Progress:
         return len(self._planned.keys() | self._done.keys()) if self._planned else None
 
     def seconds_left(self, now: float, running: Mapping[str, float]) -> float | None:
-        """`running` has the start of each file that is being compiled."""
+        """Return how long the compile may yet take, or None if that is not known.
+
+        `running` has the start of each file that is being compiled.
+        """
         if not self._planned or not self._done or self._first_start is None:
             return None
         # Hits are in the pace: while they last, the files of an earlier run are expected to be hits too.

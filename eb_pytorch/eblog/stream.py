@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import xopen
 from webencodings import iter_decode
@@ -16,8 +17,6 @@ LARGEST_LOG = 4 * units.GIB
 CHUNK = 2**19
 _TOO_LARGE = (f'holds more than {units.size(LARGEST_LOG)} of text, far more than any log of PyTorch. '
               'Cut out the build that you want')
-# Its faster readers drop the last part of a gzip file that is cut off. That of the standard library does not.
-vars(xopen).update(igzip=None, gzip_ng=None)
 
 
 def chunks(path: Path, warn: Say) -> Iterator[bytes]:
@@ -34,12 +33,22 @@ def chunks(path: Path, warn: Say) -> Iterator[bytes]:
     yield f'{rest}\n'.encode()
 
 
+def _unpacked(file: BinaryIO) -> BinaryIO:
+    """Open the file without xopen's faster readers, which drop the last part of a gzip file that is cut off."""
+    faster = {name: getattr(xopen, name) for name in ('igzip', 'gzip_ng')}
+    vars(xopen).update(dict.fromkeys(faster))
+    try:
+        return xopen.xopen(file, 'rb', threads=0)
+    finally:
+        vars(xopen).update(faster)
+
+
 def _blocks(path: Path, warn: Say) -> Iterator[bytes]:
     if path.stat().st_size > LARGEST_LOG:
         raise UserError(_TOO_LARGE)
     total = 0
     # Opened with no name, so that xopen goes by the content: a browser may unpack a .gz and keep its name.
-    with open(os.open(path, os.O_RDONLY), 'rb') as file, xopen.xopen(file, 'rb', threads=0) as unpacked:
+    with open(os.open(path, os.O_RDONLY), 'rb') as file, _unpacked(file) as unpacked:
         try:
             while total <= LARGEST_LOG and (block := unpacked.read1(CHUNK)):  # type: ignore[attr-defined]
                 total += len(block)

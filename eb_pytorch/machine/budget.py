@@ -23,13 +23,13 @@ DEFAULT_MAX_PARALLEL = 16  # EasyBuild's
 
 
 class Parallelism(NamedTuple):
-    """eb's own, and the two options that it comes from. An easyconfig or a hook can lower it further."""
+    """The parallelism of eb, and the two options that it comes from. An easyconfig or a hook can lower it further."""
     actual: int
     parallel_option: int | None = None
     max_parallel_option: int = DEFAULT_MAX_PARALLEL
 
     def options_for(self, wanted: int, visible_cpus: int) -> list[str]:
-        """Those that would raise it to `wanted`. None, if they are not what holds it down."""
+        """Return the options of eb that would raise it to `wanted`. There are none if something else holds it down."""
         values = {'--parallel': self.parallel_option or visible_cpus, '--max-parallel': self.max_parallel_option}
         if self.actual < min(values.values()):
             return []
@@ -78,16 +78,16 @@ class Budget(NamedTuple):
 
     @property
     def bound(self) -> Limit:
-        """MAX_JOBS where any of the compilers may be the largest."""
+        """The value of MAX_JOBS that is safe even if every compiler is the largest."""
         return self.given_max_jobs or self.slots
 
     @property
     def max_jobs(self) -> Limit:
-        """For the build."""
+        """The value of MAX_JOBS for the build."""
         return self.given_max_jobs or (self.usable_cpus if self.one_by_one else self.slots)
 
     def suite_max_jobs(self, parallel_runner: bool, builds_extensions: bool = False) -> int:
-        """A suite's share of the compilers. A value that the user gave is never divided."""
+        """Return a suite's share of the compilers. A value that the user gave is never divided."""
         if self.given_max_jobs:
             return self.given_max_jobs.amount
         if not parallel_runner:
@@ -130,14 +130,20 @@ class Budget(NamedTuple):
 
 
 def compile_variables(max_jobs: int, user_environment: Mapping[str, str]) -> dict[str, str]:
-    """For a process that runs tests. Inductor ignores MAX_JOBS, and would start up to 32 workers in each."""
+    """Return the variables that limit the compiles of a process that runs tests.
+
+    Inductor ignores MAX_JOBS, and would start up to 32 workers in each.
+    """
     workers = min(32, max(FEWEST_INDUCTOR_WORKERS, max_jobs))
     threads = user_environment.get('TORCHINDUCTOR_COMPILE_THREADS') or str(workers)
     return {'MAX_JOBS': str(max_jobs), 'TORCHINDUCTOR_COMPILE_THREADS': threads}
 
 
 def thread_variables(user_environment: Mapping[str, str]) -> dict[str, str]:
-    """For a suite that shares the machine. Threads that spin while they wait would take the cores from the others."""
+    """Return the OpenMP variables for a suite that shares the machine.
+
+    Threads that spin while they wait would take the cores from the others.
+    """
     threads = user_environment.get('OMP_NUM_THREADS') or str(SUITE_THREADS)
     # PBS sets it to the CPUs of the whole job, and so do many Slurm scripts. That is not meant for each of 64 suites.
     of_the_job = (user_environment.get(name) for name in ('NCPUS', 'SLURM_CPUS_PER_TASK', 'SLURM_CPUS_ON_NODE'))
@@ -147,7 +153,7 @@ def thread_variables(user_environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def usable_memory(limit: int) -> int:
-    """Some is held back for eb, the runner, the linker and the page cache."""
+    """Return how much of a memory limit is shared out. The rest is for eb, the runner and the page cache."""
     return max(limit // 2, limit - max(GIB, limit // 10))
 
 

@@ -35,7 +35,7 @@ def mounts(root: Path = ROOT) -> list[Mount]:
 
 
 def find(controller: str, root: Path = ROOT) -> Cgroup:
-    """On a hybrid host a controller belongs to v1 if v1 lists it."""
+    """Return this process's cgroup for a controller. On a hybrid host a controller belongs to v1 if v1 lists it."""
     paths = {}
     for line in (read(root / 'proc/self/cgroup') or '').split('\n'):
         fields = line.split(':', 2)

@@ -16,7 +16,7 @@ def _number_in(path: Path, pattern: str) -> int | None:
 
 
 class Totals(NamedTuple):
-    """Running totals, in seconds but for the last."""
+    """The kernel's running totals. The times among them are in seconds."""
     busy: float | None
     throttled: float | None
     io_pressure: float | None
@@ -39,7 +39,7 @@ class Counters:
         return next((n for n in (_number_in(file, r'^oom_kill (\d+)') for file in files) if n is not None), None)
 
     def _busy(self) -> float | None:
-        """Time that anyone, a hypervisor too, has used on the CPUs that we may use."""
+        """Return the time that anyone, a hypervisor too, has used on the CPUs that we may use."""
         # psutil.cpu_times drops the numbers of the CPUs, which have gaps where some are offline.
         ours = {f'cpu{number}' for number in os.sched_getaffinity(0)}
         rows = [row for row in map(str.split, (read(Path('/proc/stat')) or '').splitlines()) if row[0] in ours]
@@ -47,7 +47,7 @@ class Counters:
         return ticks / os.sysconf('SC_CLK_TCK') if rows else None
 
     def _throttled(self) -> float | None:
-        """The length of the periods in which a quota ran out, in the cgroup that has most of them."""
+        """Return the length of the periods in which a quota ran out, in the cgroup that has most of them."""
         period_file = 'cpu.max' if self._cpu.version == 2 else 'cpu.cfs_period_us'
         found = [(_number_in(folder / 'cpu.stat', r'^nr_throttled (\d+)'), _number_in(folder / period_file, r'(\d+)$'))
                  for folder in self._cpu.folders]

@@ -19,7 +19,7 @@ class Deadline:
 
     def __init__(self, time_limit: float | None, environ: Mapping[str, str], warn: Say,
                  will_requeue: bool = False) -> None:
-        """`time_limit` counts from the start of this process. Without it, Slurm is asked."""
+        """Find the job's end. `time_limit` counts from the start of this process. Without it, Slurm is asked."""
         self._warn = warn
         self._job = None if time_limit else slurm.job(environ)
         self.origin = 'EB_PYTORCH_TIME_LIMIT' if time_limit else "the Slurm job's time limit"
@@ -32,7 +32,7 @@ class Deadline:
         self._drop_if_outlived()
 
     def seconds_left(self) -> float:
-        """Until we stop. Infinite without a limit."""
+        """Return the time until we stop, which is infinite without a limit."""
         return self._end - self._margin - time.monotonic()
 
     def reached(self) -> bool:

@@ -37,17 +37,20 @@ class Gpus(NamedTuple):
         return not (self.amount or self.obstacle)
 
     def rotated(self, first: int) -> str:
-        """Hiding a GPU would change which tests exist."""
+        """Return a CUDA_VISIBLE_DEVICES that has all GPUs, with number `first` in front.
+
+        Hiding a GPU would change which tests exist.
+        """
         return ','.join([*self.visible[first:], *self.visible[:first]])
 
     def width(self, cpus: int) -> int:
-        """How many suites share one. No more than can run, so that each has as much as possible."""
+        """Return how many suites share one GPU. That is no more than can run, so each gets as much as possible."""
         most = min(-(-cpus // max(1, self.amount)), int(self.memory_bytes // (LEAST_FOR_A_SUITE + _CONTEXT_BYTES)))
         return next((width for width in range(most, STOCK_POOL_SIZE, -1)
                      if LEAST_FOR_A_SUITE <= self.cap_bytes(width) <= self.memory_bytes / width), STOCK_POOL_SIZE)
 
     def cap_bytes(self, width: int) -> float:
-        """What PyTorch lets a test process use under NUM_PARALLEL_PROCS=width."""
+        """Return the GPU memory that PyTorch lets a test process use under NUM_PARALLEL_PROCS=width."""
         return round((self.memory_bytes - width * _CONTEXT_BYTES) / self.memory_bytes / width, 2) * self.memory_bytes
 
 
@@ -59,7 +62,10 @@ def declared(count: int, memory_bytes: int) -> Gpus:
 
 
 def probe(environ: Mapping[str, str], given: tuple[int, int] | None) -> Gpus:
-    """`given` is a count and a size that override what is detected. It cannot show a GPU that is hidden."""
+    """Return the GPUs that the job has.
+
+    `given` is a count and a size that override what is detected. It cannot show a GPU that is hidden.
+    """
     found = of_the_job(environ, nvidia.devices())
     if given is None:
         return found
@@ -70,7 +76,10 @@ def probe(environ: Mapping[str, str], given: tuple[int, int] | None) -> Gpus:
 
 
 def _entries(environ: Mapping[str, str]) -> list[str] | None:
-    """CUDA stops at the first that is not valid, such as -1 or Slurm's NoDevFiles."""
+    """Return the entries of CUDA_VISIBLE_DEVICES that count, or None if it is not set.
+
+    CUDA stops at the first that is not valid, such as -1 or Slurm's NoDevFiles.
+    """
     if VARIABLE not in environ:
         return None
     return list(takewhile(lambda entry: entry.isdecimal() or entry.startswith(('GPU-', 'MIG-')),
@@ -116,7 +125,7 @@ def kinds_in_the_node() -> str | None:
 
 
 def kinds_in_sight(environ: Mapping[str, str]) -> str:
-    """How many of which kind the job sees. Where nvidia-smi does not tell, the variable stands for them."""
+    """Return how many GPUs of which kind the job sees. Where nvidia-smi does not tell, the variable stands for them."""
     return _counted([device.name for device in _seen(environ, nvidia.devices() or ()).values()]) or ','.join(
         _entries(environ) or ())
 

@@ -19,7 +19,10 @@ def name() -> str:
 
 
 def pid_space() -> str | None:
-    """Where a pid has its meaning: this boot and this pid namespace. Containers can share a host name."""
+    """Return a name for this boot and this pid namespace, in which a pid has its meaning.
+
+    The host name will not do, as containers can share one.
+    """
     try:
         return f'{read(Path("/proc/sys/kernel/random/boot_id"))} {os.readlink("/proc/self/ns/pid")}'
     except OSError:
@@ -27,7 +30,7 @@ def pid_space() -> str | None:
 
 
 def process_start(pid: int) -> int | None:
-    """The clock tick at which a living process began. With it, a reused pid is not taken for the old one.
+    """Return the clock tick at which a living process began. With it, a reused pid is not taken for the old one.
 
     Records hold this number. psutil's create_time() moves when the clock is set.
     """
@@ -44,7 +47,10 @@ def cpu_model() -> str:
 
 
 def cpu_type() -> str:
-    """Finer than the model, which a virtual machine may give as just "AMD EPYC". Equal nodes have the same."""
+    """Return a text that is the same on nodes with equal CPUs.
+
+    It is finer than the model, which a virtual machine may give as just "AMD EPYC".
+    """
     text = read(Path('/proc/cpuinfo')) or ''
     fields = re.findall(r'(?m)^(?:vendor_id|cpu family|model|model name|cpu|CPU implementer|CPU part)\s*: .+', text)
     return ' '.join([cpu_model(), *sorted(set(fields))])
@@ -55,7 +61,7 @@ def job_id(environ: Mapping[str, str]) -> str | None:
 
 
 def output_of(*command: str, timeout: float = 20, environment: Mapping[str, str] | None = None) -> str | None:
-    """None if the command fails."""
+    """Return what a command prints, or None if it fails."""
     import subprocess
     try:
         return subprocess.run(command, capture_output=True, text=True, errors='replace', timeout=timeout, check=True,
@@ -65,7 +71,7 @@ def output_of(*command: str, timeout: float = 20, environment: Mapping[str, str]
 
 
 def suites_that_ulimits_allow() -> int:
-    """How many can run at once. Never fewer than in stock's pool."""
+    """Return how many suites can run at once within the ulimits, but never fewer than in stock's pool."""
     tasks, files = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_NPROC, resource.RLIMIT_NOFILE))
     allowed = [limit // each for limit, each in ((tasks, TASKS_FOR_A_SUITE), (files, FILES_FOR_A_SUITE)) if limit > 0]
     return max(3, min(allowed, default=sys.maxsize))

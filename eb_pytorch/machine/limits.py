@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 
 
 def probe(environ: Mapping[str, str], root: Path | None = None) -> Limits:
-    """The limits of this process, or those that `proc/` and `sys/` under `root` describe."""
+    """Return the limits of this process, or those that `proc/` and `sys/` under `root` describe."""
     if root and not (root / 'proc').is_dir():
         raise UserError(f'{root} has no proc folder. Give a folder that holds copies of proc/ and sys/.')
     reader = _Reader(environ, root or cgroups.ROOT)

@@ -23,7 +23,7 @@ class Device(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """Each list has the GPUs in the job's order."""
+    """What the GPUs are doing. Each list has them in the job's order."""
     busy: list[float] | None = None
     memory_bytes: list[int] | None = None
     others_bytes: int | None = None
@@ -37,7 +37,7 @@ def _query(option: str, columns: int) -> list[list[str]] | None:
 
 @cache
 def devices() -> list[Device] | None:
-    """None if there are signs of a GPU, and it cannot be read."""
+    """Return the GPUs of the node, or None if there are signs of one that cannot be read."""
     rows = _query('--query-gpu=index,uuid,memory.total,compute_mode,name', 5)
     if rows is None:
         return None if glob.glob('/dev/nvidia[0-9]*') or _fails_for_another_reason() else []
@@ -63,13 +63,19 @@ def _fails_for_another_reason() -> bool:
 
 
 def _instances(name: str, mode: str, listing: str) -> list[Device]:
-    """An instance has a little less than its name says, so that is read as decimal."""
+    """Return the MIG instances of a GPU.
+
+    An instance has a little less than its name says, so that is read as decimal.
+    """
     return [Device('', uuid, f'{name} MIG {profile}', int(gigabytes) * 10**9, mode)
             for profile, gigabytes, uuid in re.findall(r'MIG (\S*?(\d+)gb\S*) +Device.*UUID: (MIG-[^)]+)', listing)]
 
 
 def activity(uuids: Sequence[str], own_pids: Collection[int]) -> Activity:
-    """In a container, nvidia-smi gives pids that mean nothing here. Those count as nobody's."""
+    """Return how busy and how full these GPUs are.
+
+    In a container, nvidia-smi gives pids that mean nothing here. Those count as nobody's.
+    """
     rows = {uuid: rest for uuid, *rest in _query('--query-gpu=uuid,utilization.gpu,memory.used', 3) or ()}
     if not uuids or not all(uuid in rows and all(map(str.isdecimal, rows[uuid])) for uuid in uuids):
         return Activity()

@@ -37,7 +37,7 @@ class Process(NamedTuple):
 
 
 def snapshot(root_pid: int) -> Process | None:
-    """The tree under a process as it is now, or None if that process is gone."""
+    """Return the tree under a process as it is now, or None if that process is gone."""
     seen: dict[int, Process] = {}
     # Parents are read first: a child that ends meanwhile is missed once, and never counted twice.
     for pid in children_by_parent(root_pid):
@@ -50,7 +50,7 @@ def snapshot(root_pid: int) -> Process | None:
 
 
 def children_by_parent(root_pid: int) -> dict[int, list[int]]:
-    """Of a process and all below it, parents first."""
+    """Return the children of a process and of all below it, by their parent's pid. Parents come first."""
     # psutil reads every process of the node, and a large node has thousands.
     of_the_node = {} if _KERNEL_LISTS_CHILDREN else {p.pid: p.info['ppid'] for p in psutil.process_iter(['ppid'])}
     found: dict[int, list[int]] = {}
@@ -73,7 +73,7 @@ def _listed_children(pid: int) -> list[int]:
 
 @lru_cache(maxsize=4096)
 def _inherited_bytes(fork: psutil.Process, period: int) -> int:
-    """The pages that a fork still shares with its parent. Counting them is slow, so it is done once a period."""
+    """Return the memory that a fork still shares with its parent. Counting is slow, so it is done once a period."""
     with suppress(psutil.AccessDenied):
         memory = fork.memory_full_info()
         return max(0, memory.rss - memory.shared - memory.uss)
@@ -94,7 +94,7 @@ def cpu_seconds(trees: Iterable[Process]) -> float:
 
 
 def memory_bytes(trees: Iterable[Process]) -> int:
-    """Libraries are counted once: every process maps the same torch."""
+    """Return the memory that these trees use. Libraries are counted once, as every process maps the same torch."""
     processes = [process for tree in trees for process in tree.walk()]
     return sum(p.private_bytes for p in processes) + max((p.shared_bytes for p in processes), default=0)
 
@@ -104,7 +104,7 @@ def largest_compiler_bytes(tree: Process) -> int:
 
 
 def send(processes: Iterable[Process], number: signal.Signals) -> None:
-    """psutil checks that a pid has not gone to another process since the snapshot."""
+    """Send a signal to the processes. psutil checks that a pid has not gone to another process since the snapshot."""
     for process in processes:
         with suppress(psutil.Error):
             process.handle.send_signal(number)
@@ -118,7 +118,7 @@ def alive(process: Process) -> bool:
 
 
 def output_file(process: Process) -> str | None:
-    """A path that opens the file to which the process prints, whatever that file is called by now."""
+    """Return a path that opens the file to which the process prints, whatever that file is called by now."""
     link = f'/proc/{process.handle.pid}/fd/1'
     return link if os.path.isfile(link) else None
 

@@ -20,7 +20,7 @@ class Tree:
         return sum(self._bytes.get(one, 0) for one in self._below(pid))
 
     def kill_below(self, pid: int) -> None:
-        """Parents first, so that none starts another child."""
+        """Kill all processes below one, parents first, so that none starts another child."""
         for one in self._below(pid):
             with suppress(OSError):
                 os.kill(one, signal.SIGKILL)

@@ -9,7 +9,10 @@ from eb_pytorch.machine import host
 
 
 def job(environ: Mapping[str, str]) -> str | None:
-    """One task of an array has the id of the whole array as its own, and Slurm would take that for all of them."""
+    """Return the name by which Slurm's commands know this job, or None outside one.
+
+    One task of an array has the id of the whole array as its own, and Slurm would take that for all of them.
+    """
     array, task = environ.get('SLURM_ARRAY_JOB_ID'), environ.get('SLURM_ARRAY_TASK_ID')
     return environ.get('SLURM_JOB_ID') and (f'{array}_{task}' if array and task else environ['SLURM_JOB_ID']) or None
 
@@ -20,7 +23,10 @@ def restarts(environ: Mapping[str, str]) -> int:
 
 
 def seconds_left(job_id: str) -> float | None:
-    """A heterogeneous job has a line for each part, and ends with the first of them."""
+    """Return the time that Slurm gives the job, or None if it does not tell.
+
+    A heterogeneous job has a line for each part, and ends with the first of them.
+    """
     lines = (host.output_of('squeue', '--noheader', f'--jobs={job_id}', '--format=%L') or '').split()
     try:
         return min(math.inf if line == 'UNLIMITED' else units.parse_duration(line) for line in lines)
@@ -29,12 +35,15 @@ def seconds_left(job_id: str) -> float | None:
 
 
 def allow_requeue(job_id: str) -> bool:
-    """A site can have it off by default. False for a job that has no batch script to run again."""
+    """Allow the job to be requeued, which a site can have off by default.
+
+    Return whether it can be: one without a batch script cannot.
+    """
     shown = host.output_of('scontrol', 'show', 'job', job_id) or ''
     return 'BatchFlag=0' not in shown and (
         'Requeue=0' not in shown or host.output_of('scontrol', 'update', f'JobId={job_id}', 'Requeue=1') is not None)
 
 
 def requeue(job_id: str) -> bool:
-    """Slurm then sends SIGTERM to all of the job."""
+    """Queue the job again, and return whether that worked. Slurm then sends SIGTERM to all of the job."""
     return host.output_of('scontrol', 'requeue', job_id, timeout=60) is not None

@@ -60,7 +60,10 @@ class Compilers(NamedTuple):
 
 def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estimates, cpu_model: str | None,
            most_cpus: int | None, most_memory: int | None, given_gpus: Gpus | None) -> Advice:
-    """`runs` are of one easyconfig, the one to learn most from first, and `files` are theirs. There may be none."""
+    """Return what to ask Slurm for.
+
+    `runs` are of one easyconfig, the one to learn most from first, and `files` are theirs. There may be none.
+    """
     last = runs[0] if runs else None
     gpus = given_gpus or (forecast.gpus_of(last.facts) if last else None)
     if gpus and not gpus.amount and not given_gpus:  # without one, the CUDA tests skip and the install passes
@@ -105,7 +108,7 @@ def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estima
 
 
 def _build_work(runs: Sequence[Run], cpu_model: str | None, gpu: bool) -> tuple[float, float, str]:
-    """The seconds of the build that more CPUs cannot shorten, and those that they divide (Amdahl's law)."""
+    """Return the seconds of the build that more CPUs cannot shorten, and those that they divide (Amdahl's law)."""
     for run in sorted((run for run in runs if not run.was_cached), key=lambda run: run.facts.cpu_model != cpu_model):
         for step in run.steps:
             if step.name == 'build' and step.status == model.SUCCESS and (wall := step.wall_seconds) is not None:
@@ -143,7 +146,7 @@ def _peak_memory(bookings: Sequence[schedule.Booking]) -> float:
 
 
 def _ran_out_of_memory(run: Run) -> bool:
-    """If the kernel took eb itself, the record ends with the memory nearly full."""
+    """Return whether a run lacked memory. If the kernel took eb itself, the record ends with the memory nearly full."""
     last = max((sample.memory_bytes or 0 for sample in run.samples[-2:]), default=0)
     died_full = run.end.status == model.INTERRUPTED and last > 0.9 * (run.facts.memory_bytes or math.inf)
     return died_full or run.oom_kills > 0

@@ -62,7 +62,10 @@ def from_times(times: Mapping[str, float]) -> dict[str, Estimate]:
 
 
 def from_runs(runs: Sequence[Run], cpu_model: str | None) -> dict[str, Estimate]:
-    """Of `runs`, an earlier one is preferred. The same CPU model counts as the same machine."""
+    """Return an estimate for each suite of the `runs`, from the first that has it.
+
+    Runs on the same CPU model count as this machine's, and are preferred.
+    """
     here = _latest(run for run in runs if run.facts.cpu_model == cpu_model)
     known = dict(here)
     for other_model in dict.fromkeys(run.facts.cpu_model for run in runs if run.facts.cpu_model != cpu_model):
@@ -99,7 +102,7 @@ class Estimator:
 
 
 def _amended(default: Estimate, answer: Any) -> Estimate:
-    """Any kind of number will do, and comes out as a plain one."""
+    """Return the default estimate, amended with the answer of a site's estimator. Any kind of number will do."""
     changes: dict[str, Any] = {}
     for name, value in (answer or {}).items():
         if name == 'source':
@@ -113,7 +116,10 @@ def _amended(default: Estimate, answer: Any) -> Estimate:
 
 
 def _latest(runs: Iterable[Run]) -> dict[str, Estimate]:
-    """A suite that failed may have stopped early, so it can raise an earlier time and never lower it."""
+    """Return each suite's latest time.
+
+    A suite that failed may have stopped early, so it can raise an earlier time and never lower it.
+    """
     found: dict[str, Estimate] = {}
     passed: set[str] = set()
     for run in runs:

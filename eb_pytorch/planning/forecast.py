@@ -23,21 +23,24 @@ SMALL_GPU_GIB = 16
 
 
 def selection_of(run: Run) -> list[SelectedSuite]:
-    """The suites that the run was to test, also those that it never reached."""
+    """Return the suites that the run was to test, also those that it never reached."""
     selected = run.selected or {}
     return [jobs.assumed_selection(name, selected.get(name), run.facts.own_handlers)
             for name in {**selected, **run.suites}]
 
 
 def capacity_for(cpus: int, memory_bytes: int | None, gpus: Gpus | None) -> Capacity:
-    """As the budget of a real run with these limits would have it."""
+    """Return the capacity that a real run with these limits would have."""
     usable = budget.usable_memory(memory_bytes) if memory_bytes else math.inf
     slots = int(max(1, min(cpus, usable / budget.COMPILER_BYTES[gpus is not None])))
     return Capacity(slots, usable, gpus.amount, gpus.width(slots)) if gpus else Capacity(slots, usable)
 
 
 def gpus_of(facts: model.Facts) -> Gpus | None:
-    """A log, or an older record, has at most their names. What it does not tell is taken as the least."""
+    """Return the GPUs of a recorded run, or None if it was no GPU build.
+
+    A log or an older record has at most their names, and what it does not tell is taken as the least.
+    """
     if not facts.gpu_build:
         return None
     if facts.gpus is not None or facts.gpu_obstacle:
@@ -48,13 +51,13 @@ def gpus_of(facts: model.Facts) -> Gpus | None:
 
 def plan_for(selected: Sequence[SelectedSuite], estimates: Estimates, cpus: int, memory_bytes: int | None,
              gpus: Gpus | None, overhead: float) -> schedule.Plan:
-    """With the runner that such a build would get."""
+    """Return the plan of a test step, with the runner that such a build would get."""
     return schedule.plan(selected, estimates, capacity_for(cpus, memory_bytes, gpus), overhead,
                          is_our_order=not (gpus and gpus.obstacle))
 
 
 def overhead_of(run: Run) -> float:
-    """The time of a finished test step outside its suites."""
+    """Return the time of a finished test step outside its suites."""
     whole = any(step.name == 'test' and step.status in (model.SUCCESS, model.FAILED) for step in run.steps)
     span = run.suites_span()
     return max(0.0, (run.step_seconds('test') or 0) - span) if whole and span else 0.0
@@ -73,7 +76,7 @@ class Status(NamedTuple):
 
     @property
     def compile(self) -> model.Compile | None:
-        """While it lasts. Some easyconfigs compile in the test step, before its suites."""
+        """The state of the compile, or None if none is going on. Some easyconfigs compile in the test step."""
         if self.step == 'build':
             return self.run.compile or model.Compile()
         state = self.run.compile
@@ -81,7 +84,7 @@ class Status(NamedTuple):
 
 
 def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]) -> Status:
-    """`now` is in the run's own time."""
+    """Return where a running install stands. `now` is in the run's own time."""
     step = run.steps[-1] if run.steps else None
     running = [(part, max(0.0, now - (part.start or 0))) for part in run.parts_run() if part.status == model.RUNNING]
     # A suite that has failed in one shard is not done while another runs.
@@ -110,14 +113,17 @@ def _usual_seconds(step: str, earlier: Sequence[Run]) -> float | None:
 
 
 def _steps_to_come(run: Run, earlier: Sequence[Run]) -> float | None:
-    """Each as in the last run that did all of it. None if none did all of the compile or of the tests."""
+    """Return the time of the steps that have not begun, each as in the last run that did all of it.
+
+    It is None if no run did all of the compile or of the tests.
+    """
     names = {'build', 'test', *(step.name for one in earlier for step in one.steps)} - {step.name for step in run.steps}
     usual = {name: _usual_seconds(name, earlier) for name in names}
     return None if None in (usual.get('build', 0), usual.get('test', 0)) else model.total(usual.values()) or 0.0
 
 
 def _calibrated(run: Run, estimates: Estimates) -> Estimates:
-    """Estimates that were not measured here are scaled by how such estimates have fared in this run."""
+    """Return the estimates, with those not measured here scaled by how such estimates have fared in this run."""
     guessed = (estimate.ROUGH, estimate.ELSEWHERE)
     pairs = [(suite.wall_seconds, guess.seconds) for name, suite in run.suites.items()
              if suite.status == model.PASSED and suite.wall_seconds and (guess := estimates(name)).source in guessed]
@@ -152,7 +158,7 @@ def _tests_left(run: Run, left: list[SelectedSuite], running: list[tuple[Part, f
 
 
 def _as_sharded(run: Run, selected: list[SelectedSuite]) -> Iterator[SelectedSuite]:
-    """A suite that has begun keeps the shards that it has."""
+    """Yield the selected suites. One that has begun keeps the shards that it has."""
     for one in selected:
         parts = run.suites[one.suite].parts if one.suite in run.suites else ()
         shards = min(MOST_SHARDS, max((part.shards for part in parts if not part.run_again_because), default=1))

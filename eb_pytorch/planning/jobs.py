@@ -21,20 +21,22 @@ ALL_GPUS = 'distributed on all GPUs'
 
 
 class Tests(NamedTuple):
-    """Which tests of a file: all, or a shard, or a list of cases; and of those, the ones that the marker admits."""
+    """A choice among the tests of a file: all, a shard or a list of cases, and of those the ones that a marker admits.
+    """
     shard: int = 1
     shards: int = 1
     marker: str = model.ALL_TESTS
     cases: frozenset[str] | None = None
 
     def cover(self, other: Tests) -> bool:
-        """Whether every one of the other tests is among these."""
+        """Return whether every one of the other tests is among these."""
         return (self.marker in (model.ALL_TESTS, other.marker)
                 and (self.shards == 1 or (self.shard, self.shards) == (other.shard, other.shards))
                 and (self.cases is None or (other.cases is not None and other.cases <= self.cases)))
 
 
 class GpuUse(Enum):
+    """The ways in which a job can use the GPUs."""
     SHARED = auto()
     """A share of one GPU, to which its memory is capped."""
     AS_IN_STOCK = auto()
@@ -45,17 +47,23 @@ class GpuUse(Enum):
 
 
 class Needs(NamedTuple):
+    """What a job takes of the machine while it runs."""
     cpus: int = 1
     memory_bytes: float = 0
-    gpu_share: float = 0
-    """Of one GPU."""
+    gpu_width: int = 0
+    """It takes one of this many shares of a GPU. With 0, it takes none."""
     gpu_use: GpuUse | None = None
     locks: frozenset[str] = frozenset()
     """Two jobs with a lock in common never overlap."""
     alone: bool = False
 
+    @property
+    def gpu_share(self) -> float:
+        return 1 / self.gpu_width if self.gpu_width else 0
+
 
 class Capacity(NamedTuple):
+    """What the machine has for all jobs together."""
     cpus: int
     memory_bytes: float = math.inf
     gpus: int = 0
@@ -64,6 +72,7 @@ class Capacity(NamedTuple):
 
 
 class Job(NamedTuple):
+    """Some tests of one suite, which the scheduler starts as one process."""
     suite: str
     seconds: float
     tests: Tests = Tests()
@@ -83,24 +92,24 @@ class Job(NamedTuple):
 
 
 def on_its_own(needs: Needs) -> Needs:
-    return needs._replace(alone=True, gpu_share=0, gpu_use=None)
+    return needs._replace(alone=True, gpu_width=0, gpu_use=None)
 
 
 def in_stocks_pool(needs: Needs) -> Needs:
-    return needs._replace(gpu_share=1 / STOCK_POOL_SIZE, gpu_use=GpuUse.AS_IN_STOCK)
+    return needs._replace(gpu_width=STOCK_POOL_SIZE, gpu_use=GpuUse.AS_IN_STOCK)
 
 
 def is_as_in_stocks_pool(needs: Needs) -> bool:
-    return needs.gpu_share == 1 / STOCK_POOL_SIZE and needs.gpu_use is not GpuUse.EVERY
+    return needs.gpu_width == STOCK_POOL_SIZE and needs.gpu_use is not GpuUse.EVERY
 
 
 def at_width(job: Job, gpu_width: int) -> Job:
     follows_the_width = job.needs.gpu_use in (GpuUse.SHARED, GpuUse.EVERY)
-    return job._replace(needs=job.needs._replace(gpu_share=1 / gpu_width)) if follows_the_width else job
+    return job._replace(needs=job.needs._replace(gpu_width=gpu_width)) if follows_the_width else job
 
 
 def gpu_seconds(jobs: Iterable[Job], capacity: Capacity) -> float:
-    """How long they keep all the GPUs full."""
+    """Return how long the jobs would keep all the GPUs full."""
     return sum(job.seconds * job.needs.gpu_share / (1 if job.needs.gpu_use is GpuUse.EVERY else capacity.gpus)
                for job in jobs if job.needs.gpu_share)
 
@@ -113,7 +122,7 @@ def assumed_selection(suite: str, stock_alone: bool | None = None,
 
 
 def our_jobs(selected: Sequence[SelectedSuite], estimates: Estimates, capacity: Capacity) -> list[Job]:
-    """Every test but the `serial` ones, longest first, with the long files split."""
+    """Return our jobs for every test but the `serial` ones, longest first, with the long files split."""
     splittable: list[Job] = []
     fixed: list[Job] = []
     for one in selected:
@@ -153,18 +162,18 @@ def _with_a_gpu(needs: Needs, selected: SelectedSuite, expected: Estimate, capac
     if expected.needs_stocks_conditions:
         return on_its_own(needs) if selected.stock_alone else in_stocks_pool(needs)
     if rules.is_distributed(selected.suite) and capacity.gpus > 1:
-        return needs._replace(gpu_share=1 / capacity.gpu_width, gpu_use=GpuUse.EVERY, locks=needs.locks | {ALL_GPUS})
+        return needs._replace(gpu_width=capacity.gpu_width, gpu_use=GpuUse.EVERY, locks=needs.locks | {ALL_GPUS})
     # Not only for their memory: a cap starts CUDA at the import, and some of these test that it has not started.
     if selected.stock_alone and not rules.is_distributed(selected.suite):
-        return needs._replace(gpu_share=1, gpu_use=GpuUse.WHOLE)
-    return needs._replace(gpu_share=1 / capacity.gpu_width, gpu_use=GpuUse.SHARED)
+        return needs._replace(gpu_width=1, gpu_use=GpuUse.WHOLE)
+    return needs._replace(gpu_width=capacity.gpu_width, gpu_use=GpuUse.SHARED)
 
 
 def _split(job: Job, piece_seconds: float, capacity: Capacity) -> list[Job]:
     count = min(math.ceil(job.seconds / (piece_seconds or 1)), int(job.seconds // SHORTEST_SHARD_SECONDS),
                 capacity.cpus // job.needs.cpus)
-    if job.needs.gpu_share:
-        count = min(count, round(capacity.gpus / job.needs.gpu_share))
+    if job.needs.gpu_width:
+        count = min(count, capacity.gpus * job.needs.gpu_width)
     if count <= 1:
         return [job]
     seconds = (job.seconds + (count - 1) * START_SECONDS) / count
@@ -177,7 +186,10 @@ def serial_job(suite: str, seconds: float, shard: int = 1, shards: int = 1) -> J
 
 
 def stock_jobs(selected: Sequence[SelectedSuite], estimates: Estimates) -> list[Job]:
-    """Stock's three phases: some files alone, then the `serial` tests of each other file, then those in a pool."""
+    """Return the jobs of stock's three phases.
+
+    These are some files alone, then the `serial` tests of each other file, then the rest of those in a pool.
+    """
     alone, serial, pooled = [], [], []
     for one in selected:
         expected = estimates(one.suite)

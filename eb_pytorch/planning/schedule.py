@@ -29,7 +29,7 @@ class Booking(NamedTuple):
 
 
 def next_job(queue: Iterable[Job], running: Collection[Placed], capacity: Capacity) -> Placed | None:
-    """The first job whose locks are free, if it fits. Small jobs do not overtake it, or it would starve."""
+    """Return the first job whose locks are free, if it fits. Small jobs do not overtake it, or it would starve."""
     held = {lock for other in running for lock in other.job.needs.locks}
     job = next((job for job in queue if held.isdisjoint(job.needs.locks)), None)
     if job is None:
@@ -64,7 +64,7 @@ def _fit_on_a_gpu(needs: Sequence[Needs]) -> bool:
 
 
 def simulate(queued: Iterable[Job], capacity: Capacity, begun: Iterable[Placed] = ()) -> list[Booking]:
-    """When each job would run. The `begun` ones run from time 0, for the seconds that they have left."""
+    """Return when each job would run. The `begun` ones run from time 0, for the seconds that they have left."""
     queue, now = list(queued), 0.0
     bookings = [Booking(job, 0.0, job.seconds, gpu) for job, gpu in begun]
     running = sorted((one.end, number, Placed(one.job, one.gpu)) for number, one in enumerate(bookings))
@@ -83,7 +83,7 @@ def makespan(bookings: Iterable[Booking]) -> float:
 
 
 def lower_bound(queued: Sequence[Job], capacity: Capacity) -> float:
-    """No order of these jobs ends sooner."""
+    """Return the time before which no order of these jobs can end."""
     shared = [job for job in queued if not job.needs.alone]
     return sum(job.seconds for job in queued if job.needs.alone) + max([
         sum(job.seconds * job.needs.cpus for job in shared) / capacity.cpus,
@@ -103,7 +103,10 @@ class Plan(NamedTuple):
 
 def plan(selected: Sequence[SelectedSuite], estimates: Estimates, capacity: Capacity, overhead: float = 0.0,
          is_our_order: bool = True) -> Plan:
-    """`overhead` is the time of the test step outside its suites: the trial install and the runner's start."""
+    """Return the predicted course of a test step, and stock's time for it.
+
+    `overhead` is the time of the test step outside its suites: the trial install and the runner's start.
+    """
     expected = {one.suite: estimates(one.suite) for one in selected}
     ours = jobs.our_jobs(selected, expected.__getitem__, capacity)
     ours += [jobs.serial_job(suite, one.serial_seconds) for suite, one in expected.items() if one.serial_seconds]

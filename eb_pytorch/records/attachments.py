@@ -38,14 +38,14 @@ def _tries(run: Run, name: str) -> list[CompiledFile]:
 
 
 def findings(run: Run) -> Mapping[str, SuiteFindings]:
-    """By suite, with whole paths of logs. Empty for a run that was recorded before findings were."""
+    """Return a run's findings by suite, with whole paths of logs. A run that was recorded without has none."""
     if run.findings is not None or not run.path:
         return run.findings or {}
     return _parsed(Path(run.path), _lines(Path(run.path)))
 
 
 def findings_side_by_side(old: Run, new: Run) -> list[Mapping[str, SuiteFindings]]:
-    """Those of both runs, which may lack the suites that have none in either: these are most."""
+    """Return the findings of both runs. For speed, it may leave out the suites that have none in either."""
     if not (old.path and new.path) or old.findings is not None or new.findings is not None:
         return [findings(old), findings(new)]
     paths = Path(old.path), Path(new.path)
@@ -61,7 +61,11 @@ def findings_of_some(record_path: Path, suites: Sequence[str]) -> dict[str, Suit
 
 
 def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
-    """Parses only the last whole line of each, and not the record: this is asked of every run in the store."""
+    """Return how the cases of these suites ended in a run.
+
+    It parses only the last whole line of each suite, and not the record, because this is asked of every run in the
+    store.
+    """
     wanted, found = {record.findings_prefix(suite): suite for suite in suites}, {}
     for line in reversed(_lines(record_path)):
         if (suite := wanted.get(_prefix(line))) and suite not in found:
@@ -82,7 +86,7 @@ def _lines(record_path: Path) -> list[bytes]:
 
 
 def _parsed(record_path: Path, lines: Iterable[bytes]) -> dict[str, SuiteFindings]:
-    """The last line of a suite counts."""
+    """Return the findings in these lines, by suite. The last line of a suite counts."""
     by_suite, folder = {}, os.path.abspath(folder_of(record_path))
     for line in lines:
         with suppress(record.BadRecord):
@@ -92,7 +96,10 @@ def _parsed(record_path: Path, lines: Iterable[bytes]) -> dict[str, SuiteFinding
 
 
 def copy(record_path: Path, copy_of_record: Path) -> list[Path]:
-    """Returns the copies. They do not take over permissions: the original may lie in a read-only install."""
+    """Copy a record's attachments, and return the copies.
+
+    They do not take over permissions, as the original may lie in a read-only install.
+    """
     copies = []
     for file in folder_of(record_path).glob('*.*'):
         folder_of(copy_of_record).mkdir(parents=True, exist_ok=True)

@@ -205,7 +205,7 @@ class Finding(NamedTuple):
 
     @property
     def is_counted(self) -> bool:
-        """Against max_failed_tests."""
+        """Whether it counts against max_failed_tests."""
         return self.case is not None and self.status in (FAILED, ERROR)
 
 
@@ -217,12 +217,15 @@ class SuiteFindings(NamedTuple):
 
 
 class Statuses(NamedTuple):
-    """Of a suite's findings, all that the history of a case needs."""
+    """The status of each finding of a suite, which is all that the history of a case needs."""
     by_case: Mapping[str | None, str]
     is_whole: bool
 
     def of_other_cases(self) -> str | None:
-        """None if the suite may never have got to them: it has not ended, or failed with no case to blame."""
+        """The status of the cases that have no finding.
+
+        It is None if the suite may never have got to them: it has not ended, or has failed with no case to blame.
+        """
         return PASSED if self.is_whole and self.by_case.get(None, FLAKY) == FLAKY else None
 
 
@@ -322,7 +325,7 @@ class Run(NamedTuple):
         return [part for suite in self.suites.values() for part in suite.parts if not part.reused_from]
 
     def mean(self, field: str) -> float | None:
-        """Of a field of the samples, over the time that they cover."""
+        """Return the mean of a field of the samples, over the time that they cover."""
         known = [(getattr(one, field), one.seconds) for one in self.samples if getattr(one, field) is not None]
         seconds = sum(length for _, length in known)
         return sum(value * length for value, length in known) / seconds if seconds else None
@@ -338,7 +341,7 @@ class Run(NamedTuple):
 
     @property
     def was_stopped(self) -> bool:
-        """By eb --stop."""
+        """Whether the run was ended by eb --stop."""
         return self.end.status == SUCCESS and (self.end.reason or '').startswith(STOPPED_AFTER)
 
     @property
@@ -346,12 +349,12 @@ class Run(NamedTuple):
         return any(suite.is_resumed for suite in self.suites.values())
 
     def shortcuts(self) -> list[str]:
-        """Why its time is not that of a whole install, though it may have succeeded."""
+        """Return the reasons why the run's time is not that of a whole install, though it may have succeeded."""
         return [name for name, holds in (('stopped', self.was_stopped), ('resumed', self.was_resumed),
                                          ('cached', self.was_cached)) if holds]
 
     def whole_step_seconds(self, name: str) -> float | None:
-        """None unless the step did all its work here."""
+        """Return the time of a step, or None unless it did all its work in this run."""
         took_a_shortcut = self.was_cached if name == 'build' else name == 'test' and self.was_resumed
         has_ended = all(step.status == SUCCESS for step in self.steps if step.name == name)
         return self.step_seconds(name) if has_ended and not took_a_shortcut else None
@@ -361,7 +364,7 @@ class Run(NamedTuple):
                 if name not in self.suites or self.suites[name].status == UNFINISHED]
 
     def suites_span(self) -> float | None:
-        """From the start of the first suite to the end of the last."""
+        """Return the time from the start of the first suite to the end of the last."""
         timed = [(part.start, part.start + (part.wall_seconds or 0))
                  for part in self.parts_run() if part.start is not None]
         return max(end for _, end in timed) - min(start for start, _ in timed) if timed else None

@@ -33,7 +33,7 @@ class Monitor:
         self._thread.start()
 
     def take_peaks(self) -> tuple[int | None, int | None]:
-        """The most memory of the tree, and of one compiler, since the last call."""
+        """Return the most memory of the tree, and of one compiler, since the last call."""
         if not self._step_peak:
             self._look()
         with self._lock:

@@ -61,7 +61,7 @@ def _dump(fields: Mapping[str, object]) -> bytes:
 
 
 def dump(run: Run) -> bytes:
-    """The record of a run that has ended."""
+    """Return the record of a run that has ended."""
     def lines() -> Iterator[bytes]:
         yield header_line(run.header)
         yield line_of(run.facts)
@@ -94,13 +94,13 @@ def parse_header(first_line: bytes) -> Header:
 
 
 def peek_start(head: bytes) -> float | None:
-    """When a run began, from the first bytes of its record, without parsing them."""
+    """Return when a run began, from the first bytes of its record, without parsing them."""
     found = _STARTED.match(head)
     return float(found[1]) if found else None
 
 
 def peek_machine(facts_line: bytes) -> tuple[str | None, str | None]:
-    """The CPU and the GPU, without parsing the dependencies and options before them."""
+    """Return the CPU and the GPU, without parsing the dependencies and options before them."""
     return _peek(facts_line, b'"cpu_model":"'), _peek(facts_line, b'"gpu":"')
 
 
@@ -118,7 +118,7 @@ def _string_at(text: bytes) -> str | None:
 
 
 def parse_end(last_line: bytes, offset: int) -> End | None:
-    """The end event, if this is one and it stands where it was written."""
+    """Return the end event, if this is one and it stands where it was written."""
     try:
         fields = json.loads(last_line)
         return _build(End, fields) if fields['event'] == 'end' and fields['offset'] == offset else None
@@ -139,7 +139,7 @@ def findings_line(found: model.SuiteFindings) -> bytes:
 
 @cache
 def findings_prefix(suite: str) -> bytes:
-    """What that suite's lines have before their findings."""
+    """Return what that suite's lines have before their findings."""
     return _dump({'suite': suite})[:-2] + b','
 
 
@@ -154,7 +154,7 @@ def parse_findings(text: bytes, folder_of_logs: str) -> model.SuiteFindings:
 
 
 def parse_statuses(text: bytes) -> model.Statuses:
-    """From a line of findings, several times faster than all of it."""
+    """Return the statuses in a line of findings. That is several times faster than parsing all of it."""
     try:
         fields = json.loads(text)
         return model.Statuses({one['case']: str(one['status']) for one in fields['findings']}, bool(fields['is_whole']))
@@ -166,7 +166,10 @@ class RecordReader:
     """The events of a record, applied in order."""
 
     def __init__(self, data: bytes, outcomes_only: bool = False) -> None:
-        """`outcomes_only` halves the work: it leaves out the samples, and the parts that have not ended."""
+        """Read a record.
+
+        `outcomes_only` halves the work: it leaves out the samples, and the parts that have not ended.
+        """
         lines = data.split(b'\n')
         if outcomes_only:
             lines = [text for text in lines if not text.startswith(_BULK) or text.find(b'"status":') > 0]  # beats `in`
@@ -213,7 +216,7 @@ class RecordReader:
             self.end = _build(End, event)
 
     def run(self, live: bool) -> Run:
-        """Without an end event, a run whose process is gone was interrupted."""
+        """Return the run. Without an end event, a run whose process is gone was interrupted."""
         items: list[Step | Part] = [*self.steps.values(), *self.parts]
         end = self.end
         if end is None:
@@ -261,7 +264,10 @@ def _field_types(cls: type) -> dict[str, tuple[type, ...]]:
 
 @cache
 def _check_shape(cls: Any, names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[list[str], list[str], Getter]:
-    """The fields that are numbers and containers, and a getter of all. Thousands of events have the same shape."""
+    """Return the fields that are numbers and containers, and a getter of all.
+
+    Thousands of events have the same shape.
+    """
     allowed = _field_types(cls)
     known = {name: kind for name, kind in zip(names, kinds) if name in allowed}
     if any(kind not in allowed[name] for name, kind in known.items()):
@@ -272,7 +278,10 @@ def _check_shape(cls: Any, names: tuple[str, ...], kinds: tuple[type, ...]) -> t
 
 
 def _build(cls: type[Item], fields: dict[str, Any]) -> Item:
-    """Unknown fields are left out, so that a later release may add some."""
+    """Return the item with these fields, or raise ValueError.
+
+    Unknown fields are left out, so that a later release may add some.
+    """
     numbers, containers, in_order = _check_shape(cls, tuple(fields), tuple(map(type, fields.values())))
     for name in numbers:
         if not 0 <= fields[name] < _LARGEST_NUMBER:

@@ -95,7 +95,7 @@ class Recorder:
                 self._attachments[name].write(line)
 
     def attach_file(self, name: str, content: bytes) -> str | None:
-        """Returns the name, if the file is there."""
+        """Store a file beside the record. Return its name, or None if it could not be written."""
         with self.guard('keep a log', "eb's own log has it"):
             if self._record:
                 store.write_whole(attachments.folder_of(self._record.path) / name, content)
@@ -163,7 +163,7 @@ class Recorder:
 
 
 def status_after(error: BaseException) -> str:
-    """eb turns SIGTERM into SystemExit. In EasyBuild 5.2, a failed command is no Exception."""
+    """Return the status of a step or run that this error has ended. eb turns SIGTERM into SystemExit."""
     by_a_signal = isinstance(error, (SystemExit, KeyboardInterrupt))
     return model.INTERRUPTED if by_a_signal else getattr(error, 'run_status', model.FAILED)
 

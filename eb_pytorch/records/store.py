@@ -38,7 +38,7 @@ def has_compiled(run: Run) -> bool:
 
 
 def write_whole(target: Path, content: bytes) -> None:
-    """A reader finds all of the file or nothing, never half of it."""
+    """Write a file so that a reader finds all of it or nothing, never half of it."""
     draft = target.with_name(f'.{os.urandom(8).hex()}.tmp')
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -75,7 +75,7 @@ def _is_live(header: Header, last_write: float) -> bool:
 
 
 def _summary(path: str) -> Summary:
-    """The first two lines and the last are enough for a run that has ended."""
+    """Return the summary of a record. For a run that has ended, its first two lines and its last are enough."""
     file = os.open(path, os.O_RDONLY)  # a file object costs as much as the reading
     try:
         if len(lines := os.read(file, 8192).split(b'\n', 2)) < 3:
@@ -90,7 +90,10 @@ def _summary(path: str) -> Summary:
 
 
 def _ended(run: Run) -> Run:
-    """A fresh copy of a record that has no end looks alive, and nothing will ever be added to it."""
+    """Return the run as one that has ended.
+
+    A fresh copy of a record that has no end looks alive, but nothing will ever be added to it.
+    """
     if run.end.status != model.RUNNING or not run.path:
         return run
     found = record.RecordReader(Path(run.path).read_bytes()).run(live=False)._replace(path=run.path)
@@ -120,7 +123,7 @@ def _head(path: str) -> bytes:
 
 
 class Store:
-    """It shows the folder as it was when first asked. A bad record is skipped with a warning."""
+    """A folder of records, as it was when first asked. A bad record is skipped with a warning."""
 
     def __init__(self, folder: Path, warn: Say) -> None:
         self.folder = folder
@@ -132,12 +135,12 @@ class Store:
         return Path(self._files.get(run_id) or self.folder / f'{run_id}{SUFFIX}')
 
     def summaries(self) -> list[Summary]:
-        """Oldest first."""
+        """Return the summaries of all runs, oldest first."""
         found = {summary.header.id: summary for summary in map(self._summary, self._paths) if summary}
         return sorted(found.values(), key=lambda summary: (summary.header.started or 0, summary.header.id))
 
     def newest_first(self, before: float = math.inf) -> Iterator[Summary]:
-        """Reads no more of a large store than the caller takes."""
+        """Yield the summaries, newest first. This reads no more of a large store than the caller takes."""
         seen = set()
         for started, path in self._by_start:
             if started < before and (summary := self._summary(path)) and summary.header.id not in seen:
@@ -153,7 +156,7 @@ class Store:
                 self._skip(path, error)
 
     def find(self, prefix: str) -> Run:
-        """By the start of its id, or the latest of an easyconfig."""
+        """Return the run whose id starts with `prefix`, or the latest run of the easyconfig of that name."""
         named = [path for path in self._paths if os.path.basename(path).startswith(prefix)]
         if len(named) == 1 or str(self.path(prefix)) in named:
             return read(Path(named[0]) if len(named) == 1 else self.path(prefix))
@@ -170,7 +173,8 @@ class Store:
         return read(self.path(prefix if prefix in ids else ids[0]))
 
     def easyconfig_called(self, given: str) -> str | None:
-        """By its name, its file or its module."""
+        """Return the name of the easyconfig that is `given` by its name, file or module, if the store has a run of it.
+        """
         name = os.path.basename(given).removesuffix('.eb') if given.endswith('.eb') else given.replace('/', '-')
         return name if any(summary.header.name == name for summary in self.newest_first()) else None
 
@@ -185,13 +189,13 @@ class Store:
                         'or set EB_PYTORCH_STORE to the folder that the install used.')
 
     def recent(self, name: str | None, count: int, wanted: Filter = has_suites) -> list[Run]:
-        """Ended runs that are `wanted`: those of easyconfig `name` first, and the newest first."""
+        """Return up to `count` ended runs that are `wanted`: those of easyconfig `name` first, and the newest first."""
         ended = [summary for summary in self.newest_first() if summary.end.status != model.RUNNING]
         ended.sort(key=lambda summary: summary.header.name != name)
         return list(islice((run for run in self.runs(ended[:10 * count]) if wanted(run)), count))
 
     def add(self, run: Run) -> bool:
-        """Store a run as it is now, unless as much of it is there."""
+        """Store a run as it is now, unless as much of it is there. Return whether it was stored."""
         target = self.folder / f'{run.header.id}{SUFFIX}'
         findings = attachments.folder_of(target) / attachments.FINDINGS
         try:

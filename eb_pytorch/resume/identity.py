@@ -71,7 +71,7 @@ def fingerprint(described: Mapping[str, Mapping[str, str]]) -> Fingerprint:
 
 
 def of_commands(commands: Iterable[Command], places: Places) -> tuple[str, dict[str, str]]:
-    """Their text, and the values that each variable had for them."""
+    """Return the text of the commands, and the values that each variable had for them."""
     texts, values = [], dict[str, list[str]]()
     for number, command in enumerate(commands):
         texts.append(' '.join(re.sub(r'\bMAX_JOBS=\S*', '', places.removed_from(command.text)).split()))
@@ -84,7 +84,7 @@ def of_commands(commands: Iterable[Command], places: Places) -> tuple[str, dict[
 
 
 def without_the_choice_of_suites(test_command: str) -> str:
-    """A suite's result does not depend on which others run."""
+    """Return the command without its -i and -x: a suite's result does not depend on which others run."""
     before, runner, arguments = test_command.rpartition('run_test.py')
     return before + runner + _CHOICE_OF_SUITES.sub('', arguments) if runner else test_command
 

@@ -33,7 +33,10 @@ class TestSources:
     """A file affects itself, and each file that names it, directly or through others. Folders are not told apart."""
 
     def __init__(self, folder: Path, earlier: TestSources | None = None) -> None:
-        """Finding the names takes seconds, so those of files that are as they were `earlier` are taken over."""
+        """Read the test folder.
+
+        Finding the names takes seconds, so those of files that are as they were `earlier` are taken over.
+        """
         self._digests: dict[PurePath, bytes] = {}
         self._names_in: dict[PurePath, set[str]] = {}
         self._by_name: dict[str, list[PurePath]] = {}
@@ -45,7 +48,10 @@ class TestSources:
                                     else _names(file, text))
 
     def common(self) -> dict[str, str]:
-        """The files that may affect any suite: those loaded by name, and helpers whose users cannot be told."""
+        """Return the digests of the files that may affect any suite.
+
+        These are the files that are loaded by name, and helpers whose users cannot be told.
+        """
         named = set().union(*self._names_in.values())
         with_suites = {file.parent for file in self._digests if _is_a_suite(file)}
         untraced = {file for file in self._digests
@@ -55,7 +61,10 @@ class TestSources:
                 for file in untraced | {file for file in loaded if file.stem == 'run_test' or not _is_a_suite(file)}}
 
     def files_of(self, suite: str) -> set[PurePath]:
-        """A suite without a file of its own has a handler, which may run any."""
+        """Return the files that can affect a suite.
+
+        A suite without a file of its own has a handler, which may run any.
+        """
         own = PurePath(f'{suite}.py')
         return self._reached_from([own]) if own in self._digests else set(self._digests)
 

@@ -27,7 +27,7 @@ class Terms(NamedTuple):
 
 
 class CannotStart(Exception):
-    """Not even one job can be started."""
+    """The error for a machine on which not even one job can be started."""
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Dispatcher:
         return [*orders, *self._go_on()]
 
     def unfinished(self) -> list[Part]:
-        """What is known of the attempts that run, for when they will never report their end."""
+        """Return what is known of the attempts that run, for when they will never report their end."""
         return [running.part._replace(
             status=model.UNFINISHED, wall_seconds=self._clock() - (running.part.start or 0), idle=False,
             cpu_seconds=running.usage.cpu_seconds, peak_memory_bytes=running.usage.peak_memory_bytes or None,
@@ -216,7 +216,7 @@ class Dispatcher:
 
     def _review_the_sharing(self, job: Job, outcome: Outcome, is_run_again: bool) -> Iterator[Order]:
         sharing = self._sharing
-        if sharing.width <= STOCK_POOL_SIZE or job.needs.gpu_share != 1 / sharing.width:
+        if sharing.width <= STOCK_POOL_SIZE or job.needs.gpu_width != sharing.width:
             return
         sharing.cases_run += len(outcome.settled or ())
         if is_run_again:
@@ -237,7 +237,10 @@ class Dispatcher:
             self._drop_first_attempts()
 
     def _drop_first_attempts(self) -> None:
-        """A second attempt is still owed: without it, a failure of our making would stand, or be lost."""
+        """Drop the waiting jobs, other than second attempts.
+
+        Without those, a failure of our making would stand, or be lost.
+        """
         self._cut_short.update(job.suite for job in self._queue if not job.is_second_attempt)
         self._queue = [job for job in self._queue if job.is_second_attempt]
 

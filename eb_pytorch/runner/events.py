@@ -9,7 +9,7 @@ from eb_pytorch.records.model import Part
 
 
 class Usage(NamedTuple):
-    """Of an attempt that runs."""
+    """What a running attempt has used so far."""
     memory_bytes: int = 0
     peak_memory_bytes: int = 0
     cpu_seconds: float | None = None
@@ -19,7 +19,7 @@ class Usage(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of an attempt that has ended."""
+    """How an attempt has ended, and what it took."""
     wall_seconds: float
     failure: str | None = None
     """In the words of PyTorch's runner."""
@@ -86,7 +86,7 @@ class Stop(NamedTuple):
 
 
 class Publish(NamedTuple):
-    """Hand the attempts that count to the verdict. Nothing of the suite runs after this."""
+    """The order to hand the attempts that count to the verdict. Nothing of the suite runs after this."""
     suite: str
     attempts: Sequence[Attempt]
     is_whole: bool

@@ -28,7 +28,7 @@ class Evidence(Listener):
         self._bytes_left = ALL_LOGS
 
     def attempt_ended(self, end: AttemptEnd) -> None:
-        """A suite may end hours later, after its `serial` tests, or never."""
+        """Save the attempt's findings and log now, in case eb is killed before the suite ends."""
         if end.findings:
             log = self._keep_log(end)
             lengths = chain([LONG_MESSAGE] * LONG_MESSAGES, repeat(SHORT_MESSAGE))
@@ -43,7 +43,10 @@ class Evidence(Listener):
             self._recorder.attach(SuiteFindings(end.suite, list(self._sum_up(end)), is_whole=True))
 
     def _sum_up(self, end: SuiteEnd) -> Iterator[Finding]:
-        """Each case once. An attempt that was replaced only tells of cases that the last one passed."""
+        """Yield one finding for each case.
+
+        An attempt that was replaced only tells of cases that the last one passed.
+        """
         seen: set[str | None] = set()
         for part in sorted(end.parts, key=lambda one: bool(one.run_again_because or one.cases_run_again)):
             run_again = {junit.name_of(end.suite, case) for case in part.cases_run_again or ()}

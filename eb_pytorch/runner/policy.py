@@ -52,7 +52,7 @@ class Again(NamedTuple):
 
 
 def why_stock_order(selection: Selected, on_gpus: bool, visible_gpus: str | None) -> str | None:
-    """Why the suites cannot be reordered, if so. `visible_gpus` is eb's own CUDA_VISIBLE_DEVICES."""
+    """Return why the suites cannot be reordered, or None. `visible_gpus` is eb's own CUDA_VISIBLE_DEVICES."""
     if selection.all_alone:
         return 'run_test.py is set to run every suite alone'
     if on_gpus and selection.variables.get('CUDA_VISIBLE_DEVICES') != visible_gpus:
@@ -71,9 +71,12 @@ def status_of(outcome: Outcome) -> str:
 
 
 def pool_of(job: Job, selected: SelectedSuite, stock_pool: int) -> int | None:
-    """The job's NUM_PARALLEL_PROCS, by which PyTorch divides a GPU's memory. More than stock gives is no better."""
+    """Return the job's NUM_PARALLEL_PROCS, by which PyTorch divides a GPU's memory.
+
+    A job never gets a larger share than stock would give it.
+    """
     if job.needs.gpu_use is GpuUse.SHARED:
-        return round(1 / job.needs.gpu_share)
+        return job.needs.gpu_width
     return None if _is_alone_in_stock(job, selected) else stock_pool
 
 
@@ -131,7 +134,10 @@ def _had_less_gpu(job: Job, selected: SelectedSuite, conditions: Conditions) -> 
 
 
 def _was_crowded(job: Job, selected: SelectedSuite, conditions: Conditions) -> bool:
-    """Tests also skip when the node has too little memory free."""
+    """Return whether the job ran beside more others than it would have in stock.
+
+    Tests also skip when the node has too little memory free.
+    """
     in_stock = 1 if _is_alone_in_stock(job, selected) else STOCK_POOL_SIZE
     return conditions.most_at_once > in_stock and job.needs.gpu_use is not GpuUse.AS_IN_STOCK
 
@@ -147,24 +153,33 @@ def _under_stocks_conditions(job: Job, selected: SelectedSuite, outcome: Outcome
 
 
 def _alone(job: Job, selected: SelectedSuite) -> Job:
-    """What stock runs alone, it runs in one process with its `serial` tests."""
+    """Return the job as one that has the machine to itself.
+
+    What stock runs alone, it runs in one process with its `serial` tests.
+    """
     as_in_stock = selected.stock_alone and job.tests.shards == 1 and job.tests.marker == model.OTHER_TESTS
     return job._replace(needs=jobs.on_its_own(job.needs),
                         tests=job.tests._replace(marker=model.ALL_TESTS) if as_in_stock else job.tests)
 
 
 def needed_stocks_conditions(job: Job, outcome: Outcome) -> bool:
-    """Cases that fail or skip there too did not. A whole job did, or the next run would run it twice again."""
+    """Return whether a second attempt shows that the suite needs stock's conditions.
+
+    Cases that fail or skip there too do not show it. A whole job always does, or the next run would run it twice again.
+    """
     return job.checks_our_sharing and (job.tests.cases is None or model.PASSED in (outcome.settled or {}).values())
 
 
 def is_often(suites_run_again: int, cases_run_again: int, cases_run: int) -> bool:
-    """Some large tests skip under any share, stock's too. They alone are no reason to narrow the sharing."""
+    """Return whether so much has run again that fewer suites should share a GPU.
+
+    Some large tests skip under any share, stock's too, and they alone are no reason.
+    """
     return suites_run_again >= OFTEN_SUITES and cases_run_again >= OFTEN_SHARE * cases_run
 
 
 def serial_pass(job: Job, selected: SelectedSuite, outcome: Outcome) -> Job | None:
-    """The job for the `serial` tests that this one left out, if there may be any."""
+    """Return the job for the `serial` tests that this one left out, if there may be any."""
     if job.tests.marker != model.OTHER_TESTS:
         return None
     if outcome.serial_cases is None:  # a file that passes without pytest has no markers; one that crashed may have

@@ -16,7 +16,7 @@ NOTHING = KeptCases({}, set())
 
 
 class ReusedCases(Listener):
-    """Empty unless the run is a resume. It listens for the cases that had failed and pass now."""
+    """The cases that a resume takes over. It also listens for those that had failed and pass now."""
     activity, loss = 'follow the cases that had failed', 'Those that pass now may not be named'
 
     def __init__(self) -> None:
@@ -33,7 +33,10 @@ class ReusedCases(Listener):
         return len(self._by_suite.get(suite, NOTHING).done)
 
     def write_report(self, suite: str, reports_folder: Path) -> list[Path]:
-        """Only when the suite is published: PyTorch's own loop, if it has to take over, runs every case."""
+        """Write the report of a suite's reused cases, and return its file, if there are any.
+
+        Call it only when the suite is published: PyTorch's own loop, if it has to take over, runs every case.
+        """
         outcomes = {case: ended.outcome for case, ended in self._by_suite.get(suite, NOTHING).done.items()}
         return [junit.write_kept(reports_folder, suite, outcomes)] if outcomes else []
 
@@ -51,6 +54,6 @@ class ReusedCases(Listener):
             and one.outcome != model.FAILED)
 
     def passed_now(self, suite: str, has_passed: bool) -> list[str | None]:
-        """None stands for the suite as a whole."""
+        """Return the cases of a suite that had failed and pass now. None among them stands for the suite as a whole."""
         recovered = list(dict.fromkeys(self._recovered.get(suite, ())))
         return recovered or ([None] if has_passed and self._by_suite.get(suite, NOTHING).failed else [])

@@ -23,14 +23,17 @@ from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 
 
 class Session:
-    """eb's thread calls `start` before the test command and `finish` after it. All else is the session's own thread.
+    """The runner's side of one test command. eb's thread calls `start` before the command and `finish` after it.
 
     Our loop runs the suites if it can. Otherwise, or after a fault of ours, PyTorch's loop runs the rest, and the
     session only watches. At a signal or the time limit, it ends the command.
     """
 
     def __init__(self, context: Context, private_folder: Path, output: Path, reports_folder: Path) -> None:
-        """The command copies what it prints to `output`, and finds the shim in `private_folder`."""
+        """Prepare for the command.
+
+        The command copies what it prints to `output`, and finds the shim in `private_folder`.
+        """
         self._context, self._output, self._reports_folder = context, output, reports_folder
         output.write_bytes(b'')
         self._link: Link | None = None
@@ -51,7 +54,7 @@ class Session:
         self._thread.start()
 
     def interrupt(self) -> None:
-        """Safe in a signal handler."""
+        """Ask the session to end the test command. This is safe in a signal handler."""
         self._is_interrupted = True
 
     def finish(self) -> StepResult:
@@ -97,7 +100,7 @@ class Session:
         return result._replace(ending=self._watch_stock_loop(result, next(numbers)))
 
     def _first_message(self, link: Link) -> protocol.Selected | Ending:
-        """The trial install comes first, and takes minutes."""
+        """Wait for the suites that the runner has selected. The trial install comes first, and takes minutes."""
         while not (messages := link.receive()):
             if self._command_has_ended or link.is_closed:
                 return Ending.STOCK_LOOP

@@ -113,7 +113,7 @@ class StockWatcher:
 
 
 def _started_by_runner(process: Process, in_runner: bool = False) -> Iterator[Process]:
-    """The children of run_test.py and of the workers of its pool."""
+    """Yield the children of run_test.py and of the workers of its pool."""
     is_runner = (any(word.endswith('run_test.py') and ' ' not in word for word in process.command[1:3])
                  or in_runner and any('from multiprocessing' in word for word in process.command))
     if in_runner and not is_runner:

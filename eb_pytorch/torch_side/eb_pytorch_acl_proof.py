@@ -26,7 +26,7 @@ def header_says() -> bool | None:
 
 
 def library_says(torch: Any) -> bool | None:
-    """The operator exists from PyTorch 2.3 on, and only if oneDNN is built."""
+    """Return whether torch says that it has ACL, or None if it cannot say, as before PyTorch 2.3."""
     if not torch.backends.mkldnn.is_available():
         return False
     try:
@@ -36,7 +36,7 @@ def library_says(torch: Any) -> bool | None:
 
 
 def implementation_of_linear(torch: Any) -> str:
-    """What oneDNN hands an inner product to. It says so from C, on the process's standard output."""
+    """Return what oneDNN hands an inner product to. It says so from C, on the process's standard output."""
     with tempfile.TemporaryFile() as captured:
         sys.stdout.flush()
         real_output = os.dup(1)

@@ -23,7 +23,10 @@ FUNCTIONS = {
 }
 OTHER_NAMES = ('CUSTOM_HANDLERS', 'NUM_PROCS', 'TestFailure', 'torch')
 # The `loop_digest` of each run_tests() that has been compared with ours.
-KNOWN_LOOPS = {'20c4d982d735': '2.6.0 and 2.7.1', '0852f61f3818': '2.8.0, and the one after it'}
+KNOWN_LOOPS = (
+    '20c4d982d735',  # 2.6.0 and 2.7.1
+    '0852f61f3818',  # 2.8.0, and the one after it
+)
 
 
 def built_for() -> str | None:

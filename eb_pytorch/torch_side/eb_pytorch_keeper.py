@@ -28,7 +28,7 @@ def adopt_orphans() -> None:
 
 
 def start(work: Callable[[], None], output: str, result: int, close: list[int]) -> int:
-    """Returns the keeper's pid. SIGTERM to it, or the death of the caller, ends the tree.
+    """Fork a keeper that runs `work`, and return its pid. SIGTERM to it, or the death of the caller, ends the tree.
 
     The tree stays in the process group of eb, so that it is suspended with the job, as stock's suites are.
     """
@@ -80,7 +80,10 @@ def _be_worker(work: Callable[[], None]) -> None:
 
 
 def kill_descendants(spare: Container[int] = ()) -> None:
-    """The children of a killed child become ours, so this ends when there is no child left."""
+    """Kill all processes below this one, but for those to `spare`.
+
+    The children of a killed child become ours, so this ends when there is no child left.
+    """
     give_up = time.monotonic() + UNKILLABLE_SECONDS
     with suppress(ChildProcessError):
         while time.monotonic() < give_up:

@@ -37,7 +37,10 @@ def case_id(item: Any) -> str:
 
 
 def lacked_memory(report: Any) -> bool:
-    """Not by the whole traceback, which may quote such words from the source."""
+    """Return whether a case failed or was skipped for lack of memory.
+
+    This does not go by the whole traceback, which may quote such words from the source.
+    """
     if report.skipped and not hasattr(report, 'wasxfail'):
         return bool(LACK_OF_MEMORY.search(str(report.longrepr)))
     said = getattr(getattr(report.longrepr, 'reprcrash', None), 'message', report.longrepr)
@@ -72,13 +75,16 @@ class Probe:
         self._reports.append(report)
 
     def _outcome(self) -> str:
-        """As the verdict will count it. Of the reports of one case, some may be of subtests and of earlier tries."""
+        """Return the outcome of the case as the verdict will count it.
+
+        Of its reports, some may be of subtests and of earlier tries.
+        """
         if any(report.failed for report in self._reports) or not self._reports:
             return 'failed'
         is_skipped = any(report.skipped and not hasattr(report, 'wasxfail') for report in self._reports)
         return 'skipped' if is_skipped else 'passed'
 
     def _note(self, *fields: object) -> None:
-        """The file is opened each time, because a test may close any descriptor."""
+        """Add a line to the journal. The file is opened each time, because a test may close any descriptor."""
         with suppress(OSError), open(self._journal, 'a') as file:
             file.write(json.dumps(fields) + '\n')

@@ -94,14 +94,14 @@ class Stop(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Of one attempt that counts."""
+    """What is to be printed of one attempt that counts."""
     log: str
     failure: str | None
     last_line: str
 
 
 class Publish(NamedTuple):
-    """Print what the verdict reads of a suite. Nothing of the suite runs after this."""
+    """The order to print what the verdict reads of a suite. Nothing of the suite runs after this."""
     suite: str
     outputs: list[Output]
 
@@ -128,7 +128,7 @@ class Channel:
         self.connection.send_bytes(json.dumps(_encoded(message)).encode())
 
     def receive(self) -> Message:
-        """Raises EOFError or OSError when the other side is gone."""
+        """Return the next message. Raise EOFError or OSError when the other side is gone."""
         message: Message = json.loads(self.connection.recv_bytes(), object_hook=_decoded)
         return message
 
@@ -146,5 +146,8 @@ def _encoded(value: Any) -> Any:
 
 
 def _decoded(fields: dict[str, Any]) -> Any:
-    """No variable is called "=", so a dict of variables is never taken for a message."""
+    """Return the message that a JSON object stands for, or the object itself.
+
+    No variable is called "=", so a dict of variables is never taken for a message.
+    """
     return _TYPES[fields.pop('=')](**fields) if '=' in fields else fields

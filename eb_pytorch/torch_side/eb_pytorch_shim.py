@@ -57,7 +57,7 @@ class Loop:
         self._published: set[str] = set()
 
     def serve(self) -> str | None:
-        """Returns why PyTorch's own loop must finish the work, if it must."""
+        """Carry out the scheduler's orders. Return why PyTorch's own loop must finish the work, or None."""
         # bash hands over its own children when it starts us with exec, and one of them carries our output.
         inherited = set(keeper.children())
         keeper.adopt_orphans()
@@ -83,7 +83,7 @@ class Loop:
             keeper.kill_descendants(spare=inherited)
 
     def take_back_the_rest(self) -> list[Any]:
-        """The suites that were not published. No report of theirs stays: the verdict lets any success win."""
+        """Return the suites that were not published, and remove their reports: the verdict lets any success win."""
         rest = [test for test in self._tests.values() if test.name not in self._published]
         for test in rest:
             name = glob.escape(test.name.replace('/', '.'))
@@ -132,7 +132,7 @@ class Loop:
             self._send(protocol.Started(order.number, pid))
 
     def _work(self, order: protocol.Start, result: int) -> None:
-        """In the fork, where changes to the options and the environment stay."""
+        """Run one job. This is in the fork, so changes to the options and the environment stay here."""
         os.environ.update(order.variables)
         os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, [os.environ.get('PYTHONPATH'), HERE]))
         test = copy.copy(self._test(order.suite, order.shard))

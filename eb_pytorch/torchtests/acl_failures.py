@@ -42,7 +42,10 @@ def of_release(pytorch: str) -> list[KnownFailure]:
 
 
 def skip(known: KnownFailure, test_folder: Path) -> bool:
-    """In the file itself, as EasyBuild's patches do, so that it holds under any runner. False if there is none."""
+    """Skip the cases by editing their file, and return whether there is such a file.
+
+    EasyBuild's patches do the same, and it holds under any runner.
+    """
     file = test_folder / f'{known.suite}.py'
     if not file.is_file():
         return False

@@ -30,7 +30,7 @@ def crash_message(exit_code: int | None) -> str:
 
 
 class FailureLines:
-    """Is fed the lines that hold a needle, in their order."""
+    """The failed cases that a log tells of. It is fed the lines that hold one of the needles, in their order."""
 
     def __init__(self) -> None:
         self.allowed: int | None = None
@@ -63,7 +63,10 @@ class FailureLines:
         return list(self._found.get(suite, {}).values())
 
     def as_the_verdict_counted(self, failed_suites: list[str]) -> dict[str, list[Finding]]:
-        """For a whole log. Stock's own list has the last word, and lacks suites: its other names come under ''."""
+        """Return the findings of a whole log, by suite.
+
+        Stock's own list has the last word. It names no suites, so the cases that only it has come under ''.
+        """
         by_last_part: dict[str, list[str]] = {}
         for name in self._counted_by_stock:
             by_last_part.setdefault(name.rpartition('.')[2], []).append(name)
@@ -88,7 +91,7 @@ class FailureLines:
         self._found.setdefault(suite, {})[name] = Finding(name, status, message)
 
     def _blame(self, suite: str, case_id: str) -> Finding:
-        """The runner names the case that was running when the last process ended."""
+        """Return the finding for the case that, as the runner says, was running when the last process ended."""
         name, code = junit.name_of(suite, case_id), self._exit_code
         finding = (Finding(name, model.FAILED) if code in (None, 0, 1) else
                    Finding(name, model.HUNG, 'it was interrupted') if code in _HUNG_EXIT_CODES else

@@ -15,7 +15,10 @@ _EXCEPTION = re.compile(r'(?m)^[\w.]*(?:Error|Exception)\b.*')
 
 
 def of_cases(cases: Mapping[str, Case], cut_short: Iterable[Finding]) -> Iterator[Finding]:
-    """`cut_short` are the cases that crashed or hung on some try. What the reports say of a case has the last word."""
+    """Yield a finding for each case that did not simply pass.
+
+    `cut_short` are the cases that crashed or hung on some try. What the reports say of a case has the last word.
+    """
     unreported = {finding.case or '': finding for finding in cut_short}
     for name, case in cases.items():
         earlier = unreported.pop(name, None)
@@ -27,7 +30,7 @@ def of_cases(cases: Mapping[str, Case], cut_short: Iterable[Finding]) -> Iterato
 
 
 def of_the_suite(status: str, end_of_output: str = '') -> Finding:
-    """For a suite that did not pass, with no case to blame."""
+    """Return the finding for a suite that did not pass, with no case to blame."""
     if status == model.TIMEOUT:
         return Finding(None, model.HUNG, 'it hung outside its tests')
     if status == model.KILLED:

@@ -28,7 +28,7 @@ def of_suite(reports: Path, suite: str) -> list[Path]:
 
 
 def read(files: Iterable[Path]) -> dict[str, Case]:
-    """By name, as `Class.test`. The same test under another backend is another case."""
+    """Return the cases in the reports by name, as `Class.test`. The same test under another backend is another case."""
     cases: dict[str, Case] = {}
     for file in files:
         folder, backend = file.parent.name, file.parent.parent.name
@@ -65,7 +65,10 @@ def count(files: Iterable[Path]) -> dict[str, int] | None:
 
 
 def class_and_test(suite: str, case_id: str) -> tuple[str, str]:
-    """As the reports have them. `case_id` is pytest's, without the file: `Class::test[parameters]`."""
+    """Return the class and the test of a case, as the reports have them.
+
+    `case_id` is pytest's, without the file: `Class::test[parameters]`.
+    """
     path, bracket, parameters = case_id.partition('[')
     *owners, test = suite.rpartition('/')[2], *path.split('::')
     return owners[-1], test + bracket + parameters
@@ -76,7 +79,10 @@ def name_of(suite: str, case_id: str) -> str:
 
 
 def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str], label: str = 'kept') -> Path:
-    """`outcomes` says of each case id whether it passed or was skipped."""
+    """Write a report of kept cases, and return its file.
+
+    `outcomes` says of each case id whether it passed or was skipped.
+    """
     skipped = sum(outcome == SKIPPED for outcome in outcomes.values())
     root = ET.Element('testsuite', name='kept by eb-pytorch', tests=str(len(outcomes)), errors='0', failures='0',
                       skipped=str(skipped))

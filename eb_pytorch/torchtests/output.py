@@ -52,7 +52,10 @@ def parse_time(text: str, utc: bool = False) -> float | None:
 
 
 def timing_line(test: str, seconds: float) -> str:
-    """Our runner prints suites out of order, so it says how long each took."""
+    """Return the line that says how long a suite took.
+
+    Our runner prints suites out of order, so the time stamps would not tell.
+    """
     return f'Ran {test} for {seconds:.2f} seconds ... [eb-pytorch]'
 
 
@@ -66,7 +69,7 @@ def _find_needles(chunk: bytes) -> Iterator[int]:
 
 
 def lines_of(chunk: bytes, take_all: Callable[[], bool], more_positions: Iterable[int] = ()) -> Iterator[str]:
-    """The lines that matter, cut to a sane length, and every line for as long as `take_all` says so."""
+    """Yield the lines that matter, cut to a sane length, and every line for as long as `take_all` says so."""
     done = 0
     positions = sorted([*_find_needles(chunk), *more_positions], reverse=True)
     while done < len(chunk) and (positions or take_all()):
@@ -131,7 +134,7 @@ class Launch:
 
 
 class RunnerOutput:
-    """Is fed the output piece by piece, and knows which suites were listed and how each launch went."""
+    """What PyTorch's runner has printed so far: which suites it listed, and how each launch went."""
 
     def __init__(self) -> None:
         self.launches: list[Launch] = []
@@ -155,7 +158,7 @@ class RunnerOutput:
         self._gaps = 0
 
     def feed(self, chunk: bytes, now: float | None = None) -> None:
-        """`chunk` is whole lines. For a live run, `now` is when they were printed."""
+        """Read more whole lines. For a live run, `now` is when they were printed."""
         for line in lines_of(chunk, self.in_listing):
             self.feed_line(line, now)
 
@@ -178,7 +181,7 @@ class RunnerOutput:
                     getattr(self, f'_on_{found.lastgroup}')(now, *event.groups())
 
     def clock(self, moment: float | None, starting: Launch | None = None) -> None:
-        """Everything that has ended so far ended before `moment`."""
+        """Note a time stamp: everything that has ended so far ended before `moment`."""
         if moment is not None:
             for ended in self._unbounded:
                 ended.not_after, ended.successor = moment, starting
@@ -186,7 +189,10 @@ class RunnerOutput:
             self.last_time = max(moment, self.last_time or moment)
 
     def close(self, moment: float | None) -> None:
-        """The runner has ended by itself. Without --pipe-logs, old runners say nothing of a suite that passes."""
+        """End the open launches, as the runner has ended by itself.
+
+        Without --pipe-logs, old runners say nothing of a suite that passes.
+        """
         for still_open in list(self._open):
             self._end(still_open, None)
             still_open.overlapped = still_open.ended_in_silence = True
@@ -194,7 +200,7 @@ class RunnerOutput:
         self.clock(moment)
 
     def is_done(self, suite: str) -> bool:
-        """Whether no launch of the suite is still to come."""
+        """Return whether no launch of the suite is still to come."""
         own = self._by_suite.get(suite, [])
         main = {(one.shard, one.shards) for one in own if one.tests != model.SERIAL_TESTS}
         if not main or not all(one.ended for one in own):
@@ -203,7 +209,7 @@ class RunnerOutput:
         return listed <= main if max(listed)[1] == shards else len(main) == shards
 
     def not_run_through(self) -> set[str]:
-        """The listed suites of which some tests never started, or never ended."""
+        """Return the listed suites of which some tests never started, or never ended."""
         # A runner that says nothing of a suite that passes cannot show that it has ended.
         tells_of_passes = any(one.ended and not (one.failed or one.ended_in_silence) and one.tests == model.OTHER_TESTS
                               for one in self.launches)
@@ -213,7 +219,7 @@ class RunnerOutput:
         return {suite for suite in self.listed if suite in silent or not self.is_done(suite)}
 
     def take_changed(self, ended_before: float) -> list[Launch]:
-        """The launches that have changed since the last call, but for those that ended only just now."""
+        """Return the launches that have changed since the last call, but for those that ended only just now."""
         taken = {one for one in self._changed if not one.ended or (one.end or 0) < ended_before}
         self._changed -= taken
         return sorted(taken, key=lambda one: one.number)
@@ -271,7 +277,10 @@ class RunnerOutput:
         self._changed.add(new)
 
     def _on_pool(self, _: object) -> None:
-        """In a part of a log, the first sign of it can come late. What we took for ended may then still run."""
+        """Note that the runner uses a pool.
+
+        In a part of a log, the first sign of it can come late. What we took for ended may then still run.
+        """
         if not self.has_a_pool:
             self.has_a_pool = True
             for one in self.launches:
@@ -316,7 +325,7 @@ class RunnerOutput:
             self._end(self._find(suite, shard), now)
 
     def _owner(self) -> Launch | None:
-        """Whose output this is, if that can be told."""
+        """Return the launch that prints now, if that can be told."""
         return self._printing or (self._open[0] if len(self._open) == 1 else None)
 
     def _on_exit(self, _: object, code: str) -> None:

@@ -144,6 +144,6 @@ def rough_seconds(suite: str) -> float:
 
 
 def typical_release() -> list[str]:
-    """Stand-ins for the 670 or so suites of a recent PyTorch, for advice before any run."""
+    """Return stand-ins for the 670 or so suites of a recent PyTorch, for advice before any run."""
     return [*ROUGH_SECONDS, *(f'{prefix}other_{number}' for prefix, count in
                               (('distributed/', 200), ('inductor/', 110), ('', 300)) for number in range(count))]

@@ -37,7 +37,7 @@ def output_with_the_module(block: Any, command: str) -> str:
 
 @cache
 def _install_the_audit_hook() -> None:
-    """Python's audit hook is the one place that comes after a site's pre_run_shell_cmd_hook. It cannot be removed."""
+    """Install Python's audit hook, once: it cannot be removed. Nothing else comes after a pre_run_shell_cmd_hook."""
     sys.addaudithook(_note)
 
 

@@ -14,7 +14,10 @@ from eb_pytorch.torchtests import failure_lines, findings, junit
 
 def examine(number: int, suite: str, workspace: Workspace, journal: Journal, logged: FromTheLog, status: str,
             was_stopped: bool) -> AttemptEnd:
-    """If we stopped the attempt, neither the case that ran just then nor the suite is to blame."""
+    """Return the findings and the logs of an attempt that has ended.
+
+    If we stopped the attempt, neither the case that ran just then nor the suite is to blame.
+    """
     cases = junit.read(workspace.reports())
     cut_short = [finding for finding in _cut_short(suite, journal, logged)
                  if not (was_stopped and finding.status == model.CRASHED)]

@@ -38,7 +38,7 @@ LONGEST_GAP = 2.0
 
 
 class ShimTookOver(Exception):
-    """PyTorch's own loop runs what is left. The text says why."""
+    """The news that PyTorch's own loop runs what is left. Its text says why."""
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Executor:
 
     def __init__(self, link: Link, selection: protocol.Selected, terms: Terms, context: Context,
                  listeners: Listeners, done_in: Callable[[str], Iterable[str]]) -> None:
-        """`done_in` gives the cases of a suite that count from an earlier run."""
+        """Take over the link to the shim. `done_in` gives the cases of a suite that count from an earlier run."""
         self._link, self._terms, self._context = link, terms, context
         self._listeners, self._done_in = listeners, done_in
         self._hung_cases: dict[str, set[str]] = {}
@@ -164,7 +164,10 @@ class Executor:
         return {keeper.handle.pid: keeper for keeper in shim.children} if shim else {}
 
     def _usual_seconds(self, job: Job) -> float:
-        """Only on GPUs does a deadlock keep a CPU busy."""
+        """Return the usual time of the job's suite, by which a busy hang is told, or infinity if that is not wanted.
+
+        Only on GPUs does a deadlock keep a CPU busy.
+        """
         expected, own = self._context.estimates(job.suite), self._context.decisions.budget.gpus
         is_known = own and not own.are_missing and expected.source != estimate.ROUGH
         return expected.seconds + expected.serial_seconds if is_known else math.inf

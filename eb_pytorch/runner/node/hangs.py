@@ -19,7 +19,7 @@ STACK_SECONDS, GRACE_SECONDS = 0.5, 5.0
 
 
 def short_period(timeout: float) -> float:
-    """2 minutes for the default of 30."""
+    """Return how long the retry of a hung case may be idle: 2 minutes, for the default timeout of 30."""
     return max(timeout / 15, min(timeout / 3, 5.0))
 
 
@@ -28,7 +28,10 @@ class HangWatch:
 
     def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say, hung_cases: set[str],
                  usual_seconds: float = math.inf) -> None:
-        """`hung_cases` is shared by all attempts of the suite. With its `usual_seconds`, spinning is a hang too."""
+        """Watch one attempt.
+
+        `hung_cases` is shared by all attempts of the suite. With its `usual_seconds`, spinning is a hang too.
+        """
         self._usual_seconds, self._spinning = usual_seconds, IdleTimer(math.inf, now)
         self._watch, self._say, self._timeout, self._hung_cases = watch, say, timeout, hung_cases
         self._whole_periods = 0
@@ -84,7 +87,10 @@ class HangWatch:
 
 
 def _running_the_test(test_processes: Sequence[Process]) -> list[Process]:
-    """With --subprocess, the file's process starts one for each test, and does the retrying itself."""
+    """Return the processes in which a test is running.
+
+    With --subprocess, the file's process starts one for each test, and does the retrying itself.
+    """
     single = [child for process in test_processes for child in process.children
               if '--pytest-single-test' in child.command]
     return single or list(test_processes)

@@ -13,7 +13,7 @@ POLL_SECONDS = 0.1
 
 
 class Link:
-    """It takes one shim. A second, as from a replayed command, finds nobody and runs the stock way."""
+    """The socket to one shim. A second, as from a replayed command, finds nobody and runs the stock way."""
 
     def __init__(self, private_folder: Path) -> None:
         self._listener, address = sockets.listen(socket.SOCK_STREAM)
@@ -22,7 +22,7 @@ class Link:
         self.is_closed = False
 
     def receive(self) -> list[protocol.Message]:
-        """What has come, after a moment's wait at most."""
+        """Return the messages that have come, after a moment's wait at most."""
         if self.is_closed:
             return []
         if not self._channel:

@@ -28,7 +28,7 @@ class IdleTimer:
         self._last_update = now
 
     def update(self, now: float, cpu_seconds: float, log_bytes: int) -> bool:
-        """Whether the window is full."""
+        """Take a sample, and return whether the process has been idle for the whole window."""
         was_suspended, self._last_update = now - self._last_update > SUSPENDED_SECONDS, now
         busy = cpu_seconds - self._cpu > IDLE_SHARE * max(self.window, now - self._since)
         if was_suspended or busy or log_bytes != self._log_bytes:
@@ -64,11 +64,11 @@ class SuiteWatch:
         self.idle = self._idle_timer.update(now, self.cpu_seconds, self.log_bytes)
 
     def expect_signals(self) -> None:
-        """We are about to send some, so they are no crash."""
+        """Note that we are about to send signals, so that they do not count as a crash."""
         self._expects_signals = True
 
     def follow(self, path: str) -> None:
-        """With --pipe-logs a suite prints to a file of its own, which the runner shows only at the end."""
+        """Read this log too. With --pipe-logs a suite prints to a file that the runner shows only at the end."""
         with suppress(OSError):
             inode = os.stat(path).st_ino
             if inode not in self._logs:

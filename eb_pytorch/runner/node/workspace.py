@@ -56,7 +56,7 @@ class Workspace:
         self.log, self.journal = self._folder / 'output.log', self._folder / 'journal'
 
     def create(self, without: Iterable[str]) -> None:
-        """`without` are the cases that need not run."""
+        """Make the attempt's folder and files. `without` are the cases that need not run."""
         self._folder.mkdir(parents=True)
         self.log.touch()
         self.journal.touch()
@@ -65,7 +65,7 @@ class Workspace:
             json.dumps({'only': None if only is None else sorted(only), 'without': list(without)}))
 
     def arguments(self) -> list[str]:
-        """For pytest."""
+        """Return the arguments that pytest gets for this attempt."""
         marker = self._job.tests.marker
         return [*([] if marker == model.ALL_TESTS else ['-m', marker]), '-p', 'eb_pytorch_probe',
                 f'--eb-pytorch-cases={self._folder / "cases.json"}', f'--eb-pytorch-journal={self.journal}']
