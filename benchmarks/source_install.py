@@ -1,9 +1,10 @@
-"""Compile, test and install PyTorch from source through the plugin, and then once more with the build folder gone.
+"""Compile and test PyTorch from source through the plugin. Then, with the build folder gone, resume and install it.
 
-usage: python benchmarks/source_install.py FOLDER [--installs N] [--cuda]      (as root, on Debian)
+usage: python benchmarks/source_install.py FOLDER [--cuda]      (as root, on Debian)
 
-It makes a Debian 13 root in FOLDER. The first install takes hours of CPU time. The cache and the records stay in
-FOLDER, so a later call starts warm. Exit status 1: an install failed, or its module does not import torch.
+It makes a Debian 13 root in FOLDER. The first compile takes hours of CPU time. The cache and the records stay in
+FOLDER, so a later call starts warm. Exit status 1: eb failed, the module does not import torch, or the second run
+compiled over 1% of the files or ran a suite again.
 
 With --cuda it compiles some CUDA files instead, as cuda_kernels.py tells. Exit status 1: the cache was wrong.
 """
@@ -25,11 +26,11 @@ IMPORT = ('eval "$(MODULEPATH=/site/prefix/modules/all:/site/modules /usr/share/
           'PyTorch)" && cd / && python -c "import torch; print(torch.__file__, torch.ones(2).sum())"')
 
 
-def install(folder):
-    """Returns the report of the run."""
+def run_eb(folder, *options, variables=()):
+    """Run eb with no build folder, and return the report of the run."""
     shutil.rmtree(folder / 'root/site/prefix/build', ignore_errors=True)
-    subprocess.run([folder / 'eb', f'/site/{EASYCONFIG}', '--disable-cleanup-builddir', *EB_OPTIONS], check=True)
-    subprocess.run([folder / 'run', 'bash', '-c', IMPORT], check=True)
+    subprocess.run([folder / 'eb', *variables, f'/site/{EASYCONFIG}', '--disable-cleanup-builddir', *EB_OPTIONS,
+                    *options], check=True)
     return json.loads(subprocess.check_output(
         [folder / 'run', 'PYTHONPATH=/site/plugin', 'python', '-m', 'eb_pytorch', 'report', '--format=json']))
 
@@ -65,10 +66,11 @@ def show(folder, report):
           f'{max(file["peak_memory_bytes"] for file in files) / 2**30:.2f} GiB')
     print('costliest misses:', ', '.join(misses[:3]) or 'none')
     show_where_the_time_went(steps['build']['wall_seconds'], files, ninja_commands(folder))
-    print('suites:', ', '.join(f'{suite["name"]} {suite["status"]}' for suite in report['suites']), flush=True)
+    print('suites:', ', '.join(f'{suite["name"]} {"reused" if suite["reused_from"] else suite["status"]}'
+                               for suite in report['suites']), flush=True)
 
 
-def main(folder, installs, cuda):
+def main(folder, cuda):
     if not (folder / 'ready').exists():
         subprocess.run([HERE / 'source_root.sh', folder], check=True)
     shutil.rmtree(folder / 'root/site/plugin', ignore_errors=True)
@@ -76,17 +78,21 @@ def main(folder, installs, cuda):
         shutil.copytree(HERE.parent / name, folder / 'root/site/plugin' / name)
     if cuda:
         sys.exit(not cuda_kernels.main(folder, EB_OPTIONS))
-    for _ in range(installs):
-        show(folder, install(folder))
+    show(folder, run_eb(folder, '--stop=test'))
+    show(folder, resumed := run_eb(folder, variables=['EB_PYTORCH_RESUME=1']))
+    subprocess.run([folder / 'run', 'bash', '-c', IMPORT], check=True)
+    if resumed['compile']['cached'] < 0.99 * len(resumed['compile']['files']):
+        sys.exit('the second run took under 99% of its files from the cache')
+    if not resumed['suites'] or not all(suite['reused_from'] for suite in resumed['suites']):
+        sys.exit('the second run did not reuse every suite')
 
 
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('folder', type=Path)
-    parser.add_argument('--installs', type=int, default=2)
     parser.add_argument('--cuda', action='store_true')
     given = parser.parse_args()
     try:
-        main(given.folder.resolve(), given.installs, given.cuda)
+        main(given.folder.resolve(), given.cuda)
     except subprocess.CalledProcessError as error:
         sys.exit(str(error))
