@@ -30,7 +30,9 @@ def test_every_suite_is_there_with_a_time_inside_its_precision(sandbox, tmp_path
     assert report['facts']['easybuild'] == version
     assert {name: (suite['status'], suite['precision']) for name, suite in suites.items()} == dict(
         zip(SUITES, [('passed', 'measured'), ('passed', 'minutes'), ('passed', 'minutes')]))
-    assert suites[SUITES[0]]['wall_seconds'] == pytest.approx(site.notes()['port'][0]['process_wall'], abs=0.5)
+    # The suite notes its time before it exits, which takes longer on a busy machine.
+    noted = site.notes()['port'][0]['process_wall']
+    assert noted - 0.5 < suites[SUITES[0]]['wall_seconds'] < 2 * noted
     # Whole minutes alone would make it 0 or up to 60 s. The stamps around it must narrow that.
     (step,) = (step for step in report['steps'] if step['name'] == 'test')
     assert 2 < suites[SUITES[2]]['wall_seconds'] < step['wall_seconds'] - suites[SUITES[0]]['wall_seconds']

@@ -9,7 +9,7 @@ from eb_pytorch import paths
 
 # It prints each command's options, and what each setting makes of a value.
 OFFERED = """
-import argparse, json, sys
+import argparse, json, os, sys
 from eb_pytorch import cli, settings
 
 def look(parser, *_, **__):
@@ -23,6 +23,7 @@ try:
     cli.main(['--help'])
 except SystemExit:
     values = json.loads(sys.argv[1])
+    assert cli.__file__.startswith(os.getcwd())
     print(json.dumps(offered + [f'{one.variable} {one.per_build and one.parameter} {one.parse(values[one.name])}'
                                 for one in settings.TABLE]))
 """
@@ -53,8 +54,7 @@ def test_every_option_and_setting_is_still_there(release, tmp_path):
         'estimator': str(estimator), 'requeue': '3', 'gpus': '2x80G'})
     old, new = (set(json.loads(rig.check(sys.executable, '-c', OFFERED, values, cwd=folder)))
                 for folder in (release[1].parents[1], paths.PACKAGE.parent))
-    assert len(old) > 60 and 'compare --fail-if-slower ' in old and old != new
-    assert old - new == set()
+    assert len(old) > 60 and 'compare --fail-if-slower ' in old and old - new == set()
 
 
 def test_its_record_opens_whole_and_its_kept_passes_are_set_aside(release, site):
