@@ -20,7 +20,7 @@ class AclVersions(NamedTuple):
     preferred: str
     needs_source_layout: bool = False
     trusted: tuple[str, str] = ('0', '25.04')
-    """Later releases are numbered from 52 on. Upstream is retiring ACL, so "or later" is not trusted beyond these."""
+    """The versions for which "or later" is trusted. Upstream is retiring ACL, whose numbers go on from 52."""
 
     def is_known(self, version: str) -> bool:
         return _key(self.trusted[0]) <= _key(version)[:2] <= _key(self.trusted[1])

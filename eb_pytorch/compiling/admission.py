@@ -57,7 +57,7 @@ class Admission:
         self._other_bytes = 0
         self.waiting: list[Ticket] = []
         self.running: list[Ticket] = []
-        """Oldest first."""
+        """The files that run now, oldest first."""
 
     def ask(self, now: float, task: Task) -> Ticket:
         self.waiting.append(ticket := Ticket(task, now))

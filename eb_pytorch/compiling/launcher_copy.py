@@ -23,7 +23,7 @@ _START = 'import sys; sys.path.insert(0, sys.argv.pop(1)); from eb_pytorch.compi
 class LauncherSettings(NamedTuple):
     """What each launcher reads as it starts."""
     address: str
-    """Of the gate."""
+    """The address of the gate's socket."""
     bound: int
     """How many commands may run at once without the gate."""
     base: str

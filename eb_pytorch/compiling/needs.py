@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     rough_bytes: int
     rough_seconds: float
     host_seconds: float = 0
-    """Of a CUDA file: its pass for the host, which comes once."""
+    """The time of a CUDA file's pass for the host, which comes once."""
 
 
 # The first that matches counts. They only have to get a first build going. The figures of CUDA files are rounded from

@@ -24,7 +24,7 @@ class Gpus(NamedTuple):
     amount: int = 0
     memory_bytes: int = 0
     visible: Sequence[str] = ()
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """The job's GPUs, as CUDA_VISIBLE_DEVICES names them."""
     uuids: Sequence[str] = ()
     obstacle: str | None = None
     """Why suites cannot be placed on them."""

@@ -19,7 +19,7 @@ class Device(NamedTuple):
     memory_bytes: int | None
     compute_mode: str = 'Default'
     instances: Sequence[Device] = ()
-    """Of a GPU that MIG has divided."""
+    """The parts of a GPU that MIG has divided."""
 
 
 class Activity(NamedTuple):

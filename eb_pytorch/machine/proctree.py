@@ -23,7 +23,7 @@ class Process(NamedTuple):
     name: str
     command: list[str]
     cpu_seconds: float
-    """Its own, and that of the children that it has waited for."""
+    """The CPU time of the process, and of the children that it has waited for."""
     private_bytes: int
     shared_bytes: int
     children: list[Process]

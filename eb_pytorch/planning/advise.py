@@ -44,7 +44,7 @@ class Advice(NamedTuple):
     notes: list[str]
     gpus: Gpus | None
     test_seconds_by_gpus: dict[int, float]
-    """On the advised CPUs."""
+    """The time of the test step on the advised CPUs, by the number of GPUs."""
 
 
 class Compilers(NamedTuple):

@@ -31,10 +31,10 @@ class Estimate(NamedTuple):
     memory_bytes: int
     source: str
     serial_seconds: float = 0.0
-    """Of the tests with the `serial` marker, which run alone."""
+    """The time of the tests with the `serial` marker, which run alone."""
     may_split: bool = True
     needs_stocks_conditions: bool = False
-    """On a GPU."""
+    """Whether the suite needs as much of a GPU as stock gives it."""
 
 
 Estimates = Callable[[str], Estimate]

@@ -69,7 +69,7 @@ class Status(NamedTuple):
     done: int
     total: int | None
     running: list[tuple[Part, float]]
-    """With the seconds that each has run."""
+    """The attempts that run now, with the seconds that each has run."""
     failed: list[str]
     eta_seconds: float | None
     eta_source: str | None

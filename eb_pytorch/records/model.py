@@ -74,7 +74,7 @@ class Facts(NamedTuple):
     continues: str | None = None
     """The run of the Slurm job that queued this one."""
     gpus: int | None = None
-    """Of a GPU build: how many the job could use. With none, its CUDA tests were skipped."""
+    """The number of GPUs that a GPU build could use. With none, its CUDA tests were skipped."""
     gpu_memory_bytes: int | None = None
     gpu_obstacle: str | None = None
     """Why suites could not be placed on the GPUs."""
@@ -127,10 +127,10 @@ class Part(NamedTuple):
     alone_again: bool = True
     """Whether the attempt that replaced it had the machine to itself."""
     reused_cases: int = 0
-    """Of its suite. They count from an earlier run, and did not run in this one."""
+    """The number of its suite's cases that count from an earlier run, and did not run in this one."""
     gpu: int | None = None
     cases_run_again: list[str] | None = None
-    """Under stock's conditions, in a later part. The other cases of this one count."""
+    """The cases that a later part ran again under stock's conditions. The other cases of this one count."""
     needed_stocks_conditions: bool = False
 
 
@@ -148,7 +148,7 @@ class Sample(NamedTuple):
     gpus_busy: list[float] | None = None
     gpus_memory_bytes: list[int] | None = None
     other_gpu_memory_bytes: int | None = None
-    """Held by other jobs. The GPUs are read at `time`, and not in every sample."""
+    """The GPU memory that other jobs hold. The GPUs are read at `time`, and not in every sample."""
 
 
 class Compile(NamedTuple):
@@ -180,10 +180,10 @@ class CompiledFile(NamedTuple):
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
     waited_seconds: float = 0.0
-    """For memory, before its first try."""
+    """The time that the file waited for memory before its first try."""
     architectures: int = 1
     threads: int = 1
-    """Of a CUDA file: how many of its architectures nvcc compiled at once."""
+    """The number of a CUDA file's architectures that nvcc compiled at once."""
 
 
 class CaseEnd(NamedTuple):
@@ -313,7 +313,7 @@ class Run(NamedTuple):
     path: str | None = None
     """The file that it was read from, beside which its attachments lie."""
     findings: Mapping[str, SuiteFindings] | None = None
-    """Of a run that was read from a log. Those of any other are among its attachments."""
+    """The findings of a run that was read from a log. Those of any other run are among its attachments."""
 
     def summary(self) -> Summary:
         return Summary(self.header, self.end, self.facts.cpu_model, self.facts.gpu)

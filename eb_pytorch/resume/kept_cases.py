@@ -16,9 +16,9 @@ from eb_pytorch.records.model import CaseEnd
 
 class KeptCases(NamedTuple):
     done: dict[str, CaseEnd]
-    """Those that passed or were skipped, by id."""
+    """The cases that passed or were skipped, by id."""
     failed: set[str | None]
-    """Those whose last result is a failure. None stands for a failure with no case to blame."""
+    """The cases whose last result is a failure. None stands for a failure with no case to blame."""
 
 
 def is_reusable(ended: CaseEnd) -> bool:

@@ -21,7 +21,7 @@ class Terms(NamedTuple):
     """What holds for the whole test step."""
     capacity: Capacity
     is_our_order: bool
-    """If not, the jobs are stock's three phases, and their company is no doing of ours."""
+    """Whether we order the jobs. If not, they are stock's three phases, and their company is no doing of ours."""
     keep_going: bool
     max_jobs_of: Callable[[str], int]
 

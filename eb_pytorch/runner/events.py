@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     """How an attempt has ended, and what it took."""
     wall_seconds: float
     failure: str | None = None
-    """In the words of PyTorch's runner."""
+    """Why the attempt failed, in the words of PyTorch's runner."""
     ran_to_its_end: bool = True
     cpu_seconds: float | None = None
     peak_memory_bytes: int = 0

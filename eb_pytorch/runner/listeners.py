@@ -46,7 +46,7 @@ class SuiteEnd(NamedTuple):
 class Listener:
     """A method for each thing that happens. Each does nothing until it is overridden."""
     activity = loss = ''
-    """For the warning, if the listener fails."""
+    """What the listener does and what is lost without it, for the warning if it fails."""
 
     def began(self, mode: str) -> None:
         pass

@@ -28,7 +28,7 @@ class Conditions(NamedTuple):
     evicted: bool = False
     """We stopped it for its memory."""
     unlike_neighbour: bool = False
-    """Its GPU also had a suite that stock's pool would not have put there."""
+    """Whether its GPU also had a suite that stock's pool would not have put there."""
 
     @property
     def shared(self) -> bool:

@@ -41,7 +41,7 @@ class Selected(NamedTuple):
     all_alone: bool
     own_marker: bool
     variables: dict[str, str]
-    """Those that we would set, as the test command has left them."""
+    """The variables that we would set, as the test command has left them."""
     unknown_runner: str | None
     """Why this is not a runner that we know, if so."""
     built_for: str | None = None

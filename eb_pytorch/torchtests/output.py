@@ -145,7 +145,7 @@ class RunnerOutput:
         self.ends_without_start = 0
         self.complete = False
         self.has_a_pool = False
-        """Up to 1.12 the runner takes one suite at a time, and says nothing when one has passed."""
+        """Whether the runner has a pool. Up to 1.12 it takes one suite at a time, and says nothing of a pass."""
         self.last_time: float | None = None
         self._by_suite: dict[str, list[Launch]] = {}
         self._latest: dict[tuple[str, int], Launch] = {}

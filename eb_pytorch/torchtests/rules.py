@@ -15,7 +15,7 @@ class Rule(NamedTuple):
     alone: bool = False
     builds_extensions: bool = False
     memory_bytes: int = 0
-    """Reserved until the suite has been measured."""
+    """The memory that is reserved for the suite until it has been measured."""
     on_gpu_only: bool = False
 
 

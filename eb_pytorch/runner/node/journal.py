@@ -32,7 +32,7 @@ class Journal:
         self._stack: list[str] = []
         self.held: list[CaseEnd] = []
         self.failed_processes = 0
-        """Those in which a case failed, so that a bad exit status needs no other cause."""
+        """The number of processes in which a case failed, so that a bad exit status needs no other cause."""
         self.current: str | None = None
         """The case that has started and not ended."""
         self.serial_cases: int | None = None
