@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[1]
-TESTS = ['tests/unit/runner', 'tests/unit/resume/test_kept.py', 'tests/unit/planning/test_schedule.py']
+TESTS = ['tests/unit/runner', 'tests/unit/resume/test_kept.py', 'tests/unit/planning/test_schedule.py',
+         'tests/unit/install/test_test_step.py']
 # What is broken: the file, the text, and what takes its place.
 MUTATIONS = {
     'the scheduler ignores locks': ('planning/schedule.py', 'held.isdisjoint(job.needs.locks)', 'True'),
@@ -46,6 +47,8 @@ MUTATIONS = {
     'an unpublished suite is not missed': ('runner/result.py', 'set(result.selected) -', 'set() -'),
     'a dead runner is not noticed': ('runner/result.py', 'result.ending is not Ending.FINISHED', 'False'),
     "stock's loop is not checked": ('runner/result.py', '(command) if command else', '(command) if False else'),
+    'a half-run is left to stock': ('install/test.py', 'if not tested.shortfall:', 'if True:'),
+    "stock's failure is dropped": ('install/test.py', 'return stock_failure', 'return None'),
 }
 
 
