@@ -20,6 +20,7 @@ from eb_pytorch.compiling.inputs import Inputs
 from eb_pytorch.compiling.launcher import main as launcher
 from eb_pytorch.compiling.tasks import Invocation, Task
 from eb_pytorch.compiling.tracker import Tracker
+from eb_pytorch.compiling.twins import Twins
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import resident, sockets
 from eb_pytorch.machine.counters import Counters
@@ -54,7 +55,7 @@ class Gate:
         """Start the thread. `before_the_next` is called as each command ends, before the build can start another."""
         self._source_folder, self._before_the_next = source_folder, before_the_next
         self._admission, self._tracker, self._clock, self._guard = admission, tracker, clock, guard
-        self._counters = Counters()
+        self._counters, self._twins = Counters(), Twins(source_folder)
         self._callers: dict[Ticket, Caller] = {}
         self._ninja = shutil.which('ninja')
         self._lister = ThreadPoolExecutor(1)
@@ -130,6 +131,8 @@ class Gate:
         words, folder = process.cmdline(), process.cwd()
         if '--' not in words:  # it is ending
             return
+        with self._guard('align the times of generated headers', 'Some files may miss the cache'):
+            self._twins.align()
         invocation = Invocation(words[words.index('--') + 1:], folder, process.environ())
         ticket = self._admission.ask(self._clock(), invocation.task(self._source_folder))
         self._callers[ticket] = Caller(connection, process.pid, invocation)

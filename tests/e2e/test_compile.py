@@ -60,6 +60,21 @@ def test_another_cpu_makes_every_file_compile_again(build, needs):
     assert build.build(launcher=machine.with_mount('--bind', build.folder / 'cpuinfo', '/proc/cpuinfo')) == ALL
 
 
+TWINS = """set(ops ${CMAKE_BINARY_DIR}/aten/src/ATen/ops)
+foreach(name a b)
+  file(WRITE ${ops}/${name}_native.h "#pragma once\\nnamespace at {}\\n")
+endforeach()
+execute_process(COMMAND touch -d @1700000000 ${ops}/a_native.h COMMAND touch -d @$ENV{SECOND} ${ops}/b_native.h)
+target_include_directories(small PRIVATE ${ops})
+"""
+
+
+def test_the_second_in_which_twin_headers_were_generated_does_not_cost_a_hit(build):
+    build.files['more.cmake'] = TWINS
+    build.files['src/light_0.cpp'] += '#include <a_native.h>\n#include <b_native.h>\n'
+    assert [build.build(SECOND='1700000001'), build.build(SECOND='1700000000')] == [ALL, []]
+
+
 def test_light_files_run_eight_at_once_while_heavy_ones_keep_within_the_memory(build):
     """The first build knows nothing of the files. The second knows what each took."""
     build.add_files('heavy', 5, 'holds 1126 for 0.5')
