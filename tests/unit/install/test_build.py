@@ -11,6 +11,8 @@ from eb_pytorch.install import build
 from eb_pytorch.resume import witness
 from eb_pytorch.resume.identity import Command
 
+NO_COMPILERS = {'CC': 'none', 'CXX': 'none'}  # the digest of a real one takes a second
+
 
 @pytest.fixture
 def program(needs):
@@ -80,9 +82,9 @@ def identity_of(asked, tmp_path, runner_environment=(), build_command='make', te
     decided, out = settled(asked, CCACHE='off', STORE=tmp_path / 'store'), Heard().out
     session = build.start(decided, None, [], out)
     session.close()
-    seen = witness.Witness(build.look(asked, decided, {}, {}, out), [Command(build_command, {})],
+    seen = witness.Witness(build.look(asked, decided, NO_COMPILERS, {}, out), [Command(build_command, {})],
                            [Command(test_command, {})], session.inputs, {})
-    return witness.whole_identity(seen, dict(runner_environment)).build
+    return witness.whole_identity(seen, {**NO_COMPILERS, **dict(runner_environment)}).build
 
 
 @pytest.mark.parametrize('changes, seen, is_the_same', [
