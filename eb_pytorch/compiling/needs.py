@@ -33,7 +33,7 @@ KINDS = (
     Kind('C', r'\.(c|s|S)$', 128 * MIB, 2.5),
     Kind('other C++', r'', 768 * MIB, 15),
 )
-# A linker holds the objects and archives that it reads, and its tables of them. GNU ld took 2.5 to 2.7 times their size.
+# A linker holds the objects and archives that it reads, and its tables. GNU ld took 2.5 to 2.7 times their size.
 LINK_BASE_BYTES, LINK_BYTES_PER_BYTE = 128 * MIB, 3
 MARGIN = 1.1
 # Ninja takes similar files one after another, so the last few of a kind tell most about the next.
