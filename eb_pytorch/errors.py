@@ -13,6 +13,11 @@ class UserError(Exception):
     """Bad input. The message names the cause and the way out, and is shown without a traceback."""
 
 
+def is_from_a_signal(error: BaseException) -> bool:
+    """Return whether a signal has raised this. eb turns SIGTERM into SystemExit."""
+    return isinstance(error, (SystemExit, KeyboardInterrupt))
+
+
 class Guard:
     """Keeps our faults from failing an install. Each activity warns of its first, and logs the traceback."""
 

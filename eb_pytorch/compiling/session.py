@@ -17,7 +17,7 @@ from eb_pytorch.compiling.gate import Gate
 from eb_pytorch.compiling.inputs import Inputs
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tracker import Tracker
-from eb_pytorch.errors import Say
+from eb_pytorch.errors import Say, is_from_a_signal
 from eb_pytorch.machine.budget import Budget
 from eb_pytorch.records import attachments
 from eb_pytorch.records.model import Run
@@ -62,7 +62,7 @@ class Session:
             yield
         except BaseException as error:  # in EasyBuild 5.2, a failed command is no Exception
             with self._guard('find out why the compile failed', "eb's log has the output"):
-                if isinstance(error, (SystemExit, KeyboardInterrupt)) or getattr(error, 'exit_code', 0) in STOPPED:
+                if is_from_a_signal(error) or getattr(error, 'exit_code', 0) in STOPPED:
                     self._tracker.interrupted()
                 else:
                     self._tracker.build_failed(getattr(error, 'output', None), str(error),

@@ -131,9 +131,8 @@ def locate(settled: Settled, written_root: str | None, environment: Mapping[str,
 def skip_known_failures(settled: Settled, out: Outputs) -> list[str]:
     """Skip the tests that are known to fail under ACL, and return them. Where stock would fail them too, only warn."""
     request, skipped = settled.request, []
-    excluded = tuple(' '.join(request.excluded_tests).split())
     for known in acl_failures.of_release(request.version) if settled.acl.wanted else ():
-        if known.suite.startswith(excluded):
+        if known.suite.startswith(request.excluded_suites):
             continue
         if settled.acl.stock_has_it:
             out.warn(f'These tests are known to fail under ACL, and may fail the install: {known}. Set '

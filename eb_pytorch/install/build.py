@@ -90,7 +90,7 @@ def look(request: Request, settled: Settled, environment: Mapping[str, str], use
         witness.Subject(request.name, folder, request.source_folder, request.install_folder, places, user_environment),
         declared, Command(request.command_text(*request.commands), environment))
     with out.guard('tell what will be reused', 'The test step says what it reuses'):
-        excluded = ' '.join(request.excluded_tests).split()
-        for line in preview.lines(settings.store, request.name, sighting.identity, excluded, settings.resume):
+        for line in preview.lines(settings.store, request.name, sighting.identity, request.excluded_suites,
+                                  settings.resume):
             out.say(line)
     return sighting

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import eb_pytorch
 from eb_pytorch.analysis import triage
 from eb_pytorch.compiling import options
+from eb_pytorch.errors import is_from_a_signal
 from eb_pytorch.install.configure import Node
 from eb_pytorch.install.values import Outputs, Request, Settled
 from eb_pytorch.machine import gpus, host
@@ -65,8 +66,7 @@ def terms_of_the_verdict(request: Request) -> Facts:
 
 def reason_for(error: BaseException) -> str:
     """Return why a run ended, for its record."""
-    by_a_signal = isinstance(error, (SystemExit, KeyboardInterrupt))
-    return 'eb was stopped by a signal' if by_a_signal else str(getattr(error, 'msg', error))
+    return 'eb was stopped by a signal' if is_from_a_signal(error) else str(getattr(error, 'msg', error))
 
 
 def sum_up(run: Run, out: Outputs) -> str:

@@ -59,6 +59,11 @@ class Request(NamedTuple):
     """False if eb only fetches, writes a module, checks an installation, or makes a dry run."""
     runs_tests: bool = True
 
+    @property
+    def excluded_suites(self) -> tuple[str, ...]:
+        """The names in `excluded_tests`, where one entry may hold several."""
+        return tuple(' '.join(self.excluded_tests).split())
+
     def command_text(self, *names: str) -> str:
         """Return these parameters of `commands` as one text."""
         return ' '.join(str(self.commands.get(name, '')) for name in names)

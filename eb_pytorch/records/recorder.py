@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from eb_pytorch import units
-from eb_pytorch.errors import Guard
+from eb_pytorch.errors import Guard, is_from_a_signal
 from eb_pytorch.machine import host
 from eb_pytorch.records import attachments, model, record, store
 from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Sample, Step, SuiteFindings
@@ -163,9 +163,8 @@ class Recorder:
 
 
 def status_after(error: BaseException) -> str:
-    """Return the status of a step or run that this error has ended. eb turns SIGTERM into SystemExit."""
-    by_a_signal = isinstance(error, (SystemExit, KeyboardInterrupt))
-    return model.INTERRUPTED if by_a_signal else getattr(error, 'run_status', model.FAILED)
+    """Return the status of a step or run that this error has ended."""
+    return model.INTERRUPTED if is_from_a_signal(error) else getattr(error, 'run_status', model.FAILED)
 
 
 def _cpu_seconds() -> float:
