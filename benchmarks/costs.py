@@ -1,6 +1,6 @@
 """What the plugin itself costs: the command on a large store, import of a large log, and the recorder inside eb.
 
-usage: python benchmarks/costs.py [store] [failures] [log] [recorder]
+usage: python benchmarks/costs.py [store] [failures] [ledger] [log] [recorder]
 """
 import os
 import random
@@ -17,7 +17,8 @@ import rig
 import samples
 
 from eb_pytorch.records import record
-from eb_pytorch.records.model import FAILED, FLAKY, RUNNING, Finding, Sample
+from eb_pytorch.records.model import FAILED, FLAKY, PASSED, RUNNING, CaseEnd, Finding, Sample
+from eb_pytorch.resume import kept_cases
 
 COMMAND = str(Path(sys.prefix, 'bin/eb-pytorch'))
 BARE_LOOP = 'import sys\nfor line in open(sys.argv[1], errors="replace"): pass'
@@ -26,6 +27,21 @@ MEASURE = """import resource, subprocess, sys, time
 start = time.perf_counter()
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+CASE = 'TestCommonCPU::test_noncontiguous_samples_nn_functional_{}_{}_cpu_float32'
+IMPORTS = """import pathlib, sys
+from eb_pytorch.records.model import CaseEnd
+from eb_pytorch.resume import kept_cases
+from eb_pytorch.runner.ledger import Ledger
+"""
+READ_KEPT_CASES = 'ledgers = [Ledger(kept_cases.read(one).done) for one in pathlib.Path(sys.argv[1]).iterdir()]'
+FILL_LEDGERS = """ledgers = [Ledger({}) for _ in range(700)]
+for number, ledger in enumerate(ledgers):
+    ledger.hand_out(0, None)
+    ledger.list_cases(0, [sys.argv[2].format(number, n) for n in range(3572)])
+for number, ledger in enumerate(ledgers):
+    for n in range(3572):
+        ledger.enter(0, CaseEnd(sys.argv[2].format(number, n), 'passed'), is_apart=False)
 """
 
 
@@ -82,6 +98,15 @@ def run_with_failures(generator, bad_cases):
     return run._replace(suites={name: suite._replace(counts={'tests': 372}) for name, suite in run.suites.items()})
 
 
+def ledger(folder):
+    """2.5 million cases in 700 suites, all at once: as a resume reads them, and as they are listed and run."""
+    for number in range(700):
+        kept_cases.add(folder / str(number), 'run', [CaseEnd(CASE.format(number, n), PASSED, 0.5) for n in range(3572)])
+    for what, code in (('kept', READ_KEPT_CASES), ('listed and run', FILL_LEDGERS)):
+        seconds, memory = measure([sys.executable, '-c', IMPORTS + code, folder, CASE], 1)
+        print(f'ledgers of 2.5 million cases, {what}: {seconds:.0f} s, {memory * 1e6 / 2**20:.0f} MiB')
+
+
 def log(folder):
     lines = {'pytest output': 'test_ops.py::TestCommonCPU::test_variant_{}_cpu_float32 PASSED [0.0123s] [ 42%]\n',
              'debug lines': '== 2026-01-15 10:00:00,000 environment.py:93 DEBUG Environment variable N set to {}\n'}
@@ -115,7 +140,7 @@ def recorder(folder):
 
 
 if __name__ == '__main__':
-    for benchmark in (store, failures, log, recorder):
+    for benchmark in (store, failures, ledger, log, recorder):
         if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
             with tempfile.TemporaryDirectory() as temporary:
                 benchmark(Path(temporary))

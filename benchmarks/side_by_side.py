@@ -51,7 +51,8 @@ def install(site, suites, **env):
 def make_site(world, folder, plugin):
     site = rig.Site(world, folder, plugin)
     for_the_gpu = {name: os.environ[name] for name in ('CUDA_VISIBLE_DEVICES', 'LD_LIBRARY_PATH') if name in os.environ}
-    site.env.update(for_the_gpu, PLANTED_ON_TORCH='1', EASYBUILD_MAX_PARALLEL=str(os.cpu_count()),
+    site.env.update(for_the_gpu, PLANTED_ON_TORCH='1', PLANTED_PAUSE='1',
+                    EASYBUILD_MAX_PARALLEL=str(os.cpu_count()),
                     EASYBUILD_CUDA_COMPUTE_CAPABILITIES='8.0')  # which a CUDA build must name, though nothing compiles
     if nvidia_smi := shutil.which('nvidia-smi'):
         site.env['PATH'] += f':{Path(nvidia_smi).parent}'
@@ -76,9 +77,7 @@ def one_round(arguments, world, folder):
     shutil.rmtree(folder / 'ours', ignore_errors=True)
     site, env = make_site(world, folder / 'ours', rig.PLUGIN), {}
     if arguments.split:
-        env['EB_PYTORCH_ESTIMATOR'] = str(folder / 'estimator.py')
-        (folder / 'estimator.py').write_text(
-            f'def estimate(suite, default):\n    return {{"seconds": 1e5}} if suite in {arguments.split} else None\n')
+        env['EB_PYTORCH_ESTIMATOR'] = rig.as_if_long(folder, arguments.split)
     for stop in islice(cycle([signal.SIGKILL, signal.SIGTERM]), arguments.kills):
         site.kill_in_mid_suite(*OPTIONS, stop=stop, after_cases=CASES_BEFORE_A_KILL, suites=' '.join(suites), **env)
         print('killed in', *(name for name, suite in site.suites().items() if suite['status'] == 'unfinished'))
@@ -127,7 +126,7 @@ if __name__ == '__main__':
     parser.add_argument('--without-a-device', action='store_true', help='go on with --gpu where there is none')
     parser.add_argument('--runs', type=int, default=1, help='how often to run both; the medians are given')
     parser.add_argument('--again', action='store_true', help='also check the prediction of plan against a next run')
-    parser.add_argument('--split', nargs='+', default=[], metavar='SUITE', help='make our run shard these suites')
+    parser.add_argument('--split', nargs='+', default=[], metavar='SUITE', help='make our run split these suites')
     parser.add_argument('--kills', type=int, default=0, help='kill and resume our run so often, which spoils its time')
     parser.add_argument('--folder', type=Path, help="keep the builds here; stock's run is then reused")
     given = parser.parse_args()

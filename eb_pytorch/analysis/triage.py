@@ -76,12 +76,16 @@ def with_history(run: Run, failures: Sequence[Failure], others: Sequence[OtherRu
         return _history(run, status, [one for one in zip(others, past, are_here) if one[1]])
 
     @cache
-    def pasts(suite: str | None) -> list[tuple[Mapping[str | None, str], str | None]]:
+    def pasts(suite: str | None) -> list[tuple[Mapping[str | None, str], bytes, str | None]]:
         known = (other.suites.get(suite or '', Statuses({}, is_whole=False)) for other in others)
-        return [(statuses.by_case, statuses.of_other_cases()) for statuses in known]
+        return [(statuses.by_case, statuses.skipped, statuses.of_other_cases()) for statuses in known]
 
-    return [Failure(suite, finding, judge(finding.status, tuple([by_case.get(finding.case, otherwise)
-                                                                 for by_case, otherwise in pasts(suite)])))
+    def past_of(suite: str | None, case: str | None) -> tuple[str | None, ...]:
+        word = model.checksum(case or '')
+        return tuple([by_case.get(case) or (None if word in skipped else otherwise)
+                      for by_case, skipped, otherwise in pasts(suite)])
+
+    return [Failure(suite, finding, judge(finding.status, past_of(suite, finding.case)))
             for suite, finding, _ in failures]
 
 

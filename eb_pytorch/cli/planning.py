@@ -21,9 +21,14 @@ from eb_pytorch.torchtests import ci_times
 WATCH_SECONDS = 5
 
 
-def _estimator(runs: Sequence[Run], cpu_model: str | None) -> estimate.Estimator:
-    """Return an estimator from these runs for `cpu_model`: the run's CPU, as this command may be on a login node."""
-    return _amended_by_the_site(estimate.from_runs(runs, cpu_model))
+def _estimator(runs: Sequence[Run], had: model.Facts, given: gpus.Gpus | None = None) -> estimate.Estimator:
+    """Return an estimator for the machine that a run `had`, as this command may be on a login node.
+
+    GPUs that are `given` make it another machine, unless the run had those.
+    """
+    if given and (had.gpus, round((had.gpu_memory_bytes or 0) / given.memory_bytes, 1)) != (given.amount, 1):
+        had = model.gpu_facts(given)._replace(cpu_model=had.cpu_model)
+    return _amended_by_the_site(estimate.from_runs(runs, had))
 
 
 def _amended_by_the_site(known: Mapping[str, estimate.Estimate]) -> estimate.Estimator:
@@ -53,7 +58,7 @@ def plan(arguments: Namespace) -> None:
         had, selected, overhead = run.facts, forecast.selection_of(run), forecast.overhead_of(run)
         if not selected:
             raise UserError(f'Run {run.header.id} has no suites. Name another run, or give --times.')
-        estimator = _estimator(_with_history(store, run), had.cpu_model)
+        estimator = _estimator(_with_history(store, run), had, _given_gpus(arguments))
     cpus, memory = arguments.cpus or had.usable_cpus, arguments.memory or (None if arguments.cpus else had.memory_bytes)
     if not cpus:
         here = budget.decide(limits.probe(os.environ), settings.load(os.environ),
@@ -75,7 +80,7 @@ def _show_status(arguments: Namespace) -> bool:
     for run in store.runs(summary for summary in store.summaries() if summary.end.status == model.RUNNING):
         earlier = store.recent(run.header.name, estimate.RUNS_TO_READ)
         now = max(time.time() - (run.header.started or time.time()), run.end.wall_seconds or 0)
-        statuses.append(forecast.status_of(run, now, _estimator(earlier, run.facts.cpu_model), earlier))
+        statuses.append(forecast.status_of(run, now, _estimator(earlier, run.facts), earlier))
     if arguments.watch and common.is_on_screen(arguments):
         from eb_pytorch.report import screen
         screen.clear()
@@ -89,9 +94,10 @@ def _show_status(arguments: Namespace) -> bool:
 def give_advice(arguments: Namespace) -> None:
     store = common.open_store()
     runs = _with_history(store, common.find_run(store, arguments.run)) if arguments.run or store.summaries() else []
-    name, cpu_model = (runs[0].header.name, runs[0].facts.cpu_model) if runs else (None, host.cpu_model())
+    name, had = (runs[0].header.name, runs[0].facts) if runs else (None, model.Facts(cpu_model=host.cpu_model()))
     own = [run for run in runs if run.header.name == name]
     files = [file for run in own if not run.was_cached for file in attachments.compiled_files(run)]
-    advice = advise.advise(own, files, _estimator(runs, cpu_model), cpu_model, arguments.cpus, arguments.memory,
-                           _given_gpus(arguments))
+    given = _given_gpus(arguments)
+    advice = advise.advise(own, files, _estimator(runs, had, given), had.cpu_model, arguments.cpus, arguments.memory,
+                           given)
     common.show(arguments, lambda: of_plans.advice_data(advice), lambda: of_plans.advice_document(advice, name))

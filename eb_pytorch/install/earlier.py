@@ -24,8 +24,8 @@ class Earlier(NamedTuple):
     """How far this Slurm job came before it was queued again."""
 
 
-def read(settled: Settled, environ: Mapping[str, str], out: Outputs) -> Earlier:
-    """Read the store. Each part that cannot be read keeps its default."""
+def read(settled: Settled, here: Facts, environ: Mapping[str, str], out: Outputs) -> Earlier:
+    """Read the store, for the machine that `here` describes. Each part that cannot be read keeps its default."""
     settings, name, found = settled.decisions.settings, settled.request.name, Earlier()
     runs, tested = store.Store(settings.store, out.log), []
     with out.guard('read the earlier runs', 'Rough estimates are used'):
@@ -33,7 +33,7 @@ def read(settled: Settled, environ: Mapping[str, str], out: Outputs) -> Earlier:
             found = found._replace(compiled=runs.recent(name, estimate.RUNS_TO_READ, store.has_compiled))
             tested = runs.recent(name, estimate.RUNS_TO_READ, store.has_suites)
     with out.guard('estimate from the earlier runs', 'Rough estimates are used'):
-        estimates = estimate.Estimator(estimate.from_runs(tested, host.cpu_model()),
+        estimates = estimate.Estimator(estimate.from_runs(tested, here),
                                        estimate.load_site_estimator(settings.estimator), out.warn)
         found = found._replace(estimates=estimates, install_seconds=next(
             (run.end.wall_seconds for run in tested

@@ -38,15 +38,20 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
     with out.guard('describe the build'):
         shown = {key: '(hidden)' if identity.SECRET.search(key) else value
                  for key, value in build_options(request).items()}
-        out.recorder.add(model.gpu_facts(budget.gpus)._replace(
+        out.recorder.add(machine_facts(settled)._replace(
             easybuild=request.easybuild, plugin=eb_pytorch.__version__, pytorch=request.version,
             toolchain=request.toolchain, dependencies=dict(request.dependencies), options=shown,
             environment={key: environment[key] for key in RECORDED_VARIABLES if key in environment},
-            acl=settled.acl.fact, cpu_model=host.cpu_model(),
-            gpu=gpus.kinds_in_the_node() or (str(budget.gpus) if budget.gpus and budget.gpus.amount else None),
-            build_filesystem=node.build_filesystem, job_id=host.job_id(environment), visible_cpus=budget.visible_cpus,
-            cpus=budget.cpus.amount, memory_bytes=budget.memory.amount, parallel=budget.parallelism.actual,
-            max_jobs=budget.max_jobs.amount))
+            acl=settled.acl.fact, build_filesystem=node.build_filesystem, job_id=host.job_id(environment),
+            visible_cpus=budget.visible_cpus, cpus=budget.cpus.amount, memory_bytes=budget.memory.amount,
+            parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount))
+
+
+def machine_facts(settled: Settled) -> Facts:
+    """Return what the record says of the node's CPU and of the job's GPUs."""
+    own = settled.decisions.budget.gpus
+    return model.gpu_facts(own)._replace(cpu_model=host.cpu_model(),
+                                         gpu=gpus.kinds_in_the_node() or (str(own) if own and own.amount else None))
 
 
 def build_options(request: Request) -> dict[str, str]:

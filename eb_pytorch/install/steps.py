@@ -120,11 +120,9 @@ class Install:
         try:
             stock()
         except EasyBuildError as error:
-            if not self._tested.shortfall:
-                raise
-            stock_error = error.msg
-        if failure := test.verdict(self._settled, self._tested, stock_error):
-            raise EasyBuildError('%s', failure)
+            stock_error = error
+        if failure := test.verdict(self._settled, self._tested, stock_error and stock_error.msg):
+            raise stock_error if stock_error and failure == stock_error.msg else EasyBuildError('%s', failure)
 
     def test_command(self, stock: Stock) -> Any:
         if (environment := self._environment_before_the_tests) is None:
@@ -195,7 +193,7 @@ class Install:
 
     @cached_property
     def _earlier(self) -> earlier.Earlier:
-        return earlier.read(self._settled, os.environ, self._out)
+        return earlier.read(self._settled, record.machine_facts(self._settled), os.environ, self._out)
 
     @cached_property
     def _limit(self) -> TimeLimit:

@@ -43,7 +43,7 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
         files = test_command.write_files(request.build_folder, proof)
         changes = test_command.changes(request, files, with_shim=settled.decisions.mode != model.STOCK)
         context = Context(settled.decisions, limit.deadline, estimates, witness, out.recorder, environment, out.say,
-                          out.warn, out.guard)
+                          out.warn, out.guard, request.allowed_failures)
         session = Session(context, files.folder, files.output, request.source_folder / 'test/test-reports')
     if not session:
         return _judged(request, result.StepResult(Ending.STOCK_LOOP), run_command(test_command.Changes()), out)

@@ -1,6 +1,7 @@
 """The values that pass from step to step: Request, then Settled, Built and Tested."""
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,7 @@ class Request(NamedTuple):
     stock_sets_acl_flags: bool = False
     excluded_tests: Sequence[str] = ()
     max_failed_tests: int | str = 0
+    ignores_failures: bool = False
     python: str = 'python'
     easyconfig_file: str = ''
     easyconfig_text: str = ''
@@ -63,6 +65,11 @@ class Request(NamedTuple):
     def excluded_suites(self) -> tuple[str, ...]:
         """The names in `excluded_tests`, where one entry may hold several."""
         return tuple(' '.join(self.excluded_tests).split())
+
+    @property
+    def allowed_failures(self) -> float:
+        """How many tests may fail in an install that passes."""
+        return math.inf if self.ignores_failures else int(self.max_failed_tests)
 
     def command_text(self, *names: str) -> str:
         """Return these parameters of `commands` as one text."""

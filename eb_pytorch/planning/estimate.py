@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 
 from eb_pytorch.errors import Say, UserError
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Run, Suite
+from eb_pytorch.records.model import Facts, Run, Suite
 from eb_pytorch.torchtests import rules
 from eb_pytorch.units import GIB
 
@@ -40,6 +40,23 @@ class Estimate(NamedTuple):
 Estimates = Callable[[str], Estimate]
 
 
+class Bench(NamedTuple):
+    """What decides which tests a suite has, and how long they take."""
+    cpu_model: str | None
+    is_for_gpus: bool
+    gpus: tuple[object, ...]
+
+
+def bench_of(facts: Facts) -> Bench:
+    gpus = (facts.gpu, facts.gpus, facts.gpu_memory_bytes) if facts.gpu_build else ()
+    return Bench(facts.cpu_model, bool(facts.gpu_build), gpus)
+
+
+def as_from_elsewhere(estimates: Estimates) -> Estimates:
+    """Return the estimates for a build that has turned out to be of another kind than they were chosen for."""
+    return lambda suite: found._replace(source=ELSEWHERE) if (found := estimates(suite)).source == HERE else found
+
+
 def rough(suite: str) -> Estimate:
     return Estimate(rules.rough_seconds(suite), 2 if rules.is_distributed(suite) else 1,
                     rules.traits_of(suite).memory_bytes or DEFAULT_MEMORY, ROUGH)
@@ -61,21 +78,24 @@ def from_times(times: Mapping[str, float]) -> dict[str, Estimate]:
     return {suite: rough(suite)._replace(seconds=seconds, source=GIVEN) for suite, seconds in times.items()}
 
 
-def from_runs(runs: Sequence[Run], cpu_model: str | None) -> dict[str, Estimate]:
+def from_runs(runs: Sequence[Run], here: Facts) -> dict[str, Estimate]:
     """Return an estimate for each suite of the `runs`, from the first that has it.
 
-    Runs on the same CPU model count as this machine's, and are preferred.
+    Runs with the same `bench_of` as `here` count as this machine's, and are preferred. Next come those of the same kind
+    of build: one for GPUs has several times the tests.
     """
-    here = _latest(run for run in runs if run.facts.cpu_model == cpu_model)
-    known = dict(here)
-    for other_model in dict.fromkeys(run.facts.cpu_model for run in runs if run.facts.cpu_model != cpu_model):
-        there = _latest(run for run in runs if run.facts.cpu_model == other_model)
-        ratios = [here[name].seconds / there[name].seconds for name in here.keys() & there.keys()]
+    own, *others = sorted(dict.fromkeys(bench_of(facts) for facts in (here, *(run.facts for run in runs))),
+                          key=lambda bench: bench.is_for_gpus != bool(here.gpu_build))
+    measured = _latest(run for run in runs if bench_of(run.facts) == own)
+    known = dict(measured)
+    for other in others:
+        there = _latest(run for run in runs if bench_of(run.facts) == other)
+        ratios = [measured[name].seconds / there[name].seconds for name in measured.keys() & there.keys()]
         scale = median(ratios) if ratios else 1.0
         for name, one in there.items():
             known.setdefault(name, one._replace(seconds=one.seconds * scale, serial_seconds=one.serial_seconds * scale,
                                                 source=ELSEWHERE))
-    for name in {suite.name for run in runs for suite in run.suites.values() if suite.was_unsplit}:
+    for name in {suite.name for run in runs for suite in run.suites.values() if suite.needs_its_whole_file}:
         known[name] = (known.get(name) or rough(name))._replace(may_split=False)
     on_gpus = (part for run in runs if run.facts.gpus for part in run.parts_run())
     for name in {part.suite for part in on_gpus if part.needed_stocks_conditions}:
@@ -152,4 +172,5 @@ def _measured(suite: Suite, run: Run) -> Estimate | None:
     guess = rough(suite.name)
     shards_missing = max(1.0, main[0].shards / len(main))  # a CI log holds only some
     return Estimate(wall * shards_missing, guess.cpus if cpu is None else cpu / wall,
-                    suite.peak_memory_bytes or guess.memory_bytes, HERE, serial)
+                    suite.peak_memory_bytes or guess.memory_bytes, HERE, serial,
+                    may_split=(suite.counts or {}).get('tests') != 1)

@@ -20,13 +20,13 @@ from eb_pytorch.units import GIB
 _ENOUGH_TO_CALIBRATE = 5
 MOST_SHARDS, MOST_GPUS = 4096, 99
 SMALL_GPU_GIB = 16
+BY_PACE = 'the cases left, at their pace so far'
 
 
 def selection_of(run: Run) -> list[SelectedSuite]:
     """Return the suites that the run was to test, also those that it never reached."""
     selected = run.selected or {}
-    return [jobs.assumed_selection(name, selected.get(name), run.facts.own_handlers)
-            for name in {**selected, **run.suites}]
+    return [jobs.assumed_selection(name, selected.get(name), run.facts) for name in {**selected, **run.suites}]
 
 
 def capacity_for(cpus: int, memory_bytes: int | None, gpus: Gpus | None) -> Capacity:
@@ -95,8 +95,9 @@ def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]
     eta, source = None, None
     if step and step.name == 'test' and run.selected is not None:
         left = [one for one in selection_of(run) if one.suite not in done]
-        eta = _tests_left(run, left, running, _calibrated(run, estimates)) + (later or 0.0)
-        sources = [estimates(one.suite).source for one in left]
+        eta = _tests_left(run, now, left, running, _calibrated(run, estimates)) + (later or 0.0)
+        timed = {part.suite for part, _ in running if run.cases and part.number in run.cases.parts}
+        sources = [BY_PACE if one.suite in timed else estimates(one.suite).source for one in left]
         source = max(set(sources), key=sources.count, default=None)
     elif step and step.name == 'build' and run.compile and run.compile.seconds_left:
         eta = time_left(run.compile.seconds_left, max(0.0, now - run.compile.time)) + (later or 0.0)
@@ -135,23 +136,26 @@ def _calibrated(run: Run, estimates: Estimates) -> Estimates:
     return scaled
 
 
-def _tests_left(run: Run, left: list[SelectedSuite], running: list[tuple[Part, float]], estimates: Estimates) -> float:
-    def as_begun(suite: str) -> Estimate:
-        return estimates(suite)._replace(may_split=False) if suite in run.suites else estimates(suite)
-
+def _tests_left(run: Run, now: float, left: list[SelectedSuite], running: list[tuple[Part, float]],
+                estimates: Estimates) -> float:
+    """Return the time left of the tests. What runs goes by its cases left and its pace, once that is known."""
     selected = list(_as_sharded(run, left))
     if run.facts.runner == model.PARALLEL:
         capacity = capacity_for(run.facts.usable_cpus or 1, run.facts.memory_bytes, gpus_of(run.facts))
-        queue = jobs.our_jobs(selected, as_begun, capacity)
+        queue = jobs.our_jobs(selected, estimates, capacity)
         queue += [jobs.serial_job(one.suite, seconds) for one in left
                   if (seconds := estimates(one.suite).serial_seconds)]
     else:
         capacity, queue = schedule.STOCK_CAPACITY, jobs.stock_jobs(selected, estimates)
     by_key = {_key(job.suite, job.tests.shard, job.tests.marker): job for job in queue}
-    begun = []
+    cases, begun = run.cases or model.Cases(0, 0, 0), []
+    by_pace, left_in = dict(zip(cases.parts, cases.seconds_left)), dict(zip(cases.parts, cases.left_in_parts))
     for part, elapsed in running:
         job = by_key.get(_key(part.suite, part.shard, part.tests), Job(part.suite, 0.0))
-        begun.append(schedule.Placed(job._replace(seconds=time_left(job.seconds, elapsed)), part.gpu))
+        may_split = job.may_split and left_in.get(part.number, 0) > 1
+        seconds = (time_left(by_pace[part.number], max(0.0, now - cases.time)) if part.number in by_pace
+                   else time_left(job.seconds, elapsed))
+        begun.append(schedule.Placed(job._replace(seconds=seconds, may_split=may_split), part.gpu))
     started = {_key(part.suite, part.shard, part.tests) for part in run.parts_run() if not part.run_again_because}
     waiting = [job for key, job in by_key.items() if key not in started]
     return schedule.makespan(schedule.simulate(waiting, capacity, begun))

@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -11,28 +11,23 @@ from eb_pytorch.machine.gpus import STOCK_POOL_SIZE
 from eb_pytorch.planning import estimate
 from eb_pytorch.planning.estimate import Estimate, Estimates
 from eb_pytorch.records import model
+from eb_pytorch.records.model import Facts
+from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
 from eb_pytorch.torchtests import rules
 
-SHORTEST_SHARD_SECONDS = 60
-# What one more process costs to import torch and collect its tests.
+# What one more process costs to import torch and collect its tests, until that is measured.
 START_SECONDS = 4.0
-ALL_GPUS = 'distributed on all GPUs'
+SHORTEST_PIECE_SECONDS = 10.0
+NOTHING_TOLD = Facts()
 
 
 class Tests(NamedTuple):
-    """A choice among the tests of a file: all, a shard or a list of cases, and of those the ones that a marker admits.
-    """
+    """A choice among the tests of a file: one of the runner's own shards, a marker, and a list of cases or all."""
     shard: int = 1
     shards: int = 1
     marker: str = model.ALL_TESTS
-    cases: frozenset[str] | None = None
-
-    def cover(self, other: Tests) -> bool:
-        """Return whether every one of the other tests is among these."""
-        return (self.marker in (model.ALL_TESTS, other.marker)
-                and (self.shards == 1 or (self.shard, self.shards) == (other.shard, other.shards))
-                and (self.cases is None or (other.cases is not None and other.cases <= self.cases)))
+    cases: tuple[str, ...] | None = None
 
 
 class GpuUse(Enum):
@@ -69,6 +64,8 @@ class Capacity(NamedTuple):
     gpus: int = 0
     gpu_width: int = STOCK_POOL_SIZE
     """How many suites share a GPU."""
+    most_on_every_gpu: float = math.inf
+    """How many of the jobs that use every GPU may run at once."""
 
 
 class Job(NamedTuple):
@@ -78,10 +75,16 @@ class Job(NamedTuple):
     tests: Tests = Tests()
     needs: Needs = Needs()
     earlier_attempts: int = 0
-    is_our_shard: bool = False
-    """Whether we split its file. The runner may have done so itself."""
+    may_split: bool = False
+    """Whether it may give up cases to other jobs while it runs."""
+    piece: int = 0
+    """Its number among the jobs that got their cases so, from 1."""
+    is_guessed: bool = False
+    """Whether `seconds` is only a rough figure."""
     checks_our_sharing: bool = False
     """Whether it repeats, under stock's conditions, what had less than those."""
+    is_whole_run: bool = False
+    """Whether it runs its file as stock does, in place of all that ran of it before."""
 
     def __str__(self) -> str:
         return f'{self.suite} {self.tests.shard}/{self.tests.shards}'
@@ -89,6 +92,16 @@ class Job(NamedTuple):
     @property
     def is_second_attempt(self) -> bool:
         return self.earlier_attempts > 0
+
+    @property
+    def label(self) -> str:
+        """Its name on the terminal. `str` gives the one that PyTorch's runner has for it."""
+        return f'{self.suite}, piece {self.piece + 1}' if self.piece else str(self)
+
+    @property
+    def empties_something(self) -> bool:
+        """Whether the machine or a GPU must be emptied for it, which costs least at the end."""
+        return self.needs.alone or self.needs.gpu_use is GpuUse.AS_IN_STOCK
 
 
 def on_its_own(needs: Needs) -> Needs:
@@ -114,32 +127,33 @@ def gpu_seconds(jobs: Iterable[Job], capacity: Capacity) -> float:
                for job in jobs if job.needs.gpu_share)
 
 
-def assumed_selection(suite: str, stock_alone: bool | None = None,
-                      own_handlers: Collection[str] | None = None) -> SelectedSuite:
+def assumed_selection(suite: str, stock_alone: bool | None = None, told: Facts = NOTHING_TOLD) -> SelectedSuite:
     """Return a suite as the runner would select it, for a plan. What no runner has told comes from `rules`."""
-    return SelectedSuite(suite, stock_alone=rules.stock_runs_alone(suite) if stock_alone is None else stock_alone,
-                         own_handler=rules.has_own_handler(suite) if own_handlers is None else suite in own_handlers)
+    handler = protocol.PLAIN
+    if suite in (rules.WITH_A_HANDLER if told.own_handlers is None else told.own_handlers):
+        with_subprocess = rules.WITH_SUBPROCESS if told.subprocess_handlers is None else told.subprocess_handlers
+        handler = protocol.SUBPROCESS if suite in with_subprocess else protocol.OWN_HANDLER
+    return SelectedSuite(suite, rules.stock_runs_alone(suite) if stock_alone is None else stock_alone, handler)
 
 
 def our_jobs(selected: Sequence[SelectedSuite], estimates: Estimates, capacity: Capacity) -> list[Job]:
-    """Return our jobs for every test but the `serial` ones, longest first, with the long files split."""
-    splittable: list[Job] = []
-    fixed: list[Job] = []
-    for one in selected:
-        expected = estimates(one.suite)
-        job = _whole_job(one, expected, capacity)
-        can_split = expected.may_split and not (one.own_handler or one.shards > 1 or job.needs.locks or job.needs.alone)
-        (splittable if can_split else fixed).append(job)
-    # No plan ends before this, so pieces of a third of it pack well enough.
-    horizon = max([sum(job.seconds * job.needs.cpus for job in splittable + fixed) / capacity.cpus,
-                   gpu_seconds(splittable + fixed, capacity), *(job.seconds for job in fixed)])
-    jobs = fixed + [piece for job in splittable for piece in _split(job, horizon / 3, capacity)]
+    """Return our jobs for every test but the `serial` ones, in the order in which they start."""
+    jobs = [_whole_job(one, estimates(one.suite), capacity) for one in selected]
     chains = seconds_by_lock(jobs)
-    places = {one.suite: place for place, one in enumerate(selected)}
-    # The jobs of a lock run as one long chain. Jobs that need an empty machine or GPU go first, while it is so.
+    # Jobs that need an empty machine or GPU go first, while it is so. Then come those that free CPUs cannot help with
+    # at the end, and then the longest. The jobs of a lock run as one long chain.
     return sorted(jobs, key=lambda job: (
         not job.needs.alone, job.needs.gpu_use is not GpuUse.WHOLE, job.needs.gpu_use is not GpuUse.AS_IN_STOCK,
-        -max([job.seconds, *map(chains.__getitem__, job.needs.locks)]), places[job.suite]))
+        job.may_split, -max([job.seconds, *map(chains.__getitem__, job.needs.locks)])))
+
+
+def seconds_to_spare(seconds_left: float, start_seconds: float) -> float:
+    """Return how much work a running job should give to a new one, so that both end together.
+
+    It is 0 if that would not repay the start of a process.
+    """
+    spare = (seconds_left - start_seconds) / 2
+    return spare if spare >= max(start_seconds, SHORTEST_PIECE_SECONDS) else 0.0
 
 
 def _whole_job(selected: SelectedSuite, expected: Estimate, capacity: Capacity) -> Job:
@@ -153,32 +167,23 @@ def _whole_job(selected: SelectedSuite, expected: Estimate, capacity: Capacity) 
         compilers = budget.extension_slots(capacity.cpus)
         cpus, memory = max(cpus, compilers), max(memory, compilers * budget.COMPILER_BYTES[False])
     needs = Needs(cpus, min(memory, capacity.memory_bytes), locks=traits.locks, alone=traits.alone)
+    if capacity.gpus and not needs.alone:
+        needs = _with_a_gpu(needs, selected, expected, capacity)
     return Job(selected.suite, expected.seconds / selected.shards,
-               Tests(selected.shard, selected.shards, model.ALL_TESTS if traits.alone else model.OTHER_TESTS),
-               _with_a_gpu(needs, selected, expected, capacity) if capacity.gpus and not needs.alone else needs)
+               Tests(selected.shard, selected.shards, model.ALL_TESTS if traits.alone else model.OTHER_TESTS), needs,
+               may_split=expected.may_split and selected.is_divisible and not (needs.locks or needs.alone),
+               is_guessed=expected.source == estimate.ROUGH)
 
 
 def _with_a_gpu(needs: Needs, selected: SelectedSuite, expected: Estimate, capacity: Capacity) -> Needs:
     if expected.needs_stocks_conditions:
         return on_its_own(needs) if selected.stock_alone else in_stocks_pool(needs)
     if rules.is_distributed(selected.suite) and capacity.gpus > 1:
-        return needs._replace(gpu_width=capacity.gpu_width, gpu_use=GpuUse.EVERY, locks=needs.locks | {ALL_GPUS})
+        return needs._replace(gpu_width=capacity.gpu_width, gpu_use=GpuUse.EVERY)
     # Not only for their memory: a cap starts CUDA at the import, and some of these test that it has not started.
     if selected.stock_alone and not rules.is_distributed(selected.suite):
         return needs._replace(gpu_width=1, gpu_use=GpuUse.WHOLE)
     return needs._replace(gpu_width=capacity.gpu_width, gpu_use=GpuUse.SHARED)
-
-
-def _split(job: Job, piece_seconds: float, capacity: Capacity) -> list[Job]:
-    count = min(math.ceil(job.seconds / (piece_seconds or 1)), int(job.seconds // SHORTEST_SHARD_SECONDS),
-                capacity.cpus // job.needs.cpus)
-    if job.needs.gpu_width:
-        count = min(count, capacity.gpus * job.needs.gpu_width)
-    if count <= 1:
-        return [job]
-    seconds = (job.seconds + (count - 1) * START_SECONDS) / count
-    return [job._replace(seconds=seconds, tests=job.tests._replace(shard=shard, shards=count), is_our_shard=True)
-            for shard in range(1, count + 1)]
 
 
 def serial_job(suite: str, seconds: float, shard: int = 1, shards: int = 1) -> Job:
@@ -201,7 +206,7 @@ def stock_jobs(selected: Sequence[SelectedSuite], estimates: Estimates) -> list[
             serial_seconds = expected.serial_seconds or min(START_SECONDS, expected.seconds)
             serial.append(serial_job(one.suite, serial_seconds, one.shard, one.shards))
             pooled.append(Job(one.suite, seconds, Tests(one.shard, one.shards, model.OTHER_TESTS)))
-    return alone + serial + pooled
+    return [job._replace(is_guessed=estimates(job.suite).source == estimate.ROUGH) for job in alone + serial + pooled]
 
 
 def seconds_by_lock(jobs: Iterable[Job]) -> dict[str, float]:

@@ -1,9 +1,8 @@
 """The scheduler: which job may start now and where, and how long all of them take. Runs and plans share it."""
 from __future__ import annotations
 
-import heapq
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from eb_pytorch.machine.gpus import STOCK_POOL_SIZE
@@ -13,6 +12,8 @@ from eb_pytorch.planning.jobs import Capacity, GpuUse, Job, Needs
 from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
 
 STOCK_CAPACITY = Capacity(STOCK_POOL_SIZE)
+# A piece goes before the waiting jobs if it takes this share of the time that all the work left does.
+AHEAD = 0.5
 
 
 class Placed(NamedTuple):
@@ -29,11 +30,61 @@ class Booking(NamedTuple):
 
 
 def next_job(queue: Iterable[Job], running: Collection[Placed], capacity: Capacity) -> Placed | None:
-    """Return the first job whose locks are free, if it fits. Small jobs do not overtake it, or it would starve."""
-    held = {lock for other in running for lock in other.job.needs.locks}
-    job = next((job for job in queue if held.isdisjoint(job.needs.locks)), None)
-    if job is None:
+    """Return the first job that waits only for room, if it fits. Small jobs do not overtake it, or it would starve."""
+    job = next(_waiting_for_room(queue, running, capacity), None)
+    return job and _place(job, running, capacity)
+
+
+def next_piece(pieces: Iterable[Job], queue: Sequence[Job], running: Collection[Placed],
+               capacity: Capacity) -> Job | None:
+    """Return the first of the `pieces` that should start now. The `running` jobs have the seconds that they have left.
+
+    A piece is what a running job could give up. It takes room that no waiting job can use, but not the room that the
+    next job of a lock will need. It goes before the waiting jobs if its file would else still run when they have ended:
+    then the step ends on short suites, and not on a slow case.
+    """
+    waiting = next((job for job in _waiting_for_room(queue, running, capacity) if not job.empties_something), None)
+    if waiting and (not waiting.may_split or waiting.piece or waiting.needs.gpu_use is GpuUse.WHOLE):
         return None
+    with_successors, too_large = None, set()
+    for piece in _waiting_for_room(pieces, running, capacity):
+        if piece.needs not in too_large and _place(piece, running, capacity):
+            if waiting and piece.seconds < AHEAD * _busy_seconds([*queue, *(one.job for one in running)], capacity):
+                return None
+            with_successors = with_successors or [_with_its_successors(one, queue) for one in running]
+            if _place(piece, with_successors, capacity):
+                return piece
+        too_large.add(piece.needs)
+    return None
+
+
+def _busy_seconds(some: Sequence[Job], capacity: Capacity) -> float:
+    """Return how long these jobs keep all the CPUs full, or the memory, or the GPUs."""
+    return max(sum(job.seconds * job.needs.cpus for job in some) / capacity.cpus,
+               sum(job.seconds * job.needs.memory_bytes for job in some) / capacity.memory_bytes,
+               jobs.gpu_seconds(some, capacity))
+
+
+def _waiting_for_room(queue: Iterable[Job], running: Collection[Placed], capacity: Capacity) -> Iterator[Job]:
+    """Yield the jobs that do not wait for the end of another, with their lock or of their kind."""
+    held = {lock for other in running for lock in other.job.needs.locks}
+    has_enough = sum(other.job.needs.gpu_use is GpuUse.EVERY for other in running) >= capacity.most_on_every_gpu
+    return (job for job in queue
+            if held.isdisjoint(job.needs.locks) and not (has_enough and job.needs.gpu_use is GpuUse.EVERY))
+
+
+def _with_its_successors(placed: Placed, queue: Iterable[Job]) -> Placed:
+    """Return a running job with the largest needs of those that wait for its lock."""
+    needs = placed.job.needs
+    if not needs.locks:
+        return placed
+    for other in (job.needs for job in queue if needs.locks & job.needs.locks):
+        needs = (other if other.gpu_use is GpuUse.EVERY else needs)._replace(
+            cpus=max(needs.cpus, other.cpus), memory_bytes=max(needs.memory_bytes, other.memory_bytes))
+    return placed._replace(job=placed.job._replace(needs=needs))
+
+
+def _place(job: Job, running: Collection[Placed], capacity: Capacity) -> Placed | None:
     # Suites spread out, but for those that would each keep a GPU from all others.
     packs = -1 if job.needs.gpu_use is GpuUse.AS_IN_STOCK else 1
     on_one_gpu = job.needs.gpu_use not in (None, GpuUse.EVERY)
@@ -64,17 +115,33 @@ def _fit_on_a_gpu(needs: Sequence[Needs]) -> bool:
 
 
 def simulate(queued: Iterable[Job], capacity: Capacity, begun: Iterable[Placed] = ()) -> list[Booking]:
-    """Return when each job would run. The `begun` ones run from time 0, for the seconds that they have left."""
+    """Return when each job would run. The `begun` ones run from time 0, for the seconds that they have left.
+
+    It assumes that a job which may be split can give up any share of its time.
+    """
     queue, now = list(queued), 0.0
     bookings = [Booking(job, 0.0, job.seconds, gpu) for job, gpu in begun]
-    running = sorted((one.end, number, Placed(one.job, one.gpu)) for number, one in enumerate(bookings))
-    while queue:
-        if placed := next_job(queue, [one for _, _, one in running], capacity):
+    running, pieces = list(range(len(bookings))), Counter[str]()
+    while queue or running:
+        running.sort(key=lambda number: -bookings[number].end)
+        left = [Placed(Job(job.suite, end - now, needs=job.needs), gpu)
+                for job, _, end, gpu in map(bookings.__getitem__, running)]
+        # Until it is chosen, a piece has the number of the booking that gives it up.
+        offers = (bookings[number].job._replace(seconds=spare, piece=number)
+                  for number in running if bookings[number].job.may_split
+                  and (spare := jobs.seconds_to_spare(bookings[number].end - now, jobs.START_SECONDS)))
+        if piece := next_piece(offers, queue, left, capacity):
+            job, start, end, gpu = bookings[piece.piece]
+            end -= piece.seconds
+            bookings[piece.piece] = Booking(job._replace(seconds=end - start), start, end, gpu)
+            pieces[job.suite] += 1
+            queue.insert(0, piece._replace(seconds=end - now, piece=pieces[job.suite]))
+        if placed := next_job(queue, left, capacity):
             queue.remove(placed.job)
-            heapq.heappush(running, (now + placed.job.seconds, len(bookings), placed))
+            running.append(len(bookings))
             bookings.append(Booking(placed.job, now, now + placed.job.seconds, placed.gpu))
         else:
-            now = heapq.heappop(running)[0]
+            now = bookings[running.pop()].end
     return bookings
 
 
@@ -86,9 +153,8 @@ def lower_bound(queued: Sequence[Job], capacity: Capacity) -> float:
     """Return the time before which no order of these jobs can end."""
     shared = [job for job in queued if not job.needs.alone]
     return sum(job.seconds for job in queued if job.needs.alone) + max([
-        sum(job.seconds * job.needs.cpus for job in shared) / capacity.cpus,
-        sum(job.seconds * job.needs.memory_bytes for job in shared) / capacity.memory_bytes,
-        jobs.gpu_seconds(shared, capacity), *(job.seconds for job in shared), *jobs.seconds_by_lock(shared).values()])
+        _busy_seconds(shared, capacity), *(job.seconds for job in shared if not job.may_split),
+        *jobs.seconds_by_lock(shared).values()])
 
 
 class Plan(NamedTuple):

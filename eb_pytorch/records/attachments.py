@@ -10,7 +10,7 @@ from pathlib import Path
 from eb_pytorch.records import record
 from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
 
-COMPILED_FILES, LINKS, FINDINGS = 'compile.jsonl', 'links.jsonl', 'findings.jsonl'
+COMPILED_FILES, LINKS, FINDINGS, SKIPPED = 'compile.jsonl', 'links.jsonl', 'findings.jsonl', 'skipped.jsonl'
 
 
 def folder_of(record_path: Path) -> Path:
@@ -71,6 +71,10 @@ def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
         if (suite := wanted.get(_prefix(line))) and suite not in found:
             with suppress(record.BadRecord):
                 found[suite] = record.parse_statuses(line)
+    for line in _lines(record_path, SKIPPED):
+        prefix, _, skipped = line.partition(b'"skipped":')
+        if (suite := wanted.get(prefix)) in found:
+            found[suite] = found[suite]._replace(skipped=skipped)
     return found
 
 
@@ -78,9 +82,9 @@ def _prefix(line: bytes) -> bytes:
     return line[:line.find(b'"findings":')]
 
 
-def _lines(record_path: Path) -> list[bytes]:
+def _lines(record_path: Path, name: str = FINDINGS) -> list[bytes]:
     try:
-        return (folder_of(record_path) / FINDINGS).read_bytes().split(b'\n')
+        return (folder_of(record_path) / name).read_bytes().split(b'\n')
     except OSError:
         return []
 

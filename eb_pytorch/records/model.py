@@ -4,6 +4,7 @@ These are named tuples: they are immutable, and much cheaper than frozen datacla
 """
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +27,11 @@ COMPILED, CACHED, STOPPED = 'compiled', 'cached', 'stopped'
 COMPILE_ERROR, LINK_ERROR, CONFIGURE_ERROR, MEMORY_ERROR, DISK_ERROR = 'compile', 'link', 'configure', 'memory', 'disk'
 # What can be found of a case, besides PASSED and FAILED. A flaky one passed only on a later try.
 ERROR, SKIPPED, CRASHED, HUNG, FLAKY = 'error', 'skipped', 'crashed', 'hung', 'flaky'
+# How a second attempt runs.
+ALONE, AMONG_FEWER, BY_ITSELF, WHOLE = 'alone', 'among fewer', 'by itself', 'whole'
+AS_IN_STOCK = "under stock's conditions"
+HAD_LESS_THAN_IN_STOCK = 'it failed or lacked memory, with less of the machine than stock gives'
+UNCONFIRMED = "counted as failed without a run of its whole file in stock's order: the verdict did not depend on it"
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
 COPIED_BEFORE_ITS_END, STOPPED_AFTER = 'its record was copied without an end', 'stopped after'
 KNOWN_SKIPS = 'Skipped, because they are known to fail under the ACL that the plugin added'
@@ -80,6 +86,8 @@ class Facts(NamedTuple):
     """Why suites could not be placed on the GPUs."""
     own_handlers: list[str] | None = None
     """The selected suites that PyTorch's runner starts through a handler of their own."""
+    subprocess_handlers: list[str] | None = None
+    """Those of them whose handler only adds --subprocess."""
     left_suites: int | None = None
     """The passed suites that a job which queued itself again has left to the next."""
     left_cases: int | None = None
@@ -130,8 +138,25 @@ class Part(NamedTuple):
     """The number of its suite's cases that count from an earlier run, and did not run in this one."""
     gpu: int | None = None
     cases_run_again: list[str] | None = None
-    """The cases that a later part ran again under stock's conditions. The other cases of this one count."""
+    """The cases that a later part ran again. The other cases of this one count."""
     needed_stocks_conditions: bool = False
+    cases_run_again_because: str = HAD_LESS_THAN_IN_STOCK
+    how_run_again: str | None = None
+    piece: int = 0
+    """Its number, from 1, among the parts of its suite that took their cases from running ones."""
+    needed_its_whole_file: bool = False
+    """Whether it ran the file whole, and cases then ended otherwise than apart from it."""
+
+
+class Cases(NamedTuple):
+    """How far the cases were at `time`, in the suites that had begun."""
+    time: float
+    ended: int
+    left: int
+    parts: list[int] = []
+    """The numbers of the running parts whose pace was known."""
+    left_in_parts: list[int] = []
+    seconds_left: list[float] = []
 
 
 class Sample(NamedTuple):
@@ -192,6 +217,8 @@ class CaseEnd(NamedTuple):
     outcome: str
     seconds: float = 0.0
     lacked_memory: bool = False
+    in_order: bool = False
+    """Whether it is known to have failed after all the cases that come before it in its file."""
 
 
 class Finding(NamedTuple):
@@ -220,9 +247,11 @@ class Statuses(NamedTuple):
     """The status of each finding of a suite, which is all that the history of a case needs."""
     by_case: Mapping[str | None, str]
     is_whole: bool
+    skipped: bytes = b''
+    """A text with the `checksum` of each skipped case."""
 
     def of_other_cases(self) -> str | None:
-        """The status of the cases that have no finding.
+        """The status of the cases that have no finding and were not skipped.
 
         It is None if the suite may never have got to them: it has not ended, or has failed with no case to blame.
         """
@@ -261,25 +290,42 @@ class Suite(NamedTuple):
         return bool(first.reused_from or first.reused_cases)
 
     @property
+    def shards(self) -> int:
+        """The number of jobs into which its file was split, by the runner and by us."""
+        return max(part.shards for part in self.parts) + max(part.piece for part in self.parts)
+
+    @property
     def second_chance(self) -> str | None:
-        """Why a part was run again, if one was."""
-        return next((part.run_again_because for part in self.parts if part.run_again_because),
-                    had_less_than_in_stock(self.cases_run_again) if self.cases_run_again else None)
+        """Why a part, or some of its cases, ran again, if any did."""
+        part = self._run_again
+        return part and (part.run_again_because
+                         or f'{units.some_of(self.cases_run_again, 20)}: {part.cases_run_again_because}')
 
     @property
     def cases_run_again(self) -> list[str]:
-        return [case for part in self.parts for case in part.cases_run_again or ()]
+        return list(dict.fromkeys(case for part in self.parts for case in part.cases_run_again or ()))
 
     @property
     def how_run_again(self) -> str:
-        replaced = [part for part in self.parts if part.run_again_because]
-        if not replaced:
-            return "under stock's conditions"
-        return 'alone' if any(part.alone_again for part in replaced) else 'whole' if self.was_unsplit else 'among fewer'
+        if (part := self._run_again) and part.how_run_again:
+            return part.how_run_again
+        replaced = [part for part in self.parts if part.run_again_because]  # by an earlier release
+        return (AS_IN_STOCK if not replaced else ALONE if any(part.alone_again for part in replaced)
+                else WHOLE if self._was_unsharded else AMONG_FEWER)
 
     @property
-    def was_unsplit(self) -> bool:
-        """Whether it failed in shards, and was then run whole."""
+    def needs_its_whole_file(self) -> bool:
+        """Whether running it whole, after its pieces, made a difference."""
+        return any(part.needed_its_whole_file for part in self.parts) or (self._was_unsharded and self.status == PASSED)
+
+    @property
+    def _run_again(self) -> Part | None:
+        return (next((part for part in self.parts if part.run_again_because), None)
+                or next((part for part in self.parts if part.cases_run_again), None))
+
+    @property
+    def _was_unsharded(self) -> bool:
+        """Whether an earlier release, which split files into the runner's shards, ran it whole after that."""
         main = [part for part in self.parts if part.tests != SERIAL_TESTS]
         return bool(main) and main[0].shards > 1 and any(part.shards == 1 for part in main)
 
@@ -314,6 +360,7 @@ class Run(NamedTuple):
     """The file that it was read from, beside which its attachments lie."""
     findings: Mapping[str, SuiteFindings] | None = None
     """The findings of a run that was read from a log. Those of any other run are among its attachments."""
+    cases: Cases | None = None
 
     def summary(self) -> Summary:
         return Summary(self.header, self.end, self.facts.cpu_model, self.facts.gpu)
@@ -378,8 +425,9 @@ def gpu_facts(own: Gpus | None) -> Facts:
                  gpu_memory_bytes=own.memory_bytes or None, gpu_obstacle=own.obstacle)
 
 
-def had_less_than_in_stock(cases: Sequence[str]) -> str:
-    return f'{units.some_of(cases, 20) or "it"} failed or lacked memory, with less of the machine than stock gives'
+def checksum(case: str) -> bytes:
+    """Return a short word for a case's name. A run skips a hundred thousand cases, whose names would take megabytes."""
+    return b'%08x' % zlib.crc32(case.encode(errors='replace'))
 
 
 def total(values: Iterable[float | None]) -> float | None:

@@ -4,21 +4,21 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from operator import itemgetter
 from typing import Any, Callable, NamedTuple, TypeVar
 
 from eb_pytorch.records import model
-from eb_pytorch.records.model import CaseEnd, Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
+from eb_pytorch.records.model import CaseEnd, Cases, Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
 
 FORMAT = 1
 MAGIC = b'{"eb_pytorch_format":'
 ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
 _STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
 _EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end',
-                Compile: 'compile', CompiledFile: 'file', CaseEnd: 'case'}
-_BULK = (b'{"event":"sample"', b'{"event":"part"')
+                Compile: 'compile', CompiledFile: 'file', CaseEnd: 'case', Cases: 'cases'}
+_BULK = (b'{"event":"sample"', b'{"event":"part"', b'{"event":"cases"')
 _NUMBERS = (int, float)
 _JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict': (dict,),
                'list': (list,), 'None': (type(None),)}
@@ -137,9 +137,13 @@ def findings_line(found: model.SuiteFindings) -> bytes:
     return _dump({**found._asdict(), 'findings': list(map(_without_defaults, found.findings))})
 
 
+def skipped_line(suite: str, cases: Iterable[str]) -> bytes:
+    return _dump({'suite': suite, 'skipped': b' '.join(map(model.checksum, cases)).decode()})
+
+
 @cache
 def findings_prefix(suite: str) -> bytes:
-    """Return what that suite's lines have before their findings."""
+    """Return what that suite's lines have before their findings, or their skipped cases."""
     return _dump({'suite': suite})[:-2] + b','
 
 
@@ -176,6 +180,7 @@ class RecordReader:
         self.header = parse_header(lines[0])
         self.end: End | None = None
         self.compile: Compile | None = None
+        self.cases: Cases | None = None
         self.facts = Facts()
         self.steps: dict[int, Step] = {}
         self.samples: list[Sample] = []
@@ -210,6 +215,8 @@ class RecordReader:
             self.selected = _only(bool, event['suites'])
         elif kind == 'compile':
             self.compile = _build(Compile, event)
+        elif kind == 'cases':
+            self.cases = _build(Cases, event)
         elif kind == 'end' and event.get('status') == model.RUNNING:  # as an earlier release imported a fresh copy
             self.end = _build(End, {**event, 'status': model.INTERRUPTED, 'reason': model.COPIED_BEFORE_ITS_END})
         elif kind == 'end':
@@ -228,7 +235,7 @@ class RecordReader:
                  step._replace(status=end.status, wall_seconds=max(0.0, (end.wall_seconds or 0) - (step.start or 0)))
                  for step in self.steps.values()]
         return Run(self.header, end, self.facts, steps, model.gather_suites(self.parts, self.done, live),
-                   self.samples, self.selected, self.compile)
+                   self.samples, self.selected, self.compile, cases=self.cases)
 
 
 def _events(lines: list[bytes]) -> Iterator[tuple[int, Any]]:
@@ -288,7 +295,8 @@ def _build(cls: type[Item], fields: dict[str, Any]) -> Item:
             raise ValueError(name)
     for name in containers:
         values = fields[name].values() if isinstance(fields[name], dict) else fields[name]
-        if not all(0 <= value < _LARGEST_NUMBER if cls is Sample else isinstance(value, str) for value in values):
+        if not all(0 <= value < _LARGEST_NUMBER if cls in (Sample, Cases) else isinstance(value, str)
+                   for value in values):
             raise ValueError(name)
     if cls in _CHOICES and (fields.get('status', model.RUNNING) not in _CHOICES[cls]
                             or fields.get('precision', model.MEASURED) not in model.PRECISIONS):

@@ -14,7 +14,7 @@ from eb_pytorch import units
 from eb_pytorch.errors import Guard, is_from_a_signal
 from eb_pytorch.machine import host
 from eb_pytorch.records import attachments, model, record, store
-from eb_pytorch.records.model import Compile, CompiledFile, End, Facts, Header, Part, Sample, Step, SuiteFindings
+from eb_pytorch.records.model import Cases, Compile, CompiledFile, End, Facts, Header, Part, Sample, Step, SuiteFindings
 from eb_pytorch.records.monitor import Monitor
 
 
@@ -74,7 +74,7 @@ class Recorder:
         if self._monitor:
             self._monitor.gpus = uuids
 
-    def add(self, item: Facts | Step | Part | Sample | Compile) -> None:
+    def add(self, item: Facts | Step | Part | Sample | Compile | Cases) -> None:
         with self.guard('write its record'):
             self._write(record.line_of(item))
 
@@ -83,11 +83,18 @@ class Recorder:
         return self._record.path if self._record else None
 
     def attach(self, item: CompiledFile | SuiteFindings, is_link: bool = False) -> None:
-        with self.guard('write its record'), self._lock:
+        with self.guard('write its record'):
             if isinstance(item, CompiledFile):
-                name, line = attachments.LINKS if is_link else attachments.COMPILED_FILES, record.line_of(item)
+                self._attach_line(attachments.LINKS if is_link else attachments.COMPILED_FILES, record.line_of(item))
             else:
-                name, line = attachments.FINDINGS, record.findings_line(item)
+                self._attach_line(attachments.FINDINGS, record.findings_line(item))
+
+    def attach_skips(self, suite: str, cases: Sequence[str]) -> None:
+        with self.guard('write its record'):
+            self._attach_line(attachments.SKIPPED, record.skipped_line(suite, cases))
+
+    def _attach_line(self, name: str, line: bytes) -> None:
+        with self._lock:
             if self._record:
                 if name not in self._attachments:
                     (folder := attachments.folder_of(self._record.path)).mkdir(exist_ok=True)

@@ -22,7 +22,7 @@ def suite_data(suite: Suite) -> dict[str, Any]:
         'tests': counts.get('tests') if counts else None,
         'failed_tests': counts.get('failed', 0) + counts.get('errors', 0) if counts else None,
         'skipped_tests': counts.get('skipped') if counts else None, 'max_jobs': suite.parts[0].max_jobs,
-        'shards': max(part.shards for part in suite.parts), 'hangs': suite.hangs,
+        'shards': suite.shards, 'hangs': suite.hangs,
         'second_attempt': suite.second_chance, 'reused_from': suite.reused_from, 'reused_cases': suite.reused_cases,
         'cases_run_again': suite.cases_run_again,
     }

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +11,20 @@ from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.planning.advise import Advice
 from eb_pytorch.planning.forecast import MOST_GPUS, Status
 from eb_pytorch.planning.schedule import Plan
-from eb_pytorch.records.model import NO_GPU_MARK, Run
+from eb_pytorch.records.model import NO_GPU_MARK, Cases, Run
 from eb_pytorch.report.document import Amount, Document, Table, count, seconds, size
 from eb_pytorch.report.timeline import label_of
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
+    pieces = Counter(booking.job.suite for booking in plan.bookings if booking.job.piece)
     return {
         'predicted_seconds': plan.predicted_seconds, 'stock_seconds': plan.stock_seconds,
         'lower_bound_seconds': plan.lower_bound_seconds, 'cpus': plan.capacity.cpus, 'sources': plan.sources,
         'gpus': plan.capacity.gpus, 'suites_per_gpu': plan.capacity.gpu_width if plan.capacity.gpus else None,
-        'jobs': [{'suite': job.suite, 'start': start, 'end': end, 'cpus': job.needs.cpus, 'shard': job.tests.shard,
-                  'shards': job.tests.shards, 'alone': job.needs.alone, 'gpu': gpu}
+        'jobs': [{'suite': job.suite, 'start': start, 'end': end, 'cpus': job.needs.cpus,
+                  'shard': job.tests.shard + job.piece, 'shards': job.tests.shards + job.may_split * pieces[job.suite],
+                  'alone': job.needs.alone, 'gpu': gpu}
                  for job, start, end, gpu in plan.bookings],
     }
 
@@ -39,7 +42,7 @@ def plan_document(plan: Plan, gpus: Gpus | None) -> Document:
         f'Suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
         *_about_the_gpus(plan, gpus),
     ], [Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
-        (str(job), seconds(start), seconds(end), count(job.needs.cpus), size(job.needs.memory_bytes or None))
+        (job.label, seconds(start), seconds(end), count(job.needs.cpus), size(job.needs.memory_bytes or None))
         for job, start, end, _ in longest], 15)])
 
 
@@ -59,10 +62,15 @@ def status_data(status: Status) -> dict[str, Any]:
         'running': list(dict.fromkeys(part.suite for part, _ in status.running)),
         'idle': list(dict.fromkeys(part.suite for part, _ in status.running if part.idle)),
         'failed': status.failed, 'eta_seconds': status.eta_seconds, 'eta_source': status.eta_source,
+        'cases': (cases := _cases(status)) and {'done': cases.ended, 'left': cases.left},
         'compile': status.compile and {'done': status.compile.done, 'total': status.compile.total},
         'gpus': [{'busy': busy, 'memory_bytes': used, 'running': _suites_on(number, status)}
                  for number, (busy, used) in enumerate(_state_of_the_gpus(status.run))],
     }
+
+
+def _cases(status: Status) -> Cases | None:
+    return status.run.cases if status.step == 'test' else None
 
 
 def _state_of_the_gpus(run: Run) -> Sequence[tuple[float | None, int | None]]:
@@ -80,6 +88,8 @@ def status_document(statuses: Sequence[Status]) -> Document:
     for status in statuses:
         header = status.run.header
         progress = '' if status.total is None else f', {status.done} of {status.total} suites done'
+        if cases := _cases(status):
+            progress += f' ({cases.ended:,} cases done, {cases.left:,} left in the suites that have begun)'
         if state := status.compile:
             progress = f', {state.done} of {state.total or "?"} files done'
         left = ('The time left is not known yet.' if status.eta_seconds is None else
@@ -94,8 +104,10 @@ def status_document(statuses: Sequence[Status]) -> Document:
             (count(number), Amount('-' if busy is None else f'{busy:.0%}', busy), size(used),
              count(len(_suites_on(number, status))))
             for number, (busy, used) in enumerate(_state_of_the_gpus(status.run))]))
-        tables.append(Table(f'Running in {header.id}', ('suite', 'for', 'state'), [
-            (label_of(part), seconds(elapsed), 'idle' if part.idle else 'busy') for part, elapsed in status.running]))
+        left_in = dict(zip(cases.parts, cases.left_in_parts)) if cases else {}
+        tables.append(Table(f'Running in {header.id}', ('suite', 'for', 'state', 'cases left'), [
+            (label_of(part), seconds(elapsed), 'idle' if part.idle else 'busy', count(left_in.get(part.number)))
+            for part, elapsed in status.running]))
     return Document('', sentences or ['No install is running.'], tables)
 
 

@@ -149,8 +149,8 @@ def _notes(suite: Suite) -> Iterator[str]:
         yield f'{units.plural(failed, "test")} failed'
     if suite.precision != model.MEASURED and suite.wall_seconds is not None:
         yield suite.precision
-    if (shards := max(part.shards for part in suite.parts)) > 1:
-        yield f'{shards} shards'
+    if suite.shards > 1:
+        yield f'{suite.shards} pieces'
     if suite.hangs:
         yield units.plural(suite.hangs, 'hang')
     if suite.second_chance:

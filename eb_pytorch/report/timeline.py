@@ -20,6 +20,7 @@ class Bar(NamedTuple):
 
 def label_of(part: Part) -> str:
     return (part.suite + (f' {part.shard}/{part.shards}' if part.shards > 1 else '')
+            + (f', piece {part.piece + 1}' if part.piece else '')
             + (' (serial tests)' if part.tests == model.SERIAL_TESTS else ''))
 
 

@@ -15,7 +15,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -100,9 +100,11 @@ class KeptResults:
         """Forget that a suite has passed in full. Its single cases stay."""
         shutil.rmtree(self._entry('suite', suite), ignore_errors=True)
 
-    def add_cases(self, suite: str, ended: Sequence[CaseEnd]) -> None:
+    def add_cases(self, suite: str, ended: Sequence[CaseEnd], suspects: Collection[str] = ()) -> None:
+        """Keep results of single cases. The `suspects` lose their passes: any of them may have caused a failure."""
         if any(one.outcome == model.FAILED for one in ended):
             self.drop(suite)
+        kept_cases.take_back(self._entry('cases', suite), suspects)
         kept_cases.add(self._entry('cases', suite), self._run_id, ended)
 
     def cases(self, suite: str) -> KeptCases:

@@ -5,7 +5,8 @@ of the files, can bring back a pass.
 """
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +14,19 @@ from typing import NamedTuple
 from eb_pytorch.records import model, record, store
 from eb_pytorch.records.model import CaseEnd
 
+_OUTCOME = b',"outcome":'
+
 
 class KeptCases(NamedTuple):
-    done: dict[str, CaseEnd]
-    """The cases that passed or were skipped, by id."""
-    failed: set[str | None]
+    """What earlier runs have left of one suite. Cases are known by their id."""
+    done: Mapping[str, str] = {}
+    """The outcome of each case that passed or was skipped."""
+    failed: Collection[str | None] = ()
     """The cases whose last result is a failure. None stands for a failure with no case to blame."""
+    failed_in_order: Collection[str | None] = ()
+    """Those of them that have failed after all the cases before them in their file."""
+    seconds: float = 0.0
+    """The time that the `done` ones took."""
 
 
 def is_reusable(ended: CaseEnd) -> bool:
@@ -27,41 +35,50 @@ def is_reusable(ended: CaseEnd) -> bool:
 
 
 def read(folder: Path) -> KeptCases:
-    """Return what all runs have left. A line that is cut or damaged only makes its case run again."""
-    done, failed = {}, set()
-    with suppress(OSError):
-        for line in (line for file in sorted(folder.glob('*.jsonl')) for line in file.read_bytes().splitlines()):
-            with suppress(record.BadRecord):
-                ended = record.parse_line(CaseEnd, line)
-                if ended.outcome == model.FAILED:
-                    failed.add(ended.case)
-                elif ended.case and is_reusable(ended):
-                    done[ended.case] = ended
-    return KeptCases(done, failed - done.keys())
+    """Return what all runs have left."""
+    done: dict[str, str] = {}
+    failed, in_order, seconds = set(), set(), 0.0
+    for ended in _results(folder):
+        if ended.outcome == model.FAILED:
+            failed.add(ended.case)
+            in_order.update([ended.case] * ended.in_order)
+        elif ended.case and is_reusable(ended) and ended.case not in done:
+            done[ended.case] = sys.intern(ended.outcome)
+            seconds += ended.seconds
+    still_failed = {case for case in failed if case not in done}
+    return KeptCases(done, still_failed, in_order & still_failed, seconds)
+
+
+def _results(folder: Path) -> Iterator[CaseEnd]:
+    """Yield the lines of all runs. One that is cut or damaged only makes its case run again."""
+    for file in sorted(folder.glob('*.jsonl')):
+        with suppress(OSError), file.open('rb') as lines:
+            for line in lines:
+                with suppress(record.BadRecord):
+                    yield record.parse_line(CaseEnd, line)
 
 
 def add(folder: Path, run_id: str, ended: Sequence[CaseEnd]) -> None:
     """Keep the cases that have `ended`, in that order."""
-    last: dict[str | None, CaseEnd] = {}
-    for one in ended:
-        if one.case is None:  # any of the cases before may have been the cause
-            last = {case: earlier for case, earlier in last.items() if earlier.outcome == model.FAILED}
-        last[one.case] = one
-    if failed := {one.case for one in ended if one.outcome == model.FAILED}:
-        for file in folder.glob('*.jsonl'):
-            _remove_passes(file, failed)
+    take_back(folder, {one.case for one in ended if one.case and one.outcome == model.FAILED})
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f'{run_id}.jsonl').open('ab') as own:
-        own.writelines(record.line_of(one) for one in last.values() if one.outcome == model.FAILED or is_reusable(one))
+        own.writelines(record.line_of(one) for one in {one.case: one for one in ended}.values()
+                       if one.outcome == model.FAILED or is_reusable(one))
 
 
-def _remove_passes(file: Path, cases: set[str | None]) -> None:
-    """Remove those of `cases` from the file, or all if None is among them."""
-    outcome = b'"outcome":"%s"' % model.FAILED.encode()
-    starts = tuple(record.line_of(CaseEnd(case, model.FAILED)).partition(outcome)[0] if case else b'' for case in cases)
-    try:
-        lines = file.read_bytes().splitlines(keepends=True)
-        if len(staying := [line for line in lines if not line.startswith(starts) or outcome in line]) < len(lines):
-            store.write_whole(file, b''.join(staying))
-    except OSError:  # as on a full disk
-        file.unlink(missing_ok=True)
+def take_back(folder: Path, cases: Collection[str]) -> None:
+    """Remove the passes of these cases, whichever run has left them."""
+    starts = {record.line_of(CaseEnd(case, '')).partition(_OUTCOME)[0] for case in cases}
+
+    def stays(line: bytes) -> bool:
+        start, _, outcome = line.partition(_OUTCOME)
+        return start not in starts or outcome.startswith(b'"%s"' % model.FAILED.encode())
+
+    for file in folder.glob('*.jsonl') if cases else ():
+        try:
+            lines = file.read_bytes().splitlines(keepends=True)
+            if len(staying := list(filter(stays, lines))) < len(lines):
+                store.write_whole(file, b''.join(staying))
+        except OSError:  # as on a full disk
+            file.unlink(missing_ok=True)

@@ -25,3 +25,5 @@ class Context(NamedTuple):
     say: Say
     warn: Say
     guard: Guard
+    allowed_failures: float = 0
+    """How many tests may fail in an install that passes. It is infinite if failures are ignored."""

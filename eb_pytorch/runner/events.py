@@ -1,11 +1,11 @@
 """What the dispatcher hears (events) and says (orders). Attempts are known by their number."""
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Union
 
 from eb_pytorch.planning.jobs import Job
-from eb_pytorch.records.model import Part
+from eb_pytorch.records.model import CaseEnd, Part
 
 
 class Usage(NamedTuple):
@@ -34,15 +34,19 @@ class Outcome(NamedTuple):
     """It could not get a process, a thread or a file descriptor."""
     serial_cases: int | None = None
     """How many the whole file has. None if pytest never got as far as collecting."""
-    failed: frozenset[str] = frozenset()
-    short_of_memory: frozenset[str] = frozenset()
-    """The cases that were skipped, or failed, for lack of memory."""
-    settled: Mapping[str, str] | None = None
-    """The outcome of each other case. None unless every case was reached, and the failed ones are all that failed."""
+    is_explained: bool = True
+    """Whether it has run to its end, and has failed for nothing but its failed cases."""
+    counted: frozenset[str] = frozenset()
+    """The names of the tests that its reports show as failed, which is what the verdict counts."""
 
-    @property
-    def cases_with_a_result(self) -> frozenset[str]:
-        return self.failed.union(self.short_of_memory, self.settled or ())
+
+class Progress(NamedTuple):
+    """What an attempt has told since the last time."""
+    listed: Sequence[str] | None = None
+    """The cases that it is to run, in their order. It tells them once."""
+    ended: Sequence[CaseEnd] = ()
+    """Each try at a case."""
+    serial_cases: int | None = None
 
 
 class Started(NamedTuple):
@@ -57,6 +61,17 @@ class Refused(NamedTuple):
 
 class Sampled(NamedTuple):
     usage: Mapping[int, Usage]
+
+
+class Progressed(NamedTuple):
+    """It comes at short intervals, with news or without, and before each Taken and Ended."""
+    progress: Mapping[int, Progress]
+
+
+class Taken(NamedTuple):
+    """The answer to Take, unless the attempt has ended first: those of the cases that it will never run."""
+    number: int
+    cases: Sequence[str]
 
 
 class Ended(NamedTuple):
@@ -79,6 +94,14 @@ class Start(NamedTuple):
     number: int
     job: Job
     gpu: int | None
+    without: Collection[str] = ()
+    """The cases that count from an earlier run."""
+
+
+class Take(NamedTuple):
+    """The order to take cases away from a running attempt, as far as it has not begun them."""
+    number: int
+    cases: Sequence[str]
 
 
 class Stop(NamedTuple):
@@ -91,6 +114,12 @@ class Publish(NamedTuple):
     attempts: Sequence[Attempt]
     is_whole: bool
     """Whether every test of the suite ran to its end."""
+    reused: Mapping[str, str] = {}
+    """The outcome of each case that counts from an earlier run."""
+    unconfirmed: Collection[str] = ()
+    """The cases that count as failed, though they have failed only apart from their file."""
+    failed_in_order: Collection[str] = ()
+    """The other failed cases."""
 
 
 class Finish(NamedTuple):
@@ -106,5 +135,5 @@ class Announce(NamedTuple):
     text: str
 
 
-Event = Union[Started, Refused, Sampled, Ended]
-Order = Union[Start, Stop, Publish, Finish, Record, Announce]
+Event = Union[Started, Refused, Sampled, Progressed, Taken, Ended]
+Order = Union[Start, Take, Stop, Publish, Finish, Record, Announce]

@@ -48,14 +48,16 @@ class Evidence(Listener):
         An attempt that was replaced only tells of cases that the last one passed.
         """
         seen: set[str | None] = set()
-        for part in sorted(end.parts, key=lambda one: bool(one.run_again_because or one.cases_run_again)):
+        unconfirmed = {junit.name_of(end.suite, case) for case in end.unconfirmed}
+        for part in sorted(end.parts, key=lambda one: (bool(one.run_again_because), -one.number)):
             run_again = {junit.name_of(end.suite, case) for case in part.cases_run_again or ()}
             for finding in self._by_attempt.pop(part.number, ()):
-                why = part.run_again_because or (finding.case in run_again and model.had_less_than_in_stock(()))
+                why = part.run_again_because or (finding.case in run_again and part.cases_run_again_because)
                 if finding.case not in seen and (finding.case or end.passed or not why):
                     seen.add(finding.case)
-                    yield finding if not why else finding._replace(
-                        status=model.FLAKY, note=f'passed on our second attempt: {why}')
+                    if why:
+                        finding = finding._replace(status=model.FLAKY, note=f'passed on our second attempt: {why}')
+                    yield finding._replace(note=model.UNCONFIRMED) if finding.case in unconfirmed else finding
         for case in end.passed_on_resume:
             if case not in seen:
                 yield Finding(case, model.FLAKY, note=model.PASSED_ON_RESUME)

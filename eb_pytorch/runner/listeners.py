@@ -22,6 +22,8 @@ class AttemptEnd(NamedTuple):
     findings: Sequence[Finding]
     tracebacks: str
     logs: Sequence[Path]
+    suspects: Collection[str] = ()
+    """The cases that it ran, if it has failed with none to blame."""
 
 
 class SuiteEnd(NamedTuple):
@@ -30,6 +32,9 @@ class SuiteEnd(NamedTuple):
     reports: Sequence[Path]
     reports_folder: Path
     passed_on_resume: Sequence[str | None] = ()
+    unconfirmed: Collection[str] = ()
+    """The cases that count as failed, though they have failed only apart from their file."""
+    failed_in_order: Collection[str] = ()
 
     @property
     def passed(self) -> bool:
@@ -103,7 +108,9 @@ class Record(Listener):
     def suite_ended(self, end: SuiteEnd) -> None:
         counts = None
         try:
-            counts = junit.count(end.reports)
+            counts = junit.count(cases := junit.read(end.reports))
+            if skipped := [name for name, case in cases.items() if case.outcome == model.SKIPPED]:
+                self._recorder.attach_skips(end.suite, skipped)
         finally:
             self._recorder.suite_done(end.suite, counts)
 
@@ -150,6 +157,10 @@ class ForAResume(Listener):
         if suite not in self._with_own_handler:
             self._kept.add_cases(suite, ended)
 
+    def attempt_ended(self, end: AttemptEnd) -> None:
+        if any(finding.case is None for finding in end.findings):
+            self._kept.add_cases(end.suite, [CaseEnd(None, model.FAILED)], suspects=end.suspects)
+
     def suite_ended(self, end: SuiteEnd) -> None:
         if end.passed and not end.is_reused:
             self._kept.keep(end.parts, end.reports, end.reports_folder)
@@ -157,3 +168,5 @@ class ForAResume(Listener):
             self._kept.add_cases(end.suite, [CaseEnd(None, model.FAILED)])
         elif not end.passed:
             self._kept.drop(end.suite)
+            certain = [CaseEnd(case, model.FAILED, in_order=True) for case in end.failed_in_order]
+            self._kept.add_cases(end.suite, certain)

@@ -1,10 +1,11 @@
 """What follows from an attempt. Each of these rules can change a verdict, and each is a pure function.
 
 An extra attempt is only for a test that ran under conditions of our making. Each one takes away such a condition for
-good (too many at once, a split file, a small share of a GPU, company). Only the last attempt counts.
+good (too many at once, another piece of its file, a small share of a GPU, company). Only the last attempt counts.
 """
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from eb_pytorch import units
@@ -13,10 +14,9 @@ from eb_pytorch.planning import jobs
 from eb_pytorch.planning.jobs import GpuUse, Job
 from eb_pytorch.records import model
 from eb_pytorch.runner.events import Outcome
+from eb_pytorch.runner.ledger import Holding
 from eb_pytorch.torch_side.eb_pytorch_protocol import Selected, SelectedSuite
 
-# The sharing of GPUs is narrowed when this many suites, and this share of the cases, had to run again.
-OFTEN_SUITES, OFTEN_SHARE = 3, 0.01
 # More than it takes to remove every condition in turn. So a mistake in a rule cannot make a job run without end.
 MOST_ATTEMPTS = 8
 
@@ -29,6 +29,8 @@ class Conditions(NamedTuple):
     """We stopped it for its memory."""
     unlike_neighbour: bool = False
     """Whether its GPU also had a suite that stock's pool would not have put there."""
+    had_sibling: bool = False
+    """Whether another piece of its file ran at the same time."""
 
     @property
     def shared(self) -> bool:
@@ -36,19 +38,12 @@ class Conditions(NamedTuple):
 
 
 class Again(NamedTuple):
+    """A second attempt."""
     job: Job
+    how: str
     reason: str
-    fewer_at_once: bool = False
-    by_case: bool = False
-    """Whether the other cases of the attempt still count."""
-
-    def replacing(self, part: model.Part) -> model.Part:
-        return part._replace(run_again_because=self.reason, alone_again=self.job.needs.alone)
-
-    def __str__(self) -> str:
-        how = ("under stock's conditions" if self.job.checks_our_sharing else 'alone' if self.job.needs.alone else
-               'among fewer' if self.fewer_at_once else 'whole')
-        return f'{self.job} will run again, {how}: {self.reason}'
+    cases: Collection[str] = ()
+    """The cases that run again, while the others still count. With none, all of the attempt does."""
 
 
 def why_stock_order(selection: Selected, on_gpus: bool, visible_gpus: str | None) -> str | None:
@@ -84,46 +79,54 @@ def _is_alone_in_stock(job: Job, selected: SelectedSuite) -> bool:
     return selected.stock_alone or job.tests.marker == model.SERIAL_TESTS
 
 
-def second_attempt(job: Job, selected: SelectedSuite, outcome: Outcome, conditions: Conditions) -> Again | None:
-    """Return what runs in place of this attempt, if anything does."""
-    again = job._replace(earlier_attempts=job.earlier_attempts + 1)
-    may_go_on = again.earlier_attempts < MOST_ATTEMPTS
-    found = _without_our_conditions(job, again, selected, outcome, conditions) if may_go_on else None
-    # Their first results were set aside for this attempt. A case's id can differ from process to process.
-    if not found and job.tests.cases and (lost := job.tests.cases - outcome.cases_with_a_result):
-        return Again(again._replace(tests=job.tests._replace(cases=None)),
-                     f'{units.some_of(sorted(lost))} got no result apart from the other cases')
-    return found
+def second_attempt(job: Job, selected: SelectedSuite, outcome: Outcome, held: Holding,
+                   conditions: Conditions) -> Again | None:
+    """Return what runs in place of this attempt, or of some of its cases, if anything does.
+
+    It starts when nothing else of its suite runs, and is not split.
+    """
+    if job.earlier_attempts + 1 >= MOST_ATTEMPTS:
+        return None
+    again = _without_our_conditions(job, selected, outcome, held, conditions)
+    if not again:
+        return None
+    # A whole run is for cases that may need their neighbours.
+    can_pick = selected.is_divisible and outcome.is_explained and not (job.is_whole_run and outcome.failure)
+    picks_some = can_pick and len(again.cases) < len(held.ended) + len(held.left)
+    return again._replace(job=again.job._replace(earlier_attempts=job.earlier_attempts + 1, may_split=False),
+                          cases=again.cases if picks_some else ())
 
 
-def _without_our_conditions(job: Job, again: Job, selected: SelectedSuite, outcome: Outcome,
+def _without_our_conditions(job: Job, selected: SelectedSuite, outcome: Outcome, held: Holding,
                             conditions: Conditions) -> Again | None:
-    less_gpu = _had_less_gpu(job, selected, conditions)
-    lacked_memory = bool(outcome.short_of_memory) and (less_gpu or _was_crowded(job, selected, conditions))
+    less_gpu, shared = _had_less_gpu(job, selected, conditions), conditions.shared
+    lacked_memory = bool(held.short_of_memory) and (less_gpu or _was_crowded(job, selected, conditions))
+    cases = held.short_of_memory.union(held.failed if outcome.failure else ())
+
+    def alone(reason: str) -> Again:
+        return Again(job._replace(needs=jobs.on_its_own(job.needs)), model.ALONE, reason, cases)
+
+    if outcome.failure:
+        if conditions.evicted:
+            return alone(f'we stopped it at {units.size(outcome.peak_memory_bytes)} to keep within the memory budget')
+        if shared and outcome.was_signalled and outcome.oom_killer_struck:
+            return alone('the OOM killer stopped it')
+        if shared and outcome.lacked_resources:
+            reason = 'it ran out of processes or open files beside other suites'
+            return alone(reason) if job.is_second_attempt else Again(job, model.AMONG_FEWER, reason, cases)
+    if lacked_memory or (outcome.failure and less_gpu):
+        return Again(job._replace(needs=as_in_stock(job, selected), checks_our_sharing=True), model.AS_IN_STOCK,
+                     model.HAD_LESS_THAN_IN_STOCK, cases)
     if not outcome.failure:
-        return _under_stocks_conditions(again, selected, outcome) if lacked_memory else None
-    shared = conditions.shared
-    if conditions.evicted:
-        reason = f'we stopped it at {units.size(outcome.peak_memory_bytes)} to keep within the memory budget'
-        return Again(_alone(again, selected), reason)
-    if shared and outcome.was_signalled and outcome.oom_killer_struck:
-        return Again(_alone(again, selected), 'the OOM killer stopped it')
-    if shared and outcome.lacked_resources:
-        return Again(_alone(again, selected) if job.is_second_attempt else again,
-                     'it ran out of processes or open files beside other suites', fewer_at_once=True)
-    memory_explains_it = lacked_memory and outcome.settled is not None and outcome.failed <= outcome.short_of_memory
-    if job.is_our_shard and not memory_explains_it:
-        whole = again._replace(seconds=job.seconds * job.tests.shards, checks_our_sharing=False, is_our_shard=False,
-                               tests=jobs.Tests(marker=job.tests.marker))
-        return Again(_alone(whole, selected) if outcome.hangs or selected.stock_alone else whole,
-                     'it failed after we had split it')
-    if less_gpu or lacked_memory:
-        return _under_stocks_conditions(again, selected, outcome)
+        return None
     # PyTorch's own retry needs a test to have started.
     if outcome.hangs and (shared or (outcome.serial_cases is None and not job.is_second_attempt)):
-        return Again(_alone(again, selected), 'it hung, and we stopped it')
+        return alone('it hung, and we stopped it')
     if shared and selected.stock_alone:
-        return Again(_alone(again, selected), 'it failed beside other suites, and stock runs it alone')
+        return alone('it failed beside other suites, and stock runs it alone')
+    after_the_split = [case for case, is_apart in held.failed.items() if is_apart]
+    if conditions.had_sibling and (after_the_split or not outcome.is_explained):
+        return Again(job, model.BY_ITSELF, 'it failed beside other pieces of its file', after_the_split)
     return None
 
 
@@ -142,48 +145,24 @@ def _was_crowded(job: Job, selected: SelectedSuite, conditions: Conditions) -> b
     return conditions.most_at_once > in_stock and job.needs.gpu_use is not GpuUse.AS_IN_STOCK
 
 
-def _under_stocks_conditions(job: Job, selected: SelectedSuite, outcome: Outcome) -> Again:
-    cases = outcome.failed | outcome.short_of_memory
-    by_case = bool(cases) and outcome.settled is not None and not selected.own_handler
-    if by_case:
-        job = job._replace(tests=job.tests._replace(cases=cases))
-    job = (job._replace(needs=jobs.in_stocks_pool(job.needs)) if job.needs.gpu_use and not selected.stock_alone
-           else _alone(job, selected))
-    return Again(job._replace(checks_our_sharing=True), model.had_less_than_in_stock(sorted(cases)), by_case=by_case)
+def as_in_stock(job: Job, selected: SelectedSuite) -> jobs.Needs:
+    """Return the needs with which the job has at least what stock gives it."""
+    in_the_pool = job.needs.gpu_use and not selected.stock_alone
+    return jobs.in_stocks_pool(job.needs) if in_the_pool else jobs.on_its_own(job.needs)
 
 
-def _alone(job: Job, selected: SelectedSuite) -> Job:
-    """Return the job as one that has the machine to itself.
-
-    What stock runs alone, it runs in one process with its `serial` tests.
-    """
-    as_in_stock = selected.stock_alone and job.tests.shards == 1 and job.tests.marker == model.OTHER_TESTS
-    return job._replace(needs=jobs.on_its_own(job.needs),
-                        tests=job.tests._replace(marker=model.ALL_TESTS) if as_in_stock else job.tests)
-
-
-def needed_stocks_conditions(job: Job, outcome: Outcome) -> bool:
+def needed_stocks_conditions(job: Job, held: Holding) -> bool:
     """Return whether a second attempt shows that the suite needs stock's conditions.
 
     Cases that fail or skip there too do not show it. A whole job always does, or the next run would run it twice again.
     """
-    return job.checks_our_sharing and (job.tests.cases is None or model.PASSED in (outcome.settled or {}).values())
+    return job.checks_our_sharing and (job.tests.cases is None or model.PASSED in held.ended.values())
 
 
-def is_often(suites_run_again: int, cases_run_again: int, cases_run: int) -> bool:
-    """Return whether so much has run again that fewer suites should share a GPU.
-
-    Some large tests skip under any share, stock's too, and they alone are no reason.
-    """
-    return suites_run_again >= OFTEN_SUITES and cases_run_again >= OFTEN_SHARE * cases_run
-
-
-def serial_pass(job: Job, selected: SelectedSuite, outcome: Outcome) -> Job | None:
-    """Return the job for the `serial` tests that this one left out, if there may be any."""
+def may_have_serial_tests(job: Job, selected: SelectedSuite, outcome: Outcome) -> bool:
+    """Return whether the job may have left out tests with the `serial` marker."""
     if job.tests.marker != model.OTHER_TESTS:
-        return None
+        return False
     if outcome.serial_cases is None:  # a file that passes without pytest has no markers; one that crashed may have
-        is_needed = bool(outcome.failure) and not selected.stock_alone
-    else:
-        is_needed = outcome.serial_cases > 0
-    return jobs.serial_job(job.suite, 0.0) if is_needed else None
+        return bool(outcome.failure) and not selected.stock_alone
+    return outcome.serial_cases > 0

@@ -10,6 +10,7 @@ from pathlib import Path
 from eb_pytorch import paths
 from eb_pytorch.machine import gpus
 from eb_pytorch.machine.proctree import Command
+from eb_pytorch.planning import estimate
 from eb_pytorch.records import model
 from eb_pytorch.runner import listeners
 from eb_pytorch.runner.context import Context
@@ -85,8 +86,7 @@ class Session:
                         return result._replace(ending=first)
                     supervisor = Supervisor(self._context, first, self._audience)
                     terms = terms_for(self._context, first)
-                    executor = Executor(link, first, terms, self._context, supervisor.listeners,
-                                        supervisor.reused.done_in)
+                    executor = Executor(link, first, terms, self._context, supervisor.listeners)
                     return supervisor.result(supervisor.run(terms, executor, self._must_stop))
                 except ShimTookOver as reason:
                     self._context.say(f'the tests run the stock way, with MAX_JOBS='
@@ -120,7 +120,8 @@ class Session:
         if not context.decisions.budget.is_gpu_build:
             own = gpus.FOR_ROCM if built_for == protocol.ROCM else gpus.probe(context.environment,
                                                                               context.decisions.settings.gpus)
-            self._context = context._replace(decisions=(decided := context.decisions.with_gpus(own)))
+            self._context = context._replace(decisions=(decided := context.decisions.with_gpus(own)),
+                                             estimates=estimate.as_from_elsewhere(context.estimates))
             context.recorder.add(model.gpu_facts(own))
             context.say(f'the torch under test is built for {built_for}, so it is tested as a GPU build')
             for line in filter(None, (*decided.budget.about_the_gpus(decided.mode == model.PARALLEL),

@@ -1,6 +1,7 @@
 """Join the dispatcher to the executor: hand it the events, and pass its orders on."""
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from typing import Callable, Protocol
@@ -9,22 +10,25 @@ from eb_pytorch import units
 from eb_pytorch.machine import host
 from eb_pytorch.machine.gpus import VARIABLE, Gpus
 from eb_pytorch.planning import jobs, schedule
-from eb_pytorch.planning.estimate import Estimates
+from eb_pytorch.planning.estimate import Estimate, Estimates
 from eb_pytorch.planning.jobs import Capacity
 from eb_pytorch.records import model
 from eb_pytorch.resume import witness
 from eb_pytorch.resume.kept import KeptResults
+from eb_pytorch.resume.kept_cases import KeptCases
 from eb_pytorch.runner import events, listeners, policy
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Event, Order
 from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
+from eb_pytorch.runner.recoveries import Recoveries
 from eb_pytorch.runner.result import Ending, StepResult
-from eb_pytorch.runner.reused_cases import ReusedCases
-from eb_pytorch.torch_side.eb_pytorch_protocol import Selected, SelectedSuite
+from eb_pytorch.torch_side.eb_pytorch_protocol import OWN_HANDLER, SUBPROCESS, Selected, SelectedSuite
 from eb_pytorch.torchtests import rules
 
 HANDED_OVER = "our scheduler failed, and PyTorch's own loop ran it"
+# How often the record hears of the cases: after a twentieth of the time so far, within these seconds.
+CASES_EVERY = (2.0, 30.0)
 
 
 class Executor(Protocol):
@@ -35,6 +39,8 @@ class Executor(Protocol):
         """The folder in which the verdict looks for reports."""
 
     def start(self, order: events.Start) -> None: ...
+
+    def take(self, order: events.Take) -> None: ...
 
     def stop(self, number: int) -> None: ...
 
@@ -60,7 +66,15 @@ def terms_for(context: Context, selection: Selected) -> Terms:
     capacity = (Capacity(slots, budget.usable_memory, gpus.amount, gpus.width(slots)) if is_our_order
                 else Capacity(selection.pool_size))
     return Terms(capacity, is_our_order, selection.keep_going, max_jobs_of=lambda suite: budget.suite_max_jobs(
-        is_our_order, rules.traits_of(suite).builds_extensions))
+        is_our_order, rules.traits_of(suite).builds_extensions), allowed_failures=context.allowed_failures)
+
+
+def _shortened(estimates: Estimates, kept: Mapping[str, KeptCases]) -> Estimates:
+    """Return the estimates without the time of the cases that are reused."""
+    def of_the_rest(suite: str) -> Estimate:
+        whole, saved = estimates(suite), kept.get(suite, KeptCases()).seconds
+        return whole._replace(seconds=max(min(jobs.START_SECONDS, whole.seconds), whole.seconds - saved))
+    return of_the_rest
 
 
 class Supervisor:
@@ -68,8 +82,8 @@ class Supervisor:
 
     def __init__(self, context: Context, selection: Selected, audience: list[Listener]) -> None:
         self._context, self._selection = context, selection
-        self.reused = ReusedCases()
-        self.listeners = Listeners([*audience, self.reused], context.guard)
+        self._recoveries = Recoveries()
+        self.listeners = Listeners([*audience, self._recoveries], context.guard)
         self._kept: KeptResults | None = None
         self._selected = {one.suite: one for one in selection.suites}
         self._parts: dict[int, model.Part] = {}
@@ -96,8 +110,12 @@ class Supervisor:
             executor.close()
 
     def _serve(self, dispatcher: Dispatcher, executor: Executor, must_stop: Callable[[], Ending | None]) -> Ending:
-        orders = dispatcher.begin()
+        orders, recorder = dispatcher.begin(), self._context.recorder
+        began = told = recorder.now()
         while not self._carry_out(orders, executor):
+            if (now := recorder.now()) - told >= sorted([(now - began) / 20, *CASES_EVERY])[1]:
+                told = now
+                recorder.add(dispatcher.cases())
             polled = executor.poll()
             news = must_stop() or polled  # suites that died of the signal that stops eb have not failed
             if isinstance(news, Ending):
@@ -114,6 +132,8 @@ class Supervisor:
         for order in orders:
             if isinstance(order, events.Start):
                 executor.start(order)
+            elif isinstance(order, events.Take):
+                executor.take(order)
             elif isinstance(order, events.Stop):
                 executor.stop(order.number)
             elif isinstance(order, events.Record):
@@ -128,15 +148,13 @@ class Supervisor:
         return False
 
     def _publish(self, order: events.Publish, executor: Executor) -> None:
-        folder = executor.reports_folder
-        reports = [*self.reused.write_report(order.suite, folder), *executor.publish(order)]
-        end = SuiteEnd(order.suite, [attempt.part for attempt in order.attempts], reports, folder)
-        self._end_suite(end._replace(passed_on_resume=self.reused.passed_now(end.suite, end.passed)), order.is_whole)
+        end = SuiteEnd(order.suite, [attempt.part for attempt in order.attempts], executor.publish(order),
+                       executor.reports_folder, unconfirmed=order.unconfirmed, failed_in_order=order.failed_in_order)
+        self._end_suite(end._replace(passed_on_resume=self._recoveries.of(end.suite, end.passed)), order.is_whole)
 
     def _record(self, part: model.Part) -> None:
-        self._parts[part.number] = told = part._replace(
-            reused_cases=part.reused_cases or self.reused.count(part.suite))
-        self.listeners.tell(lambda listener: listener.attempt_changed(told))
+        self._parts[part.number] = part
+        self.listeners.tell(lambda listener: listener.attempt_changed(part))
 
     def _end_suite(self, end: SuiteEnd, is_whole: bool) -> None:
         self._published[end.suite] = is_whole
@@ -157,28 +175,33 @@ class Supervisor:
         self.listeners.tell(lambda listener: listener.began(mode))
         stock_alone = {suite: one.stock_alone for suite, one in self._selected.items()}
         self.listeners.tell(lambda listener: listener.selected(stock_alone))
-        with_own_handler = sorted({one.suite for one in selection.suites if one.own_handler})
-        context.recorder.add(model.Facts(own_handlers=with_own_handler))
+        by_handler = {kind: sorted(suite for suite, one in self._selected.items() if one.handler == kind)
+                      for kind in (SUBPROCESS, OWN_HANDLER)}
+        context.recorder.add(model.Facts(own_handlers=sorted(by_handler[SUBPROCESS] + by_handler[OWN_HANDLER]),
+                                         subprocess_handlers=by_handler[SUBPROCESS]))
         with context.guard('keep the test results of this build', 'They are neither kept nor reused'):
             if context.witness and context.recorder.id:
                 self._kept = witness.kept_results(context.witness, selection.environment,
                                                   context.decisions.settings.store, context.recorder.id)
-                self.listeners.add(listeners.ForAResume(self._kept, with_own_handler))
+                self.listeners.add(listeners.ForAResume(self._kept, by_handler[OWN_HANDLER]))
+        kept_cases: dict[str, KeptCases] = {}
         if context.decisions.settings.resume:
             with context.guard('reuse the suites that passed before', 'The others run again'):
-                self._reuse(self._kept, executor)
+                kept_cases = self._reuse(self._kept, executor)
         to_run = [one for one in selection.suites if one.suite not in self._published]
-        estimates = self.reused.shortened(context.estimates)
+        estimates = _shortened(context.estimates, kept_cases)
         queue = (jobs.our_jobs(to_run, estimates, terms.capacity) if terms.is_our_order
                  else jobs.stock_jobs(to_run, estimates))
         with context.guard('estimate the test step', 'There is no forecast'):
             self._forecast(to_run, estimates, terms)
-        return Dispatcher(queue, self._selected, terms, context.recorder.now, self.numbers)
+        return Dispatcher(queue, self._selected, kept_cases, terms, context.recorder.now, self.numbers)
 
-    def _reuse(self, kept: KeptResults | None, executor: Executor) -> None:
+    def _reuse(self, kept: KeptResults | None, executor: Executor) -> dict[str, KeptCases]:
+        """Publish the suites that have passed before, and return what is kept of each other one."""
+        by_suite: dict[str, KeptCases] = {}
         if not kept:
             self._context.say('not resuming, so every suite runs: the build could not be identified')
-            return
+            return by_suite
         for suite in self._selected:
             if found := kept.restore(suite, executor.reports_folder):
                 executor.publish(events.Publish(suite, [], is_whole=True))
@@ -187,13 +210,15 @@ class Supervisor:
                     self._record(part)
                 self._end_suite(SuiteEnd(suite, parts, found.reports, executor.reports_folder), is_whole=True)
             else:
-                self.reused.add(suite, kept.cases(suite))
-        cases = sum(map(self.reused.count, self._selected))
+                by_suite[suite] = kept.cases(suite)
+                self._recoveries.expect(suite, by_suite[suite].failed)
+        cases = sum(len(one.done) for one in by_suite.values())
         if self._published or cases:
             self._context.say(f'resuming: {len(self._published)} of {len(self._selected)} suites passed before, and '
                               f'{units.plural(cases, "case")} of the others; their reports are reused')
         else:
             self._context.say(f'not resuming, so every suite runs: {kept.why_new or "none of their results is kept"}')
+        return by_suite
 
     def _forecast(self, to_run: list[SelectedSuite], estimates: Estimates, terms: Terms) -> None:
         context = self._context

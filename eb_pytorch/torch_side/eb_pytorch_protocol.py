@@ -15,20 +15,27 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Union
 
 # The plugin may be upgraded between eb's start and the test step, when the shim is copied.
-VERSION = 6
+VERSION = 7
 # The file, beside the shim, that has the address of eb's socket.
 ADDRESS = 'address'
 REPORTS_VARIABLE = 'TEST_REPORT_SOURCE_OVERRIDE'
 CUDA, ROCM = 'CUDA', 'ROCm'
+# How the runner starts a suite: as a plain file, with --subprocess, or through a function that does more.
+PLAIN, SUBPROCESS, OWN_HANDLER = 'plain', 'subprocess', 'own'
 
 
 class SelectedSuite(NamedTuple):
     """A suite that PyTorch's runner chose, or one shard of it if that has split it already."""
     suite: str
     stock_alone: bool
-    own_handler: bool
+    handler: str
     shard: int = 1
     shards: int = 1
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether it can be run case by case. A handler of its own may run each case several times, or none."""
+        return self.handler != OWN_HANDLER
 
 
 class Selected(NamedTuple):

@@ -176,11 +176,18 @@ class Loop:
         self._published.add(order.suite)
 
 
+def handler_of(runner: Any, suite: str) -> str:
+    if suite not in runner.CUSTOM_HANDLERS:
+        return protocol.PLAIN
+    only_adds_subprocess = runner.CUSTOM_HANDLERS[suite] is getattr(runner, 'run_test_with_subprocess', None)
+    return protocol.SUBPROCESS if only_adds_subprocess else protocol.OWN_HANDLER
+
+
 def selection(runner: Any, tests: list[Any], folder: str, options: Any) -> protocol.Selected:
     return protocol.Selected(
         protocol.VERSION, os.getpid(), folder, pool_size=runner.NUM_PROCS,
         suites=[protocol.SelectedSuite(test.name, stock_alone=bool(runner.must_serial(test)), shard=test.shard,
-                                       own_handler=test.name in runner.CUSTOM_HANDLERS, shards=test.num_shards)
+                                       handler=handler_of(runner, test.name), shards=test.num_shards)
                 for test in tests],
         keep_going=bool(options.continue_through_error), all_alone=bool(runner.must_serial('')),
         own_marker=any(argument.startswith('-m') for argument in options.additional_args),

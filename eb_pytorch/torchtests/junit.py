@@ -58,8 +58,8 @@ def _merged(one: Case, other: Case) -> Case:
     return best if best.message or worse.outcome == SKIPPED else worse._replace(outcome=best.outcome)
 
 
-def count(files: Iterable[Path]) -> dict[str, int] | None:
-    counted = Counter(case.outcome for case in read(files).values())
+def count(cases: Mapping[str, Case]) -> dict[str, int] | None:
+    counted = Counter(case.outcome for case in cases.values())
     return {'tests': sum(counted.values()), 'passed': counted[PASSED], 'failed': counted[FAILED],
             'errors': counted[ERROR], 'skipped': counted[SKIPPED]} if counted else None
 
@@ -78,7 +78,21 @@ def name_of(suite: str, case_id: str) -> str:
     return '.'.join(class_and_test(suite, case_id))
 
 
-def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str], label: str = 'kept') -> Path:
+def remove_cases(file: Path, suite: str, case_ids: Iterable[str]) -> None:
+    """Remove cases from a report. The verdict refuses a report that is cut or has no case left, so that is deleted."""
+    unwanted = {class_and_test(suite, case_id) for case_id in case_ids}
+    with suppress(ET.ParseError):
+        tree = ET.parse(file)
+        for parent in tree.iter('testsuite'):
+            parent[:] = [child for child in parent
+                         if (child.get('classname', '').rpartition('.')[2], child.get('name')) not in unwanted]
+        if any(element.get('name') for element in tree.iter('testcase')):
+            tree.write(file)
+            return
+    file.unlink()
+
+
+def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str]) -> Path:
     """Write a report of kept cases, and return its file.
 
     `outcomes` says of each case id whether it passed or was skipped.
@@ -92,6 +106,6 @@ def write_kept(reports: Path, suite: str, outcomes: Mapping[str, str], label: st
         if outcome == SKIPPED:
             ET.SubElement(element, 'skipped')
     folder = suite.replace('/', '.')
-    (path := reports / 'python-pytest' / folder / f'{folder}-{label}.xml').parent.mkdir(parents=True, exist_ok=True)
+    (path := reports / 'python-pytest' / folder / f'{folder}-kept.xml').parent.mkdir(parents=True, exist_ok=True)
     ET.ElementTree(root).write(path)
     return path

@@ -33,7 +33,8 @@ RULES = (
          distributed/rpc/test_share_memory distributed/elastic/test_control_plane distributed/tensor/test_dtensor
          distributed/_tensor/test_dtensor distributed/_composable/fsdp/test_fully_shard_logging dynamo/test_repros
          distributed/test_dist2 distributed/test_dynamo_distributed distributed/test_inductor_collectives
-         distributed/test_compute_comm_reordering distributed/test_device_mesh
+         distributed/test_compute_comm_reordering distributed/test_aten_comm_compute_reordering
+         distributed/test_device_mesh
          """, lock='fixed ports'),
     Rule('its tests for GPUs listen on a fixed port', 'test_quantization', lock='fixed ports', on_gpu_only=True),
     Rule('they wipe and build in test/cpp_extensions', """
@@ -64,15 +65,18 @@ RULES = (
 DELETES_ITS_REPORTS = 'test_ci_sanity_check_fail'
 
 # A real run asks the runner, and records its answer. These are those of 2.8.0, for a plan with no such record.
-_OWN_HANDLER = frozenset("""
-    distributed/algorithms/quantization/test_quantization distributed/rpc/cuda/test_tensorpipe_agent
-    distributed/rpc/test_faulty_agent distributed/rpc/test_share_memory distributed/rpc/test_tensorpipe_agent
-    distributed/test_c10d_common distributed/test_c10d_gloo distributed/test_c10d_nccl distributed/test_c10d_spawn_gloo
-    distributed/test_c10d_spawn_nccl distributed/test_c10d_spawn_ucc distributed/test_c10d_ucc
-    distributed/test_distributed_spawn distributed/test_pg_wrapper distributed/test_store doctests test_autoload_disable
-    test_autoload_enable test_ci_sanity_check_fail test_cpp_extensions_aot_ninja test_cpp_extensions_aot_no_ninja
-    test_cpp_extensions_open_device_registration test_cuda_nvml_based_avail test_cuda_primary_ctx test_cuda_trace
-    test_openreg test_transformers_privateuse1
+WITH_SUBPROCESS = frozenset("""
+    distributed/rpc/cuda/test_tensorpipe_agent distributed/rpc/test_faulty_agent distributed/rpc/test_share_memory
+    distributed/rpc/test_tensorpipe_agent distributed/test_c10d_common distributed/test_c10d_gloo
+    distributed/test_c10d_nccl distributed/test_c10d_spawn_gloo distributed/test_c10d_spawn_nccl
+    distributed/test_c10d_spawn_ucc distributed/test_c10d_ucc distributed/test_pg_wrapper distributed/test_store
+    test_cuda_nvml_based_avail test_cuda_primary_ctx test_cuda_trace
+    """.split())
+WITH_A_HANDLER = WITH_SUBPROCESS.union("""
+    distributed/algorithms/quantization/test_quantization distributed/test_distributed_spawn doctests
+    test_autoload_disable test_autoload_enable test_ci_sanity_check_fail test_cpp_extensions_aot_ninja
+    test_cpp_extensions_aot_no_ninja test_cpp_extensions_open_device_registration test_openreg
+    test_transformers_privateuse1
     """.split())
 _STOCK_RUNS_ALONE = frozenset("""
     distributions/test_distributions functorch/test_memory_efficient_fusion inductor/test_benchmark_fusion
@@ -130,12 +134,8 @@ def is_distributed(suite: str) -> bool:
     return 'distributed' in suite
 
 
-def has_own_handler(suite: str) -> bool:
-    return suite in _OWN_HANDLER
-
-
 def stock_runs_alone(suite: str) -> bool:
-    return is_distributed(suite) or suite in _STOCK_RUNS_ALONE or has_own_handler(suite)
+    return is_distributed(suite) or suite in _STOCK_RUNS_ALONE or suite in WITH_A_HANDLER
 
 
 def rough_seconds(suite: str) -> float:

@@ -36,20 +36,20 @@ def test_the_width_the_share_the_rotation_and_the_exclusive_suites(site):
     process = site.start(*OPTIONS, suites=' '.join([*POOLED, *DISTRIBUTED, 'test_nn', 'test_planted_serial']),
                          EB_PYTORCH_GPUS='2x30G', CUDA_VISIBLE_DEVICES='GPU-b,GPU-a', **EIGHT_CPUS)
     try:
-        # test_nn has ended, and each GPU has three suites and a share of one distributed suite.
-        rig.wait_for(lambda: (started := site.folder / 'notes/started.count').exists() and started.stat().st_size >= 8)
+        # test_nn has ended, and each GPU has two suites and a share of both distributed ones.
+        rig.wait_for(lambda: (started := site.folder / 'notes/started.count').exists() and started.stat().st_size >= 7)
         (status,) = site.command('status')
         (site.folder / 'notes/go').touch()
         assert process.wait(300) == 0, site.output
     finally:
         process.kill()
     assert 'GPUs: 2 x 30.0 GiB; up to 4 suites share each, with 6.6 GiB for a suite' in site.output
-    assert [len(gpu['running']) for gpu in status['gpus']] == [3, 3] and len(status['running']) == 7
+    assert [len(gpu['running']) for gpu in status['gpus']] == [2, 2] and len(status['running']) == 6
     notes = {name: note for name, (note,) in site.notes().items()}
     assert {(notes[name]['NUM_PARALLEL_PROCS'], notes[name]['CUDA_VISIBLE_DEVICES']) for name in POOLED} == {
         ('4', 'GPU-b,GPU-a'), ('4', 'GPU-a,GPU-b')}
     assert {notes[name]['NUM_PARALLEL_PROCS'] for name in ('test_nn', 'marked', *DISTRIBUTED)} == {None}
-    assert not overlap(*map(notes.get, DISTRIBUTED))
+    assert overlap(*map(notes.get, DISTRIBUTED))
     for alone in map(notes.get, ('test_nn', 'marked')):
         assert [note for note in notes.values() if overlap(note, alone)
                 and note['CUDA_VISIBLE_DEVICES'] == alone['CUDA_VISIBLE_DEVICES']] == [alone]

@@ -20,15 +20,13 @@ def start_hook():
 """
 
 
-def test_a_file_with_a_fixed_port_runs_whole_and_is_not_split_next_time(site):
+def test_a_piece_that_fails_for_a_port_that_another_holds_passes_by_itself(site):
     (site.folder / 'split.py').write_text(
         "from decimal import Decimal\nestimate = lambda suite, default: {'seconds': Decimal('9000.5')}\n")
     env = {'EB_PYTORCH_ESTIMATOR': str(site.folder / 'split.py'), **TWO_CPUS}
     assert site.eb('--stop=test', suites='test_planted_port', **env) == 0, site.output
-    assert 'passed only on a second attempt, whole: test_planted_port (it failed after we had split it)' in site.output
+    assert 'passed only on a second attempt, by itself: test_planted_port' in site.output
     assert list(site.test_cases().values()) == [{'passed'}] * 8
-    assert site.eb('--stop=test', suites='test_planted_port', **env) == 0, site.output
-    assert [(suite['shards'], suite['second_attempt']) for suite in site.suites().values()] == [(1, None)]
 
 
 def test_with_too_few_processes_fewer_suites_run_at_once(site, needs):

@@ -85,9 +85,8 @@ def test_what_the_hooks_of_a_site_change_makes_it_another_build(site):
 
 def test_killed_twice_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path):
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', rig.PLUGIN)
-    (tmp_path / 'split.py').write_text("estimate = lambda suite, _: {'seconds': 9000} if 'prom' in suite else None\n")
-    given = {'suites': 'test_type_promotion test_planted_serial', 'EB_PYTORCH_ESTIMATOR': str(tmp_path / 'split.py'),
-             **TWO_CPUS}
+    given = {'suites': 'test_type_promotion test_planted_serial', **TWO_CPUS,
+             'EB_PYTORCH_ESTIMATOR': rig.as_if_long(tmp_path, ['test_type_promotion'])}
     assert stock.eb('--stop=test', **given) == 0
     for stop in (signal.SIGTERM, signal.SIGKILL):
         ours.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=stop, after_cases=20, **given)

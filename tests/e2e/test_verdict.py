@@ -11,7 +11,6 @@ from eb_pytorch.torchtests import rules
 
 SUITES = {'test_planted_fail': 'failed', 'test_planted_killed': 'killed', 'test_planted_import': 'failed',
           'test_planted_serial': 'passed', 'test_planted_many': 'passed', 'distributed/test_fake_pg': 'passed'}
-SPLIT = "def estimate(suite, default):\n    return {'seconds': 9000} if suite == 'test_planted_many' else None\n"
 
 
 def verdict(site):
@@ -34,8 +33,7 @@ def go_on_after(site, process, text):
 def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     world = world if version == '2.8.0' else rig.make_world(tmp_path / 'world', version)
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', PLUGIN)
-    (tmp_path / 'split.py').write_text(SPLIT)
-    env = {**TWO_CPUS, 'EB_PYTORCH_ESTIMATOR': str(tmp_path / 'split.py')}
+    env = {**TWO_CPUS, 'EB_PYTORCH_ESTIMATOR': rig.as_if_long(tmp_path, ['test_planted_many']), 'PLANTED_PAUSE': '1'}
     processes = [site.start('--stop=test', suites=' '.join(SUITES), **env) for site in (stock, ours)]
     statuses = [process.wait(600) for process in processes]
 
@@ -43,7 +41,7 @@ def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     assert ours.test_cases() == stock.test_cases() and len(ours.test_cases()) > 25
     assert {name: suite['status'] for name, suite in ours.suites().items()} == SUITES
     assert {name: suite['status'] for name, suite in stock.suites(stock.log_file).items()} == SUITES
-    assert ours.suites()['test_planted_many']['shards'] == 2
+    assert ours.suites()['test_planted_many']['shards'] > 1
     assert [len(notes) for notes in ours.notes().values()] == [1] * 22 and 'has not been run with' not in ours.output
     assert ours.output.index('test_planted_killed 1/1 crashed') < ours.output.index('test_planted_killed: killed')
 
@@ -105,4 +103,6 @@ def test_a_torch_for_rocm_is_known_by_what_it_says_and_keeps_its_own_pool(site):
 def test_a_plan_without_a_runner_assumes_the_handlers_of_the_real_one():
     tree = ast.parse((rig.torch('2.8.0').tree / 'test/run_test.py').read_text())
     (handlers,) = (node.value for node in tree.body if ast.unparse(node).startswith('CUSTOM_HANDLERS ='))
-    assert {key.value for key in handlers.keys} == rules._OWN_HANDLER
+    by_suite = {key.value: value.id for key, value in zip(handlers.keys, handlers.values)}
+    assert by_suite.keys() == rules.WITH_A_HANDLER
+    assert {suite for suite, name in by_suite.items() if name == 'run_test_with_subprocess'} == rules.WITH_SUBPROCESS

@@ -1,30 +1,40 @@
 """Drives the dispatcher as the executor does, with a clock that only moves when told to."""
 from itertools import count
+from typing import NamedTuple
 
 from eb_pytorch.planning import jobs
 from eb_pytorch.planning.estimate import HERE, Estimate
 from eb_pytorch.planning.jobs import Capacity
+from eb_pytorch.records.model import CaseEnd
 from eb_pytorch.runner import events
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
-from eb_pytorch.runner.events import Outcome
+from eb_pytorch.runner.events import Outcome, Progress
+from eb_pytorch.torchtests import junit
 from eb_pytorch.units import GIB
 
 PASSED = Outcome(1.0, serial_cases=0)
-FAILED = PASSED._replace(failure='failed!')
-KILLED = Outcome(1.0, 'failed! Received signal: SIGKILL', ran_to_its_end=False, was_signalled=True, serial_cases=0)
+FAILED = PASSED._replace(failure='failed!', is_explained=False)
+KILLED = FAILED._replace(failure='failed! Received signal: SIGKILL', ran_to_its_end=False, was_signalled=True)
 
 
-def with_cases(passed=(), failed=(), short=()):
-    """An attempt whose cases can be told apart. Those that are `short` of memory and have not failed were skipped."""
-    return (FAILED if failed else PASSED)._replace(
-        settled=dict.fromkeys(passed, 'passed'), failed=frozenset(failed), short_of_memory=frozenset(short))
+class WithCases(NamedTuple):
+    """How an attempt ends whose cases can be told apart."""
+    outcome: Outcome
+    tries: list
+
+
+def with_cases(passed=(), failed=(), short=(), **changes):
+    """Those that are `short` of memory and have not failed were skipped."""
+    outcomes = {**dict.fromkeys(passed, 'passed'), **dict.fromkeys(short, 'skipped'), **dict.fromkeys(failed, 'failed')}
+    return WithCases((FAILED if failed else PASSED)._replace(is_explained=True, **changes),
+                     [CaseEnd(case, outcome, 0.0, case in short) for case, outcome in outcomes.items()])
 
 
 class Bench:
     """`suites` maps a name to seconds or to an Estimate. Those with "distributed" in their name, stock runs alone."""
 
     def __init__(self, suites, cpus=2, memory=64 * GIB, is_our_order=True, keep_going=True, queue=None, gpus=0,
-                 width=3):
+                 width=3, allowed=10, kept=()):
         self.now = 0.0
         self.capacity = Capacity(cpus, memory, gpus, width)
         self.selected = {name: jobs.assumed_selection(name) for name in suites}
@@ -34,8 +44,9 @@ class Bench:
             chosen = list(self.selected.values())
             queue = (jobs.our_jobs(chosen, expected.get, self.capacity) if is_our_order
                      else jobs.stock_jobs(chosen, expected.get))
-        self.dispatcher = Dispatcher(queue, self.selected, Terms(self.capacity, is_our_order, keep_going, len),
-                                     lambda: self.now, count())
+        self.dispatcher = Dispatcher(queue, self.selected, dict(kept),
+                                     Terms(self.capacity, is_our_order, keep_going, len, allowed), lambda: self.now,
+                                     count())
         self.running, self.stopped, self.published, self.parts = {}, set(), {}, {}
         self.started, self.said, self.is_finished = [], [], False
         self._carry_out(self.dispatcher.begin())
@@ -47,9 +58,12 @@ class Bench:
     def end(self, which, outcome=PASSED):
         """`which` is a number, or the start of a job's name."""
         number = which if isinstance(which, int) else self.number_of(which)
-        del self.running[number]
+        suite = self.running.pop(number).job.suite
         self.tell(events.Started(number))
-        self.tell(events.Ended(number, outcome))
+        outcome, tries = outcome if isinstance(outcome, WithCases) else (outcome, [])
+        counted = frozenset(junit.name_of(suite, one.case) for one in tries if one.outcome == 'failed')
+        self.tell(events.Progressed({number: Progress([one.case for one in tries], tries, outcome.serial_cases)}))
+        self.tell(events.Ended(number, outcome._replace(counted=counted)))
 
     def refuse(self, number):
         del self.running[number]
@@ -91,5 +105,5 @@ class Bench:
             elif isinstance(order, events.Announce):
                 self.said.append(order.text)
             else:
-                assert not self.running
+                assert isinstance(order, events.Finish) and not self.running
                 self.is_finished = True

@@ -200,6 +200,13 @@ def depend_on_cuda(world):
         '\ndependencies = [', "\ndependencies = [('CUDA', '12.6.0', '', SYSTEM),"))
 
 
+def as_if_long(folder, suites):
+    """A site's estimator that has these suites split as soon as a CPU is free."""
+    (file := folder / 'estimator.py').write_text(
+        f'def estimate(suite, default):\n    return {{"seconds": 1e5}} if suite in {list(suites)} else None\n')
+    return str(file)
+
+
 def write_program(path, text):
     path.write_text(text)
     path.chmod(0o755)

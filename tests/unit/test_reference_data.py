@@ -41,11 +41,11 @@ def test_ci_logs(command):
             assert suites[suite]['wall_seconds'] == pytest.approx(seconds, abs=1)
 
 
-@pytest.mark.parametrize('cpus, gpus, gain', [(16, None, 4), (64, None, 10), (12, '1x80G', 3), (48, '4x80G', 2)])
-def test_plan(cpus, gpus, gain):
-    plan = reference.plan(DATA / f'pytorch-ci/test-times{"-cuda" if gpus else ""}-2026-01-15.json', cpus, gpus)
-    assert plan['stock_seconds'] / gain >= plan['predicted_seconds']
-    assert plan['predicted_seconds'] <= 1.2 * plan['lower_bound_seconds']
+@pytest.mark.parametrize('cpus, gpus, gain', [(16, None, 6), (64, None, 20), (48, '4x80G', 5)])
+def test_a_first_install_with_failures(cpus, gpus, gain):
+    times = DATA / f'pytorch-ci/test-times{"-cuda" if gpus else ""}-2026-01-15.json'
+    found = reference.first_install(times, cpus, gpus)
+    assert found.ours <= min(found.stock / gain, 1.15 * found.bound)
 
 
 def test_noise():

@@ -46,6 +46,7 @@ def request(block: Any) -> Request:
             has_acl=bool(of_acl), acl_version=of_acl and of_acl['version'], acl_is_ours=cfg.rawtxt in acl_was_added_to,
             stock_sets_acl_flags=requirements.sets_acl_flags(),
             excluded_tests=[] if skips_tests else _excluded_tests(cfg), max_failed_tests=cfg['max_failed_tests'],
+            ignores_failures=bool(build_option('ignore_test_failure')),
             python=block.python_cmd or 'python', easyconfig_file=cfg.path, easyconfig_text=cfg.rawtxt,
             easybuild=str(EASYBUILD_VERSION), arguments=sys.argv[1:], stop=cfg['stop'] or None,
             is_dry_run=bool(block.dry_run),

@@ -12,11 +12,12 @@ from eb_pytorch.runner.node.workspace import FromTheLog, Workspace
 from eb_pytorch.torchtests import failure_lines, findings, junit
 
 
-def examine(number: int, suite: str, workspace: Workspace, journal: Journal, logged: FromTheLog, status: str,
-            was_stopped: bool) -> AttemptEnd:
+def examine(number: int, suite: str, workspace: Workspace, journal: Journal, logged: FromTheLog,
+            of_the_suite: Finding | None, was_stopped: bool) -> AttemptEnd:
     """Return the findings and the logs of an attempt that has ended.
 
-    If we stopped the attempt, neither the case that ran just then nor the suite is to blame.
+    `of_the_suite` is the finding for a failure with no case to blame. If we stopped the attempt, neither the case that
+    ran just then nor the suite is to blame.
     """
     cases = junit.read(workspace.reports())
     cut_short = [finding for finding in _cut_short(suite, journal, logged)
@@ -24,22 +25,25 @@ def examine(number: int, suite: str, workspace: Workspace, journal: Journal, log
     for finding in cut_short:
         if finding.status == model.HUNG:
             workspace.add_to_log(f'{finding.case} hung in:\n{finding.message}\n')
-    found = list(findings.of_cases(cases, cut_short))
-    if status != model.PASSED and not was_stopped and all(finding.status == model.FLAKY for finding in found):
-        found.append(findings.of_the_suite(status, logged.last_lines))
-    return AttemptEnd(number, suite, found, findings.tracebacks(cases), [workspace.log])
+    found = list(findings.of_cases({**_passes_on_a_later_try(suite, journal), **cases}, cut_short))
+    end = AttemptEnd(number, suite, found, findings.tracebacks(cases), [workspace.log])
+    if of_the_suite and not was_stopped and all(finding.status == model.FLAKY for finding in found):
+        return end._replace(findings=[*found, of_the_suite], suspects=journal.last_words)
+    return end
 
 
-def with_cases(outcome: Outcome, suite: str, journal: Journal, logged: FromTheLog, reached_all: bool) -> Outcome:
-    last = journal.last_words
-    failed = frozenset(case for case, ended in last.items() if ended.outcome == model.FAILED)
-    short = frozenset(case for case, ended in last.items() if ended.lacked_memory)
+def is_explained(outcome: Outcome, suite: str, journal: Journal, logged: FromTheLog) -> bool:
+    """Return whether the attempt has run to its end, and has failed for nothing but its failed cases."""
+    failed = {junit.name_of(suite, case) for case, ended in journal.last_words.items() if ended.outcome == model.FAILED}
     # PyTorch's runner blames a crash at the exit on the last case, which has passed.
     blamed = {finding.case for finding in logged.told if finding.status in (model.CRASHED, model.HUNG)}
-    is_explained = not outcome.failure or (failed and blamed <= {junit.name_of(suite, case) for case in failed})
-    settled = {case: ended.outcome for case, ended in last.items() if case not in failed and case not in short}
-    return outcome._replace(failed=failed, short_of_memory=short,
-                            settled=settled if reached_all and is_explained else None)
+    return outcome.ran_to_its_end and (not outcome.failure or (bool(failed) and blamed <= failed))
+
+
+def _passes_on_a_later_try(suite: str, journal: Journal) -> dict[str, junit.Case]:
+    """Return the flaky cases of the journal. The reports lack them if a later case has crashed their process."""
+    return {junit.name_of(suite, case): junit.Case(model.PASSED, message)
+            for case, message in journal.first_failures.items() if journal.last_words[case].outcome == model.PASSED}
 
 
 def _cut_short(suite: str, journal: Journal, logged: FromTheLog) -> Iterator[Finding]:

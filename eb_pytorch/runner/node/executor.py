@@ -6,10 +6,9 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable
 
 from eb_pytorch.machine import budget, gpus, proctree
 from eb_pytorch.machine.counters import Counters
@@ -26,15 +25,17 @@ from eb_pytorch.runner.node import autopsy
 from eb_pytorch.runner.node.hangs import HangWatch
 from eb_pytorch.runner.node.journal import Journal
 from eb_pytorch.runner.node.link import POLL_SECONDS, Link
+from eb_pytorch.runner.node.restarts import WHY_GIVEN_UP, RestartWatch
 from eb_pytorch.runner.node.watch import SuiteWatch
 from eb_pytorch.runner.node.wind_down import WindDown
 from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, FromTheLog, Workspace
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
-from eb_pytorch.torchtests import junit, output
+from eb_pytorch.torchtests import findings, junit, output
 
 # We look ten times a second. A longer gap than this means that the job was suspended, and no suite was idle in it.
 LONGEST_GAP = 2.0
+JOURNAL_SECONDS = 0.5
 
 
 class ShimTookOver(Exception):
@@ -50,6 +51,7 @@ class _Watched:
     journal: Journal
     oom_kills_before: int | None
     keeper_pid: int | None = None
+    restarts: RestartWatch = field(default_factory=RestartWatch)
 
     def close(self) -> None:
         self.watch.close()
@@ -60,14 +62,18 @@ def _refusal(number: int, reason: str) -> events.Refused:
     return events.Refused(number, f'a suite could not be started ({reason})')
 
 
+def _progress_of(attempts: Mapping[int, _Watched]) -> events.Progressed:
+    return events.Progressed({number: progress for number, watched in attempts.items()
+                              if (progress := watched.journal.progress())})
+
+
 class Executor:
     """Knows the pids and paths of the attempts that run on this node, and decides nothing about them."""
 
     def __init__(self, link: Link, selection: protocol.Selected, terms: Terms, context: Context,
-                 listeners: Listeners, done_in: Callable[[str], Iterable[str]]) -> None:
-        """Take over the link to the shim. `done_in` gives the cases of a suite that count from an earlier run."""
-        self._link, self._terms, self._context = link, terms, context
-        self._listeners, self._done_in = listeners, done_in
+                 listeners: Listeners) -> None:
+        """Take over the link to the shim."""
+        self._link, self._terms, self._context, self._listeners = link, terms, context, listeners
         self._hung_cases: dict[str, set[str]] = {}
         self._shim_pid, self._stock_pool = selection.pid, selection.pool_size
         self._selected = {one.suite: one for one in selection.suites}
@@ -79,7 +85,8 @@ class Executor:
         self._free_at_last_sample = 0
         self._awake_seconds, self._last_poll = 0.0, time.monotonic()
         self._watched: dict[int, _Watched] = {}
-        self._refused: list[Event] = []
+        self._answers: list[Event] = []
+        self._journals_read = 0.0
         shutil.rmtree(self._folders.attempts, ignore_errors=True)
 
     @property
@@ -90,14 +97,14 @@ class Executor:
         job, say, now = order.job, self._context.say, self._awake_seconds
         workspace = Workspace(self._folders, order.number, job)
         try:
-            workspace.create(without=self._done_in(job.suite))
+            workspace.create(order.without)
             journal = Journal(workspace.journal)
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
-            self._refused.append(_refusal(order.number, os.strerror(error.errno)))
+            self._answers.append(_refusal(order.number, os.strerror(error.errno)))
             return
-        watch = SuiteWatch(str(job), now, say)
+        watch = SuiteWatch(job.label, now, say)
         watch.follow(str(workspace.log))
         hangs = HangWatch(watch, self._context.decisions.settings.idle_timeout, now, say,
                           self._hung_cases.setdefault(job.suite, set()), self._usual_seconds(job))
@@ -107,22 +114,26 @@ class Executor:
             variables={**workspace.variables(), **self._variables(order), **self._set_by_the_command},
             log=str(workspace.log)))
 
+    def take(self, order: events.Take) -> None:
+        if watched := self._watched.get(order.number):  # it may have ended in the same moment
+            taken = watched.journal.take(order.cases)
+            self._answers += [_progress_of({order.number: watched}), events.Taken(order.number, taken)]
+
     def stop(self, number: int) -> None:
         if watched := self._watched.get(number):  # it may have ended in the same moment
             watched.watch.expect_signals()
             self._link.send(protocol.Stop(number))
 
     def publish(self, order: events.Publish) -> list[Path]:
-        reports, outputs = [], []
+        # Not before now: PyTorch's own loop, if it has to take over, runs every case.
+        reports = [junit.write_kept(self.reports_folder, order.suite, order.reused)] if order.reused else []
+        outputs = []
         for job, part, outcome in (attempt for attempt in order.attempts if attempt.counts):
             workspace = Workspace(self._folders, part.number, job)
-            if part.cases_run_again:  # its reports and its output have failures and skips that do not count
-                if outcome.settled:
-                    reports.append(junit.write_kept(self.reports_folder, job.suite, outcome.settled, str(part.number)))
-                continue
-            reports += workspace.publish_reports()
-            outputs.append(protocol.Output(str(workspace.log), outcome.failure,
-                                           output.timing_line(str(job), outcome.wall_seconds)))
+            reports += workspace.publish_reports(without=part.cases_run_again or ())
+            if outcome.failure or not part.cases_run_again:  # else its output tells of failures that do not count
+                outputs.append(protocol.Output(str(workspace.log), outcome.failure,
+                                               output.timing_line(str(job), outcome.wall_seconds)))
         self._link.send(protocol.Publish(order.suite, outputs))
         return reports
 
@@ -130,15 +141,22 @@ class Executor:
         self._link.send(protocol.Finish())
 
     def poll(self) -> list[Event] | Ending:
-        news, self._refused = self._refused, []
+        news, self._answers = self._answers, []
+        if news:
+            return news
         for message in self._link.receive():
             if isinstance(message, protocol.Finished):
                 return Ending.FINISHED
-            news.append(self._event_of(message))
+            news += self._events_of(message)
         if self._link.is_closed:
             return news or Ending.RUNNER_DIED
         now = time.monotonic()
         self._awake_seconds, self._last_poll = self._awake_seconds + min(LONGEST_GAP, now - self._last_poll), now
+        if now - self._journals_read >= JOURNAL_SECONDS:
+            self._journals_read = now
+            for watched in self._watched.values():
+                watched.journal.read()
+            news.append(_progress_of(self._watched))
         with self._context.guard('watch the suites', 'Hangs and greedy suites may go unnoticed'):
             news += self._watch()
         return news
@@ -169,7 +187,7 @@ class Executor:
         Only on GPUs does a deadlock keep a CPU busy.
         """
         expected, own = self._context.estimates(job.suite), self._context.decisions.budget.gpus
-        is_known = own and not own.are_missing and expected.source != estimate.ROUGH
+        is_known = own and not own.are_missing and expected.source in (estimate.HERE, estimate.SITE)
         return expected.seconds + expected.serial_seconds if is_known else math.inf
 
     def _variables(self, order: events.Start) -> dict[str, str]:
@@ -183,18 +201,20 @@ class Executor:
             variables[gpus.VARIABLE] = own.rotated(order.gpu)
         return variables
 
-    def _event_of(self, message: protocol.Message) -> Event:
+    def _events_of(self, message: protocol.Message) -> Iterator[Event]:
         if isinstance(message, protocol.Started):
             self._watched[message.number].keeper_pid = message.keeper_pid
-            return events.Started(message.number)
-        if isinstance(message, protocol.Refused):
+            yield events.Started(message.number)
+        elif isinstance(message, protocol.Refused):
             self._watched.pop(message.number).close()
-            return _refusal(message.number, message.reason)
-        if isinstance(message, protocol.Ended):
-            return events.Ended(message.number, self._outcome(self._watched.pop(message.number), message))
-        if isinstance(message, protocol.Unfit):
+            yield _refusal(message.number, message.reason)
+        elif isinstance(message, protocol.Ended):
+            outcome = self._outcome(watched := self._watched.pop(message.number), message)
+            yield from (_progress_of({message.number: watched}), events.Ended(message.number, outcome))
+        elif isinstance(message, protocol.Unfit):
             raise ShimTookOver(message.reason)
-        raise TypeError(message)
+        else:
+            raise TypeError(message)
 
     def _outcome(self, watched: _Watched, ended: protocol.Ended) -> Outcome:
         suite, journal = watched.job.suite, watched.journal
@@ -212,22 +232,25 @@ class Executor:
             oom_killer_struck=self._counters.oom_kills() != watched.oom_kills_before,
             lacked_resources=logged.lacked_resources or bool(LACK_OF_RESOURCES.search(os.fsencode(failure or ''))),
             serial_cases=journal.serial_cases)
-        outcome = autopsy.with_cases(outcome, suite, journal, logged,
-                                     reached_all=ended.ran_to_its_end and (self._terms.keep_going or not failure))
+        outcome = outcome._replace(is_explained=autopsy.is_explained(outcome, suite, journal, logged))
+        of_the_suite = findings.of_the_suite(policy.status_of(outcome), logged.last_lines) if failure else None
+        if watched.restarts.given_up:
+            of_the_suite = model.Finding(None, model.CRASHED, WHY_GIVEN_UP)
         with self._context.guard("read a suite's reports", "'eb-pytorch failures' may lack its cases"):
-            found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, policy.status_of(outcome),
-                                    was_stopped=not (ended.ran_to_its_end or watched.hangs.given_up))
-            is_unexplained = any(finding.case is None for finding in found.findings)
-            if ended.ran_to_its_end and (not failure or logged.bad_exits <= journal.failed_processes):
+            was_stopped = not (ended.ran_to_its_end or watched.hangs.given_up or watched.restarts.given_up)
+            found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, of_the_suite, was_stopped)
+            outcome = outcome._replace(counted=frozenset(one.case or '' for one in found.findings if one.is_counted))
+            has_exited_well = not failure or logged.bad_exits <= journal.failed_processes
+            if ended.ran_to_its_end and has_exited_well and not found.suspects:
                 journal.release(journal.held)
-            cases = [*journal.take_ended(), *[model.CaseEnd(None, model.FAILED)] * is_unexplained]
+            cases = list(journal.take_certain())
             self._listeners.tell(lambda listener: listener.cases_ended(suite, cases))
             self._listeners.tell(lambda listener: listener.attempt_ended(found))
         return outcome
 
     def _pass_on_cases(self, watched: _Watched) -> None:
         watched.journal.read()
-        if ended := list(watched.journal.take_ended()):
+        if ended := list(watched.journal.take_certain()):
             self._listeners.tell(lambda listener: listener.cases_ended(watched.job.suite, ended))
 
     def _watch(self) -> list[Event]:
@@ -242,7 +265,7 @@ class Executor:
             self._free_at_last_sample = proctree.available_memory()
             usage = {number: self._usage(watched, keepers[watched.keeper_pid])
                      for number, watched in self._watched.items() if watched.keeper_pid in keepers}
-        self._listeners.tell(lambda listener: listener.still_running(str(one.job) for one in self._watched.values()))
+        self._listeners.tell(lambda listener: listener.still_running(one.job.label for one in self._watched.values()))
         return [events.Sampled(usage)]
 
     def _observe(self, watched: _Watched, keeper: Process) -> list[Process]:
@@ -258,8 +281,10 @@ class Executor:
     def _usage(self, watched: _Watched, keeper: Process) -> Usage:
         test_processes, watch, hangs = self._observe(watched, keeper), watched.watch, watched.hangs
         hangs.check(self._awake_seconds, test_processes, watched.journal.current)
+        if watched.restarts.check(len(watch.bad_exits), watched.journal.cases_ended):
+            self._context.say(f'{watch.label} is given up: {WHY_GIVEN_UP}')
         return Usage(watch.memory_bytes, watch.peak_memory_bytes, watch.cpu_seconds, is_idle=watch.idle,
-                     hangs=hangs.hangs, is_given_up=hangs.given_up)
+                     hangs=hangs.hangs, is_given_up=hangs.given_up or watched.restarts.given_up)
 
     def _memory_is_tight(self) -> bool:
         in_use = sum(watched.watch.memory_bytes for watched in self._watched.values())

@@ -54,6 +54,7 @@ class Workspace:
         self._folders, self._job = folders, job
         self._folder = folders.attempts / str(number)
         self.log, self.journal = self._folder / 'output.log', self._folder / 'journal'
+        self._cases = self._folder / 'cases.jsonl'
 
     def create(self, without: Iterable[str]) -> None:
         """Make the attempt's folder and files. `without` are the cases that need not run."""
@@ -61,14 +62,14 @@ class Workspace:
         self.log.touch()
         self.journal.touch()
         only = self._job.tests.cases
-        (self._folder / 'cases.json').write_text(
-            json.dumps({'only': None if only is None else sorted(only), 'without': list(without)}))
+        with self._cases.open('w') as file:
+            file.writelines(json.dumps(word) + '\n' for word in (('only', *only) if only else ('without', *without)))
 
     def arguments(self) -> list[str]:
         """Return the arguments that pytest gets for this attempt."""
         marker = self._job.tests.marker
         return [*([] if marker == model.ALL_TESTS else ['-m', marker]), '-p', 'eb_pytorch_probe',
-                f'--eb-pytorch-cases={self._folder / "cases.json"}', f'--eb-pytorch-journal={self.journal}']
+                f'--eb-pytorch-cases={self._cases}', f'--eb-pytorch-journal={self.journal}']
 
     def variables(self) -> dict[str, str]:
         variables = {'TORCH_EXTENSIONS_DIR': str(self._folder / 'extensions')}
@@ -105,7 +106,10 @@ class Workspace:
     def reports(self) -> list[Path]:
         return list((self._folder / 'reports').rglob('*.xml'))
 
-    def publish_reports(self) -> list[Path]:
+    def publish_reports(self, without: Sequence[str]) -> list[Path]:
+        """Move the reports to where the verdict reads them, without the cases that have run again."""
+        for file in self.reports() if without else ():
+            junit.remove_cases(file, self._job.suite, without)
         return [_move(file, self._folders.reports / file.relative_to(self._folder / 'reports'))
                 for file in self.reports()]
 

@@ -52,7 +52,7 @@ def test_the_terminal_hears_of_failures_at_the_end(tmp_path, status, suite_statu
 def test_a_first_install_has_rough_estimates_and_the_next_has_its_times(tmp_path):
     def estimated():
         heard = Heard(tmp_path)
-        found = earlier.read(settled(STORE=tmp_path), {}, heard.out)
+        found = earlier.read(settled(STORE=tmp_path), record.machine_facts(settled()), {}, heard.out)
         heard.record('failed')
         return found.estimates('test_a').seconds, found.install_seconds is not None
 

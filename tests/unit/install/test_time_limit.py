@@ -8,7 +8,7 @@ from installs import Heard, settled
 from eb_pytorch.install import earlier
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.machine import slurm
-from eb_pytorch.records.model import CaseEnd, Facts
+from eb_pytorch.records.model import CaseEnd, Facts, Facts
 from eb_pytorch.resume import requeue
 from eb_pytorch.resume.kept import Identity, KeptResults
 from eb_pytorch.resume.requeue import Reached
@@ -52,7 +52,7 @@ def test_the_next_job_learns_from_the_record_how_far_this_one_came(tmp_path, at_
         heard.out.recorder.add(Facts(job_id='7'))
         kept = KeptResults(tmp_path, 'PyTorch', Identity({}, {}, str), heard.out.recorder.id, 'install')
         kept.add_cases('test_a', ended)
-        before = earlier.read(settled(STORE=tmp_path), environment, heard.out).job_before
+        before = earlier.read(settled(STORE=tmp_path), Facts(), environment, heard.out).job_before
         return limit_of(heard, environment, 1219, before, REQUEUE=5).requeue(kept, 'Resume.'), heard.record()
 
     told, first = job(FIRST, [CaseEnd('a', 'passed')])

@@ -16,7 +16,7 @@ def test_without_runs_the_advice_says_that_it_is_rough(command):
 
 
 def test_advice_stops_where_more_cpus_buy_little(command, tmp_path):
-    samples.stored(tmp_path, samples.run({**SUITES, 'distributed/rpc/test_faulty_agent': 1000}, lanes=4))
+    samples.stored(tmp_path, samples.run({**SUITES, 'doctests': 1000}, lanes=4))
     found = advice(command)
     assert found['cpus'] == 4 and found['sources']['suites'] == '65 measured here'
     assert found['sbatch'] == 'sbatch --nodes=1 --ntasks=1 --cpus-per-task=4 --mem=7G --time=0-00:30:00'

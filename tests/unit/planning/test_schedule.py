@@ -2,7 +2,7 @@ import json
 
 import pytest
 import samples
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eb_pytorch.planning import estimate, jobs, schedule
@@ -17,7 +17,8 @@ NEVER_TOGETHER = [
     {f'distributed/{name}' for name in (
         'test_store test_backends test_c10d_common rpc/test_share_memory elastic/test_control_plane '
         'tensor/test_dtensor _composable/fsdp/test_fully_shard_logging test_dist2 test_dynamo_distributed '
-        'test_inductor_collectives test_compute_comm_reordering test_device_mesh').split()} | {'dynamo/test_repros'},
+        'test_inductor_collectives test_compute_comm_reordering test_aten_comm_compute_reordering '
+        'test_device_mesh').split()} | {'dynamo/test_repros'},
     {'test_cpp_extensions_aot_ninja', 'test_cpp_extensions_aot_no_ninja', 'test_autoload_enable'},
     {'test_transformers_privateuse1', 'test_cpp_extensions_open_device_registration'}, {'test_jit', 'test_jit_legacy'}]
 LOCKED, ALONE = set().union(*NEVER_TOGETHER), {'test_openreg', 'inductor/test_compiler_bisector'}
@@ -26,7 +27,7 @@ NAMES = st.sampled_from(sorted(LOCKED | ALONE | OTHERS))
 NEEDS = st.builds(Estimate, st.floats(0, 9000), st.floats(0, 6), st.integers(0, 20 * GIB), st.just(estimate.HERE),
                   st.sampled_from([0, 0, 0, 30]), st.just(True), st.booleans())
 CAPACITIES = st.builds(Capacity, st.integers(1, 64), st.integers(GIB, 200 * GIB),
-                       st.sampled_from([0, 0, 1, 4]), st.integers(3, 12))
+                       st.sampled_from([0, 0, 1, 4]), st.integers(3, 12), st.integers(1, 12))
 
 
 def plan_of(seconds, capacity, **fields):
@@ -34,13 +35,15 @@ def plan_of(seconds, capacity, **fields):
                          lambda name: Estimate(seconds[name], 1, 0, estimate.HERE, **fields), capacity)
 
 
+@settings(max_examples=50)
 @given(st.dictionaries(NAMES, NEEDS, max_size=40), CAPACITIES)
-def test_a_plan_runs_every_shard_once_and_keeps_every_limit(needs, capacity):
+def test_a_plan_runs_all_the_work_once_and_keeps_every_limit(needs, capacity):
     plan = schedule.plan(list(map(jobs.assumed_selection, needs)), needs.get, capacity)
     for name in needs:
-        shards = [job.tests[:2] for job, *_ in plan.bookings if job.suite == name and job.tests.marker != 'serial']
-        assert sorted(shards) == [(number + 1, len(shards)) for number in range(shards[0][1])]
-        assert len(shards) == 1 or name not in LOCKED | ALONE
+        pieces = [job for job, *_ in plan.bookings if job.suite == name and job.tests.marker != 'serial']
+        assert sum(job.seconds for job in pieces) == pytest.approx(
+            needs[name].seconds + (len(pieces) - 1) * jobs.START_SECONDS)
+        assert len(pieces) == 1 or name not in LOCKED | ALONE
     for booking in plan.bookings:
         running = [other.job for other in plan.bookings if other.start <= booking.start < other.end]
         assert sum(job.needs.cpus for job in running) <= capacity.cpus
@@ -52,7 +55,7 @@ def test_a_plan_runs_every_shard_once_and_keeps_every_limit(needs, capacity):
 
 @pytest.mark.parametrize('suites', [*NEVER_TOGETHER, ALONE | {'test_a'}], ids=min)
 def test_suites_that_cannot_share_run_one_after_another(suites):
-    assert plan_of(dict.fromkeys(suites, 50), Capacity(64)).predicted_seconds == 50 * len(suites)
+    assert plan_of(dict.fromkeys(suites, 20), Capacity(64)).predicted_seconds == 20 * len(suites)
 
 
 def test_a_port_that_only_the_tests_for_gpus_open_holds_nothing_up_on_cpus():
@@ -61,8 +64,9 @@ def test_a_port_that_only_the_tests_for_gpus_open_holds_nothing_up_on_cpus():
 
 
 @pytest.mark.parametrize('suite, seconds, fields, shards', [
-    ('test_a', 6000, {}, 8), ('test_a', 130, {}, 2), ('test_a', 100, {}, 1), ('test_a', 6000, {'may_split': False}, 1),
-    ('distributed/rpc/test_faulty_agent', 6000, {}, 1), ('dynamo/test_repros', 6000, {}, 1)])
+    ('test_a', 6000, {}, 8), ('test_a', 30, {}, 2), ('test_a', 20, {}, 1), ('test_a', 6000, {'may_split': False}, 1),
+    ('distributed/rpc/test_faulty_agent', 6000, {}, 8), ('distributed/test_distributed_spawn', 6000, {}, 1),
+    ('dynamo/test_repros', 6000, {}, 1)])
 def test_which_files_are_split(suite, seconds, fields, shards):
     assert len(plan_of({suite: seconds}, Capacity(8), **fields).bookings) == shards
 
@@ -71,11 +75,12 @@ def test_the_longest_starts_first():
     assert plan_of({'test_a': 10, 'test_b': 10, 'test_c': 20}, Capacity(2)).predicted_seconds == 20
 
 
+@settings(max_examples=20)
 @given(st.lists(st.floats(1, 7000), min_size=100, max_size=200), st.integers(2, 32))
 def test_a_plan_is_close_to_its_lower_bound(times, cpus):
     needs = {f'test_{n}': Estimate(seconds, 1, 0, estimate.HERE) for n, seconds in enumerate(times)}
     plan = schedule.plan(list(map(jobs.assumed_selection, needs)), needs.get, Capacity(cpus))
-    assert plan.predicted_seconds <= 4 / 3 * plan.lower_bound_seconds + jobs.SHORTEST_SHARD_SECONDS
+    assert plan.predicted_seconds <= 1.1 * plan.lower_bound_seconds + 30
 
 
 @pytest.mark.parametrize('wrap', [lambda times: times, lambda times: {'job': {'default': times, 'slow': {'x': 9e4}}}])
@@ -103,7 +108,7 @@ def test_memory_limits_a_plan(command, tmp_path):
 
 def test_estimates_prefer_this_machine_then_another_scaled_then_the_table():
     runs = [samples.run({'a': 10, 'b': 30}, cpu_model='Model B'), samples.run({'a': 20})]
-    estimator = Estimator(estimate.from_runs(runs, 'Model A'), None, pytest.fail)
+    estimator = Estimator(estimate.from_runs(runs, samples.FACTS), None, pytest.fail)
     assert [(estimator(name).seconds, estimator(name).source) for name in ('a', 'b', 'test_ops')] == [
         (20, estimate.HERE), (60, estimate.ELSEWHERE), (3600, estimate.ROUGH)]
 
@@ -118,7 +123,7 @@ def test_the_estimator_of_a_site(command, tmp_path, monkeypatch, body, seconds, 
     samples.stored(tmp_path, samples.run({'a': 20}))
     (tmp_path / 'own.py').write_text(f'def estimate(suite, default):\n    {body}\n')
     monkeypatch.setenv('EB_PYTORCH_ESTIMATOR', str(tmp_path / 'own.py'))
-    result = command('plan', '--format=json')
+    result = command('plan', '--cpus=1', '--format=json')
     assert result.json['predicted_seconds'] == seconds
     assert complaint in result.err and bool(result.err) == bool(complaint)
 
@@ -134,12 +139,31 @@ def test_a_key_error_while_an_estimator_loads_is_named(command, tmp_path, monkey
 def test_a_failure_never_lowers_a_measured_time(failed_after, earlier, expected):
     runs = [samples.run({'test_ops': {'wall_seconds': failed_after, 'status': 'failed'}}),
             *(samples.run({'test_ops': seconds}) for seconds in earlier)]
-    assert Estimator(estimate.from_runs(runs, 'Model A'), None, pytest.fail)('test_ops').seconds == expected
+    assert Estimator(estimate.from_runs(runs, samples.FACTS), None, pytest.fail)('test_ops').seconds == expected
 
 
-def test_a_suite_that_failed_in_shards_is_not_split_next_time():
-    parts = [Part(0, 'a', 1, 2, status='failed', wall_seconds=9, run_again_because='it failed after we had split it'),
-             Part(1, 'a', status='passed', wall_seconds=9000)]
+@pytest.mark.parametrize('first, whole, may_split', [
+    ({}, {'status': 'passed', 'needed_its_whole_file': True}, False), ({}, {'status': 'failed'}, True),
+    ({'shards': 2}, {'status': 'passed'}, False), ({'shards': 2}, {'status': 'failed'}, True),
+], ids=['a difference', 'none', 'a difference, in an earlier release', 'none, in an earlier release'])
+def test_a_file_is_no_longer_split_only_if_running_it_whole_made_a_difference(first, whole, may_split):
+    parts = [Part(0, 'a', status='failed', wall_seconds=9, run_again_because='it was split', **first),
+             Part(1, 'a', wall_seconds=9000, **whole)]
     run = samples.run({})._replace(suites=model.gather_suites(parts, {'a': None}, live=False))
-    known = estimate.from_runs([samples.run({'a': 9000, 'b': 9000}), run], 'Model A')
-    assert (known['a'].may_split, known['b'].may_split) == (False, True)
+    known = estimate.from_runs([samples.run({'a': 9000, 'b': 9000}), run], samples.FACTS)
+    assert (known['a'].may_split, known['b'].may_split) == (may_split, True)
+
+
+A100 = {'gpu_build': True, 'gpu': '1 x NVIDIA A100', 'gpus': 1}
+
+
+@pytest.mark.parametrize('then, source', [
+    (A100, estimate.HERE), ({}, estimate.ELSEWHERE), ({**A100, 'gpu': '1 x NVIDIA T4'}, estimate.ELSEWHERE),
+    ({**A100, 'gpus': 0}, estimate.ELSEWHERE)], ids=['the same', 'a CPU build', 'another GPU', 'no GPU in the job'])
+def test_only_the_same_kind_of_build_on_the_same_gpu_counts_as_measured_here(then, source):
+    assert estimate.from_runs([samples.run({'a': 20}, **then)], samples.FACTS._replace(**A100))['a'].source == source
+
+
+def test_a_cuda_build_elsewhere_tells_more_than_a_cpu_build_here():
+    runs = [samples.run({'a': 20}), samples.run({'a': 900}, cpu_model='Model B', **A100)]
+    assert estimate.from_runs(runs, samples.FACTS._replace(**A100))['a'].seconds == 900

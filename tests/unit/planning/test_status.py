@@ -6,7 +6,8 @@ import samples
 from eb_pytorch.machine import host
 from eb_pytorch.planning import estimate, forecast
 from eb_pytorch.records import model, record
-from eb_pytorch.records.model import Compile, Header, Part, Step
+from eb_pytorch.records.model import Cases, Compile, Header, Part, Step
+from eb_pytorch.report import of_plans
 
 
 def test_status_of_a_job_on_another_node(command, tmp_path):
@@ -23,7 +24,16 @@ def test_status_of_a_job_on_another_node(command, tmp_path):
     (found,) = command('status', '--format=json').json
     assert {key: found[key] for key in ('step', 'done', 'total', 'running', 'idle', 'failed', 'eta_seconds')} == {
         'step': 'test', 'done': 2, 'total': 5, 'running': ['busy', 'stuck'], 'idle': ['stuck'], 'failed': ['broken'],
-        'eta_seconds': 100}
+        'eta_seconds': 77}
+
+
+def test_the_time_left_of_a_running_suite_comes_from_its_cases_and_their_pace():
+    run = samples.run({'test_a': 10}, cpus=1)._replace(
+        steps=[Step(0, 'test', start=0.0)], cases=Cases(90, 15, 3000, [0], [3000], [18000.0]),
+        suites=model.gather_suites([Part(0, 'test_a', start=0.0)], {}, live=True))
+    found = forecast.status_of(run, 100, estimate.rough, [])
+    assert (found.eta_seconds, found.eta_source) == (17990, forecast.BY_PACE)
+    assert of_plans.status_data(found)['cases'] == {'done': 15, 'left': 3000}
 
 
 def test_the_time_left_of_the_compile_comes_from_its_files():

@@ -70,7 +70,7 @@ def test_every_reader_of_findings_gives_the_last_whole_line_of_a_suite(tmp_path,
     path, broken = Path(runs[1].path), attachments.findings(runs[1])['test_broken']
     assert attachments.findings_of_some(path, ['test_broken', 'test_absent']) == {'test_broken': broken}
     assert list(attachments.findings_of_some(path, sorted(suites))) == sorted(suites)
-    assert attachments.statuses(path, ['test_broken']) == {'test_broken': ({'TestIt.test_it': 'failed'}, True)}
+    assert attachments.statuses(path, ['test_broken']) == {'test_broken': ({'TestIt.test_it': 'failed'}, True, b'')}
 
 
 def test_a_record_cut_anywhere_keeps_what_came_before():

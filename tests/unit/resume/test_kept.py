@@ -55,12 +55,14 @@ def test_a_damaged_pass_leaves_nothing_for_the_verdict(kept, tmp_path, name, dam
     assert kept.restore('test_a', tmp_path / 'second') is None and not list(tmp_path.glob('second/**/*.xml'))
 
 
-@pytest.mark.parametrize('later, done, failed', [
-    (CaseEnd('T::good', 'failed'), set(), {'T::good', 'T::bad'}),
-    (CaseEnd('T::bad', 'passed'), {'T::good', 'T::bad'}, set()),
-    (CaseEnd(None, 'failed'), set(), {None, 'T::bad'})], ids=['fails now', 'passes now', 'no case to blame'])
-def test_the_last_word_on_a_case_counts(kept, later, done, failed):
-    kept.add_cases('test_b', [later])
+@pytest.mark.parametrize('later, suspects, done, failed', [
+    (CaseEnd('T::good', 'failed'), [], set(), {'T::good', 'T::bad'}),
+    (CaseEnd('T::bad', 'passed'), [], {'T::good', 'T::bad'}, set()),
+    (CaseEnd(None, 'failed'), ['T::good'], set(), {None, 'T::bad'}),
+    (CaseEnd(None, 'failed'), ['T::other'], {'T::good'}, {None, 'T::bad'}),
+], ids=['fails now', 'passes now', 'its attempt fails with no case to blame', 'another attempt does'])
+def test_the_last_word_on_a_case_counts(kept, later, suspects, done, failed):
+    kept.add_cases('test_b', [later], suspects)
     assert (set(kept.cases('test_b').done), kept.cases('test_b').failed) == (done, failed)
 
 
@@ -112,7 +114,7 @@ def test_what_is_said_before_the_compile(kept, tmp_path, built, excluded, resume
 @pytest.mark.parametrize('run', ['run1', 'run2'])
 @pytest.mark.parametrize('damage', ['a cut line', 'a lost line', 'swapped times'])
 def test_no_damage_brings_back_a_pass_that_has_failed_since(kept, tmp_path, later, run, damage):
-    opened(tmp_path, run).add_cases('test_b', [later])
+    opened(tmp_path, run).add_cases('test_b', [later], suspects=[] if later.case else ['T::good'])
     (file,) = tmp_path.glob(f'passed-*/**/{run}.jsonl')
     *others, last = file.read_bytes().splitlines(keepends=True)
     file.write_bytes(b''.join(others) + {'a cut line': last[:-9], 'a lost line': b''}.get(damage, last))
@@ -126,11 +128,10 @@ def test_the_kept_cases_are_those_whose_last_result_is_a_pass(tmp_path):
         chance, expected = random.Random(seed), set()
         for _ in range(6):
             ended = [CaseEnd(chance.choice(['a', 'a"', 'ab', 'é']), chance.choice(['passed', 'passed', 'failed']), 0.5)
-                     if chance.random() < 0.95 else CaseEnd(None, 'failed') for _ in range(chance.randrange(5))]
+                     for _ in range(chance.randrange(5))]
             kept_cases.add(tmp_path / str(seed), chance.choice('xyz'), ended)
             for one in ended:
-                others = expected - {one.case} if one.case else set()
-                expected = others | {one.case} if one.outcome == 'passed' else others
+                (expected.add if one.outcome == 'passed' else expected.discard)(one.case)
         assert kept_cases.read(tmp_path / str(seed)).done.keys() == expected, seed
 
 

@@ -6,6 +6,7 @@ from eb_pytorch.planning.jobs import Job, Tests
 from eb_pytorch.runner import events, policy
 from eb_pytorch.runner.dispatcher import CannotStart
 from eb_pytorch.runner.events import Usage
+from eb_pytorch.runner.ledger import Holding
 from eb_pytorch.units import GIB
 
 Tests.__test__ = False
@@ -81,18 +82,6 @@ def test_a_suite_that_has_grown_keeps_others_from_starting():
     assert bench.names() == ['test_a 1/1']
 
 
-def test_a_suite_that_fails_after_we_split_it_runs_whole_and_only_that_counts():
-    bench = Bench({'test_a': 9000}, cpus=3)
-    assert bench.names() == ['test_a 1/3', 'test_a 2/3', 'test_a 3/3']
-    bench.end('test_a 1/3')
-    bench.end('test_a 2/3', FAILED)
-    assert bench.stopped == {2} and bench.names() == ['test_a 3/3']  # it may hold the port
-    bench.end('test_a 3/3', KILLED)
-    bench.end('test_a 1/1', FAILED)
-    assert bench.is_finished and bench.counted('test_a') == [('test_a 1/1', 'not serial', 'failed')]
-    assert [bool(part.run_again_because) for part in bench.parts.values()] == [True, True, True, False]
-
-
 def test_a_shard_that_the_runner_made_is_no_doing_of_ours():
     bench = Bench({'test_a': 9}, queue=[Job('test_a', 9, Tests(shard, 2, 'not serial')) for shard in (1, 2)])
     bench.selected['test_a'] = bench.selected['test_a']._replace(shards=2)
@@ -111,7 +100,8 @@ def test_failed_serial_tests_of_a_file_that_the_runner_split_do_not_run_again():
 
 def test_no_job_runs_again_without_end_whatever_happens_to_it():
     selected, job, attempts = jobs.assumed_selection('test_a'), Job('test_a', 9), 1
-    while attempts < 100 and (again := policy.second_attempt(job, selected, KILLED, policy.Conditions(evicted=True))):
+    evicted = policy.Conditions(evicted=True)
+    while attempts < 100 and (again := policy.second_attempt(job, selected, KILLED, Holding(), evicted)):
         job, attempts = again.job, attempts + 1
     assert attempts == policy.MOST_ATTEMPTS
 

@@ -24,8 +24,7 @@ ENDINGS = [PASSED] * 12 + [FAILED, FAILED, KILLED, KILLED._replace(oom_killer_st
 def cases_run_by(job, cases):
     """`cases` has, for each, whether it is serial."""
     wanted = {'all': (True, False), 'serial': (True,), 'not serial': (False,)}[job.tests.marker]
-    return [number for number, is_serial in enumerate(cases)
-            if is_serial in wanted and number % job.tests.shards == job.tests.shard - 1]
+    return [number for number, is_serial in enumerate(cases) if is_serial in wanted]
 
 
 def check_locks_and_budget(bench):
@@ -43,11 +42,10 @@ def drive(chance, keep_going):
               for name in chance.sample(NAMES, chance.randint(1, 12))}
     cases = {name: [chance.random() < 0.03 for _ in range(16)] for name in suites}
     bench = Bench(suites, chance.randint(1, 8), chance.randint(4, 32) * GIB, keep_going=keep_going)
-    ours = set()  # the attempts that had company or were shards
+    ours = set()  # the attempts that had company
     while not bench.is_finished:
         check_locks_and_budget(bench)
-        ours.update(number for number, order in bench.running.items()
-                    if len(bench.running) > 1 or order.job.tests.shards > 1)
+        ours.update(bench.running if len(bench.running) > 1 else ())
         number, roll = chance.choice(sorted(bench.running)), chance.random()
         if roll < 0.1:
             bench.tell(events.Sampled({one: Usage(chance.randrange(8 * GIB)) for one in bench.running}))
@@ -82,10 +80,10 @@ def test_every_test_is_accounted_for_once_and_no_lock_or_budget_is_broken(keep_g
             assert [bench.parts[attempt.part.number] for attempt in published.attempts] == [
                 attempt.part for attempt in published.attempts], seed
             if replaced := [attempt for attempt in published.attempts if not attempt.counts]:
-                assert any(attempt.outcome.failure and (attempt.part.number in ours or attempt.outcome.hangs)
-                           for attempt in replaced), seed
+                was_divided = bench.selected[suite].stock_alone and any(cases[suite])  # by the marker
+                assert any(attempt.outcome.failure and (attempt.part.number in ours or attempt.outcome.hangs
+                                                        or was_divided) for attempt in replaced), seed
                 seen.update(attempt.part.run_again_because[:12] for attempt in replaced)
-            assert all(attempt.job.tests.shards == 1 for attempt in counted if attempt.outcome.failure), seed
         whole = {suite: published.is_whole for suite, published in bench.published.items()}
         is_complete = result.shortfall(StepResult(Ending.FINISHED, list(cases), whole), None) is None
         assert is_complete == all(whole.get(suite) for suite in cases), seed

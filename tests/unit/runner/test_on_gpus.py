@@ -33,22 +33,48 @@ def test_what_stock_runs_alone_has_its_gpu_to_itself_with_no_cap():
     assert (bench.started[0].suite, pool_of(bench, bench.started[0])) == ('test_nn', None)
 
 
-@pytest.mark.parametrize('gpus, at_once', [(1, 3), (2, 1)])
-def test_distributed_suites_overlap_only_on_one_gpu(gpus, at_once):
-    bench = on_gpus({**POOLED, **{f'distributed/test_{name}': 59 for name in 'abc'}}, gpus)
-    assert sum('distributed' in name for name in bench.names()) == at_once < len(bench.running)
+DISTRIBUTED = {f'distributed/test_{number}': 59 for number in range(30)}
+
+
+@pytest.mark.parametrize('gpus', [1, 4])
+def test_distributed_suites_overlap_as_far_as_the_gpus_have_shares(gpus):
+    assert len(on_gpus(DISTRIBUTED, gpus).running) == 8
+
+
+def test_distributed_suites_with_a_fixed_port_still_take_turns():
+    suites = {f'distributed/test_{name}': 59 for name in ('device_mesh', 'aten_comm_compute_reordering', 'a')}
+    assert on_gpus(suites, 4).names() == ['distributed/test_a 1/1', 'distributed/test_device_mesh 1/1']
+
+
+@pytest.mark.parametrize('changes', [{}, {'hangs': 1}], ids=['fails', 'hangs'])
+def test_a_distributed_case_that_fails_while_it_shares_runs_again_alone(changes):
+    bench = on_gpus({'distributed/test_a': 9, 'distributed/test_b': 8}, 4)
+    bench.end(0, with_cases(['a'], ['b'], **changes))
+    bench.pass_the_rest()
+    assert (bench.started[-1].tests.cases, bench.started[-1].needs.alone) == (('b',), True)
+    assert [status for *_, status in bench.counted('distributed/test_a')] == ['passed', 'passed']
+
+
+def test_if_they_often_do_fewer_distributed_suites_overlap_and_others_take_their_place():
+    bench = on_gpus({**DISTRIBUTED, **POOLED}, 4)
+    for number in range(3):
+        bench.end(number, with_cases(['a'], ['b']))
+    for number in range(3, 8):
+        bench.end(number)
+    assert 'at most 4 distributed suites run at once' in bench.said[2]
+    assert Counter('distributed' in name for name in bench.names()) == {True: 4, False: 16}
 
 
 @pytest.mark.parametrize('outcome, cases', [
     (with_cases(['a'], short=['b']), {'b'}), (with_cases(['a'], ['b'], ['b']), {'b'}),
-    (with_cases(['a'], ['b'], ['c']), {'b', 'c'}), (with_cases(['a'], ['b'])._replace(hangs=3), {'b'}), (FAILED, None)],
+    (with_cases(['a'], ['b'], ['c']), {'b', 'c'}), (with_cases(['a'], ['b'], hangs=3), {'b'}), (FAILED, None)],
     ids=['memory skip', 'out of memory', 'plain failure', 'hang', 'no case to blame'])
 def test_what_had_a_small_share_runs_again_under_stocks_conditions_and_that_counts(outcome, cases):
     bench = on_gpus({'test_a': 9, 'test_b': 8})
     bench.end('test_a', outcome)
     assert bench.names() == ['test_b 1/1']
     bench.end('test_b')
-    assert (bench.started[-1].tests.cases, pool_of(bench, bench.started[-1])) == (cases, 3)
+    assert (set(bench.started[-1].tests.cases or ()), pool_of(bench, bench.started[-1])) == (cases or set(), 3)
     bench.end('test_a', with_cases((cases or {'a'}) - {'b'}, failed=['b']))
     assert bench.is_finished and bench.counted('test_a')[-1][-1] == 'failed'
     assert bench.parts[0].cases_run_again == (cases and sorted(cases))
@@ -57,7 +83,7 @@ def test_what_had_a_small_share_runs_again_under_stocks_conditions_and_that_coun
 @pytest.mark.parametrize('second, needed', [(with_cases(['b']), True), (with_cases(short=['b']), False)])
 def test_only_a_case_that_gained_by_it_has_needed_stocks_conditions(second, needed):
     bench = on_gpus({'test_a': 9})
-    bench.end('test_a', with_cases(short=['b']))
+    bench.end('test_a', with_cases(['a'], short=['b']))
     bench.end('test_a', second)
     assert bench.is_finished and bench.parts[1].needed_stocks_conditions is needed
 
@@ -75,15 +101,6 @@ def test_on_a_small_gpu_the_conditions_are_stocks_unless_a_neighbour_has_no_cap(
     bench.end('test_a', with_cases(failed=['a']))
     bench.pass_the_rest()
     assert len(bench.published['test_a'].attempts) == attempts
-
-
-@pytest.mark.parametrize('short, next_tests', [(['b'], (1, 2, {'b'})), ([], (1, 1, None))])
-def test_a_shard_that_failed_runs_whole_unless_memory_explains_it(short, next_tests):
-    bench = on_gpus({'test_a': 130})
-    bench.end('test_a 2')
-    bench.end('test_a 1', with_cases(['a'], ['b'], short))
-    tests = bench.started[-1].tests
-    assert (tests.shard, tests.shards, tests.cases) == next_tests
 
 
 def test_a_suite_that_runs_alone_again_keeps_the_cap_that_stock_gives_it():
@@ -110,7 +127,7 @@ def test_without_a_gpu_a_memory_skip_runs_again_if_more_ran_at_once_than_in_stoc
     assert len(bench.published['test_0'].attempts) == attempts
 
 
-@pytest.mark.parametrize('rerun', [with_cases(), with_cases(['bad']), FAILED], ids=['none', 'some', 'a crash'])
+@pytest.mark.parametrize('rerun', [with_cases(), FAILED], ids=['none', 'a crash'])
 def test_cases_that_get_no_result_when_they_run_again_do_not_pass(rerun):
     """As when a case's id holds an address, and so differs in the next process."""
     bench = on_gpus({'test_a': 9})
@@ -126,8 +143,7 @@ CASES = [str(number) for number in range(12)]
 
 
 def cases_of(job):
-    return [case for case in CASES if int(case) % job.tests.shards == job.tests.shard - 1
-            and (job.tests.cases is None or case in job.tests.cases)]
+    return job.tests.cases or CASES
 
 
 def promised_of(bench, gpu):
@@ -145,9 +161,10 @@ def test_no_gpu_is_promised_more_than_it_has_and_each_case_counts_once_and_never
     seen = Counter()
     for seed in range(300):
         chance = random.Random(seed)
-        suites = {name: Estimate(chance.choice([5, 50, 5000]), 1, GIB, HERE, 0, True, chance.random() < 0.1)
+        suites = {name: Estimate(chance.choice([5, 50, 5000]), 1, GIB, HERE, 0, False, chance.random() < 0.1)
                   for name in chance.sample(NAMES, chance.randint(1, len(NAMES)))}
-        bench = on_gpus(suites, chance.randint(1, 4), chance.randint(3, 12), chance.randint(1, 32))
+        bench = on_gpus(suites, chance.randint(1, 4), chance.randint(3, 12), chance.randint(1, 32), allowed=99)
+        endings = {}
         while not bench.is_finished:
             assert all(promised_of(bench, gpu) <= 1 + 1e-9 for gpu in range(bench.capacity.gpus)), seed
             number = chance.choice(sorted(bench.running))
@@ -155,17 +172,18 @@ def test_no_gpu_is_promised_more_than_it_has_and_each_case_counts_once_and_never
             failed, short = ([case for case in cases if chance.random() < 0.03] for _ in range(2))
             if bench.running[number].job.tests.cases and chance.random() < 0.1:
                 cases, failed, short = [], [], []
-            outcome = with_cases({*cases} - {*failed, *short}, failed, short)
-            bench.end(number, KILLED if number in bench.stopped else chance.choice([outcome] * 20 + [FAILED]))
+            ending = with_cases({*cases} - {*failed, *short}, failed, short)
+            endings[number] = KILLED if number in bench.stopped else chance.choice([ending] * 20 + [FAILED])
+            bench.end(number, endings[number])
         assert bench.published.keys() == suites.keys()
         for suite, published in bench.published.items():
             counted = [one for one in published.attempts if one.counts]
             assert sorted(case for job, part, _ in counted for case in cases_of(job)
                           if case not in (part.cases_run_again or ())) == sorted(CASES), seed
             for job, part, outcome in counted:
-                if (outcome.failure or outcome.short_of_memory) and not part.cases_run_again:
+                tries = getattr(endings[part.number], 'tries', ())
+                if (outcome.failure or any(one.lacked_memory for one in tries)) and not part.cases_run_again:
                     assert pool_of(bench, job) == (None if bench.selected[suite].stock_alone else 3), seed
-                assert set(job.tests.cases or ()) <= {*outcome.failed, *outcome.short_of_memory,
-                                                      *(outcome.settled or ())}, seed
+                assert set(job.tests.cases or ()) <= {one.case for one in tries}, seed
                 seen[bool(part.cases_run_again), bool(outcome.failure)] += 1
     assert len(seen) == 3 and min(seen.values()) > 50

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from eb_pytorch import settings
+from eb_pytorch.analysis import triage
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import gpus
 from eb_pytorch.machine.budget import Parallelism
@@ -26,6 +27,7 @@ from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 from eb_pytorch.units import GIB
 
 SEEN = SimpleNamespace(sighting=SimpleNamespace(subject=SimpleNamespace(name='PyTorch', install_folder='install')))
+GOOD = '<testcase classname="T" name="good"/>'
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +49,7 @@ class Shim:
         self.recorder.begin(chosen.store, 'PyTorch')
         self.deadline = Deadline(None, {}, pytest.fail)
         context = Context(decided, self.deadline, estimate.rough, SEEN, self.recorder,
-                          dict(environment), self.said.append, self.said.append, guard)
+                          dict(environment), self.said.append, self.said.append, guard, allowed_failures=10)
         self.session = Session(context, folder, folder / 'output', self.tests / 'test-reports')
         self.session.start()
         self.channel = protocol.connect(str(folder))
@@ -136,7 +138,8 @@ def ended(case, outcome='passed'):
 
 
 def left_out(order):
-    return json.loads(Path(order.arguments[-2].partition('=')[2]).read_text())['without']
+    rule, *cases = map(json.loads, Path(order.arguments[-2].partition('=')[2]).read_text().splitlines())
+    return cases if rule == 'without' else None
 
 
 def findings(shim):
@@ -189,23 +192,53 @@ def test_a_torch_that_turns_out_to_be_for_gpus_is_scheduled_on_them(folder):
 
 
 def test_a_plan_takes_the_handlers_from_the_runner_of_its_run(folder):
-    suites = [protocol.SelectedSuite('test_new', True, own_handler=True),
-              protocol.SelectedSuite('doctests', False, own_handler=False)]
+    suites = [protocol.SelectedSuite('test_new', True, protocol.OWN_HANDLER),
+              protocol.SelectedSuite('test_newer', True, protocol.SUBPROCESS),
+              protocol.SelectedSuite('doctests', False, protocol.PLAIN)]
     shim = Shim(folder, selection={'suites': suites})
     shim.serve()
     shim.end()
     assert forecast.selection_of(shim.record()) == suites
 
 
-def test_a_failure_with_no_case_to_blame_makes_the_whole_suite_run_again(tmp_path):
+def test_a_failure_with_no_case_to_blame_costs_the_kept_cases_of_its_attempt_and_no_others(tmp_path):
     first = Shim(tmp_path / 'first', ['test_a'])
-    first.run(first.receive(), 'failed!', 'OSError: at exit\n', journal=ended('T::good'))
+    first.run(first.receive(), 'failed!', 'Got exit code 1\n',
+              journal=[*ended('T::good'), *ended('T::suspect'), *ended('T::bad', 'failed')],
+              cases='<testcase classname="T" name="bad"><failure message="planted"/></testcase>')
     first.serve()
     first.end()
-    assert findings(first) == [(None, 'error', 'OSError: at exit', None)]
-    second = Shim(tmp_path / 'second', ['test_a'], resume=True)
-    assert left_out(second.receive()) == []
+    second = Shim(tmp_path / 'second', ['test_a'])
+    second.run(second.receive(), 'failed!', 'OSError: at exit\n', journal=ended('T::suspect'))
+    second.serve()
     second.end()
+    assert findings(second) == [(None, 'error', 'OSError: at exit', None)]
+    third = Shim(tmp_path / 'third', ['test_a'], resume=True)
+    assert left_out(third.receive()) == ['T::good']
+    third.end()
+
+
+def test_a_flaky_case_is_named_though_a_later_one_crashes_its_process(folder):
+    shim = Shim(folder, ['test_a'])
+    shim.run(shim.receive(), 'failed!', cases='', journal=[
+        ['start', 'T::flaky'], ['end', 'T::flaky', 'passed', 1.0, False, 'OSError: once'], ['start', 'T::crash']])
+    shim.serve()
+    shim.end()
+    assert [one[:3] for one in findings(shim)][0] == ('T.flaky', 'flaky', 'OSError: once')
+
+
+def test_a_skipped_case_is_no_pass_in_the_history(tmp_path):
+    failing = '<testcase classname="T" name="{}"><failure message="planted"/></testcase>'
+    first = Shim(tmp_path / 'first', ['test_a'])
+    first.run(first.receive(), cases=GOOD + '<testcase classname="T" name="skipped"><skipped/></testcase>')
+    first.serve()
+    first.end()
+    second = Shim(tmp_path / 'second', ['test_a'])
+    second.run(second.receive(), 'failed!', cases=failing.format('good') + failing.format('skipped'))
+    second.serve()
+    second.end()
+    failures = triage.in_the_store(store.Store(tmp_path / 'store', pytest.fail), second.record())
+    assert [(one.finding.case, one.history) for one in failures] == [('T.good', triage.NEW), ('T.skipped', None)]
 
 
 @pytest.mark.parametrize('stack, status, message', [
@@ -233,15 +266,14 @@ def test_a_case_that_had_less_gpu_runs_again_and_only_that_attempt_reaches_the_v
     first, other = shim.receive(), shim.receive()
     assert [(one.variables['NUM_PARALLEL_PROCS'], one.variables['CUDA_VISIBLE_DEVICES']) for one in (first, other)] == [
         ('11', '0,1'), ('11', '1,0')]
-    shim.run(first, 'failed!', cases='<testcase classname="T" name="bad"><failure message="OOM"/></testcase>', journal=[
+    shim.run(first, 'failed!', cases=GOOD + '<testcase classname="T" name="bad"><failure/></testcase>', journal=[
         *ended('T::good'), *ended('T::bad', 'failed'), ['start', 'T::large'], ['end', 'T::large', 'skipped', 0, True]])
     again = shim.receive()
     assert again.variables['NUM_PARALLEL_PROCS'] == '3'
     shim.run(again, journal=[*ended('T::bad'), *ended('T::large')],
              cases='<testcase classname="T" name="bad"/><testcase classname="T" name="large"/>')
-    assert [output.failure for output in shim.receive().outputs] == [None]
     shim.run(other)
-    shim.serve()
+    assert [[output.failure for output in order.outputs] for order in shim.serve()] == [[None], [None]]
     assert 'T::bad, T::large' in shim.end().second_attempts["under stock's conditions"][0]
     suite = shim.record().suites['test_a']
     assert (suite.status, suite.cases_run_again) == ('passed', ['T::bad', 'T::large'])

@@ -6,6 +6,7 @@ import pytest
 
 from eb_pytorch.machine import proctree
 from eb_pytorch.runner.node.hangs import HangWatch
+from eb_pytorch.runner.node.restarts import RestartWatch
 from eb_pytorch.runner.node.tail import Tail
 from eb_pytorch.runner.node.watch import IdleTimer, SuiteWatch
 
@@ -87,3 +88,9 @@ def test_only_what_the_command_started_is_ended():
             command.end()
             assert (started.wait(30), tee.poll()) == (-signal.SIGTERM, None)
         tee.kill()
+
+
+def test_a_suite_is_given_up_after_six_bad_exits_without_a_new_case():
+    watch = RestartWatch()
+    assert not any(watch.check(bad_exits, cases_ended=bad_exits // 3) for bad_exits in range(1, 31))
+    assert [watch.check(30 + more, cases_ended=10) for more in range(5, 8)] == [False, True, False]

@@ -46,5 +46,5 @@ def test_any_lines_give_each_case_once(lines):
 
 
 def test_a_rerun_under_a_dotted_class_name_is_the_same_case():
-    counts = junit.count(junit.of_suite(rig.PROJECT / 'tests/data/field/class-name-a', 'test_pear'))
+    counts = junit.count(junit.read(junit.of_suite(rig.PROJECT / 'tests/data/field/class-name-a', 'test_pear')))
     assert (counts['tests'], counts['passed'], counts['failed']) == (1, 1, 0)
