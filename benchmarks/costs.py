@@ -70,9 +70,10 @@ def store(folder):
         (folder / f'run{number:04}.jsonl').write_bytes(body + record.line_of(run.end, offset=len(body)))
     base, _ = measure([COMMAND, '--version'], 15)
     print(f'eb-pytorch --version: {base * 1000:.0f} ms')
-    for arguments in (['list'], ['compare'], ['compare', 'run0100', 'run0900']):
-        seconds, _ = measure([COMMAND, *arguments], 15, EB_PYTORCH_STORE=str(folder))
-        print(f'{" ".join(arguments)}, 1,000 runs of 700 suites: {seconds * 1000:.0f} ms, {seconds / base:.1f} times')
+    for words in ('list', 'compare', 'compare run0100 run0900', 'history', 'history folder/test_7'):
+        seconds, memory = measure([COMMAND, *words.split()], 5, EB_PYTORCH_STORE=str(folder))
+        print(f'{words}, 1,000 runs of 700 suites: {seconds * 1000:.0f} ms, {seconds / base:.1f} times, '
+              f'{memory:.0f} MB')
 
 
 def failures(folder):

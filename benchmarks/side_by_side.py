@@ -51,7 +51,7 @@ def install(site, suites, **env):
 def make_site(world, folder, plugin):
     site = rig.Site(world, folder, plugin)
     for_the_gpu = {name: os.environ[name] for name in ('CUDA_VISIBLE_DEVICES', 'LD_LIBRARY_PATH') if name in os.environ}
-    site.env.update(for_the_gpu, PLANTED_ON_TORCH='1', PLANTED_PAUSE='1',
+    site.env.update(for_the_gpu, PLANTED_ON_TORCH='1', PLANTED_PAUSE='1', EB_PYTORCH_CHECK='warn',
                     EASYBUILD_MAX_PARALLEL=str(os.cpu_count()),
                     EASYBUILD_CUDA_COMPUTE_CAPABILITIES='8.0')  # which a CUDA build must name, though nothing compiles
     if nvidia_smi := shutil.which('nvidia-smi'):

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     ccache: str | Path = 'auto'
     requeue: int = 0
     gpus: tuple[int, int] | None = None
+    check: str = 'warn'
 
     @property
     def insists_on_ccache(self) -> bool:
@@ -124,6 +125,7 @@ TABLE = (
     Setting('custom_opts', _options, 'Options that the hooks file merges into custom_opts', per_build=False),
     Setting('acl', _one_of('auto', 'on', 'off'), 'Build with the Arm Compute Library: auto, on or off'),
     Setting('ccache', _ccache, 'Cache the compile: auto, on, off, or the folder of the cache'),
+    Setting('check', _one_of('warn', 'stop', 'off'), 'What a check does with a finding: warn, stop or off'),
     Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What orders the suites: auto, parallel or stock'),
     Setting('idle_timeout', _duration_or_off, 'Time after which an idle test process is stopped, or off'),
     Setting('time_limit', _duration_or_off, "Time that eb may run, in place of the job's limit, or off"),

@@ -37,6 +37,12 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
+def parse_days(text: str) -> float:
+    if not re.fullmatch(rf'{_NUMBER} ?d?', text.strip()):
+        raise ValueError('give a number of days, such as 90')
+    return float(text.strip().rstrip('d'))
+
+
 def parse_gpus(text: str) -> tuple[int, int]:
     """Return the number of GPUs and the bytes of each, from `4x80G` or `0`."""
     if text.strip() == '0':

@@ -25,7 +25,8 @@ _PLAIN_FACTS = (
     ('cpu_model', 'cpu_model', 'The CPU'), ('gpu', 'gpu', 'The GPU'),
     ('filesystem', 'build_filesystem', "The build folder's file system"), ('acl', 'acl', 'The Arm Compute Library'),
     ('dependency', 'pytorch', 'PyTorch'), ('dependency', 'toolchain', 'The toolchain'),
-    ('dependency', 'easybuild', 'EasyBuild'),
+    ('dependency', 'easybuild', 'EasyBuild'), ('driver', 'driver', "The GPU's driver"),
+    ('kernel', 'kernel', 'The kernel'), ('system', 'system', 'The operating system'),
 )
 
 
@@ -52,7 +53,8 @@ def find(comparison: Comparison) -> list[Cause]:
                                direction * sum(cause.seconds or 0 for cause in symptoms))
         measured[:0] = [cause._replace(seconds=round(rest, 3)) for cause, explains in conditions if explains]
     measured.sort(key=lambda cause: -(direction or 1) * (cause.seconds or 0))
-    unmeasured = [*(cause for cause, explains in conditions if not explains), *_changed_facts(comparison)]
+    unmeasured = [*(cause for cause, explains in conditions if not explains), *_changed_cases(comparison),
+                  *_changed_facts(comparison)]
     # The same work takes another time on other hardware, so a new CPU or GPU is listed before its likely effects.
     for hardware in [cause for cause in unmeasured if cause.kind in _EXPLAINED_BY][::-1]:
         effects = [c for c in measured if c.kind in _EXPLAINED_BY[hardware.kind] and (c.seconds or 0) * direction > 0]
@@ -81,6 +83,7 @@ def answer(comparison: Comparison, causes: Sequence[Cause]) -> list[str]:
     elif direction:
         changed = ' What changed is listed below.' if causes else ''
         sentences.append(f'The evidence does not tell why.{changed}')
+    sentences += [cause.text for cause in causes if cause.kind == 'cases']
     if comparison.newly_failing:
         sentences.append(f'Newly failing: {units.some_of(change.name for change in comparison.newly_failing)}.')
     for how, cases in (('fail', comparison.newly_failing_cases), ('pass', comparison.newly_passing_cases)):
@@ -108,7 +111,8 @@ def _direction(comparison: Comparison) -> int:
     total = comparison.total
     delta = total.delta_seconds if total and total.significant else sum(
         change.delta_seconds for change in (*comparison.suites, *comparison.steps) if change.significant)
-    return (delta > 0) - (delta < 0)
+    # What slowed some suites is no cause of a run that was shorter.
+    return 0 if total and total.delta_seconds * delta < 0 else (delta > 0) - (delta < 0)
 
 
 def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
@@ -216,6 +220,20 @@ def _changed_selection(comparison: Comparison) -> Iterator[Cause]:
             text = (f'{units.plural(len(changes), "suite")} {what} ({units.duration(seconds, signed=True)} of '
                     f'suite time): {units.some_of((change.name for change in changes), 3)}.')
             yield Cause(kind, text, round(seconds / comparison.overlap, 3))
+
+
+def _changed_cases(comparison: Comparison) -> Iterator[Cause]:
+    """Yield a cause if suites of both runs ran more cases in one of them. A skipped case has not run."""
+    run_by_suite = {change.name: [counts['tests'] - counts.get('skipped', 0) for run in (comparison.old, comparison.new)
+                                  if 'tests' in (counts := run.suites[change.name].counts or {})]
+                    for change in (*comparison.suites, *comparison.newly_failing)}
+    changed = sorted(((name, both[0], both[1]) for name, both in run_by_suite.items() if len(set(both)) == 2),
+                     key=lambda one: -abs(one[2] - one[1]))
+    if changed:
+        more = sum(new - old for _, old, new in changed)
+        names = units.some_of((f'{name} from {old} to {new}' for name, old, new in changed), 3)
+        amount = f'{abs(more)} {"more" if more > 0 else "fewer"}' if more else 'other'
+        yield Cause('cases', f'In the same suites, the new run ran {amount} cases: {names}.')
 
 
 def _conditions(old: Run, new: Run, direction: int) -> Iterator[tuple[Cause, bool]]:

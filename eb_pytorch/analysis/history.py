@@ -4,15 +4,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from eb_pytorch.errors import UserError
-from eb_pytorch.records.model import Run, Summary
+from eb_pytorch.records.model import Summary
+from eb_pytorch.records.outline import Outline
 from eb_pytorch.records.store import Store
+
+# For a suite whose name is near to a wrong one.
+RUNS_TO_SEARCH = 10
 
 
 class History(NamedTuple):
     """The runs of an easyconfig or of a suite, oldest first."""
     name: str
     suite: str | None
-    runs: list[Run]
+    runs: list[Outline]
 
 
 class Machines(NamedTuple):
@@ -41,12 +45,12 @@ def find(store: Store, name: str, suite: str | None, machines: Machines) -> Hist
     chosen = [summary for summary in summaries if not name or summary.header.name == name]
     if not chosen and not suite:
         chosen, suite = summaries, name
-    runs = list(store.runs(chosen))
-    if found := [run for run in runs if not suite or suite in run.suites]:
+    if found := [one for one in store.outlines(chosen, suite) if not suite or suite in one.run.suites]:
         return History(name, suite, found)
     from difflib import get_close_matches
     wanted = suite if chosen and suite else name
-    known = {*(one for run in runs for one in run.suites), *(summary.header.name for summary in summaries)}
+    known = {*(one for run in store.runs(chosen[-RUNS_TO_SEARCH:]) for one in run.suites),
+             *(summary.header.name for summary in summaries)}
     near = get_close_matches(wanted, sorted(known), 1)
     raise UserError(f'No run in {store.folder}{machines} has an easyconfig or suite {wanted!r}. '
                     + (f'Did you mean {near[0]!r}?' if near else "'eb-pytorch list' shows the runs."))

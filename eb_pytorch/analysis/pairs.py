@@ -3,18 +3,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import tee
+from itertools import islice, tee
 
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Run, Summary
 from eb_pytorch.records.store import Store
 
+RUNS_TO_SEARCH = 30
+
 
 def last_comparable(store: Store, name: str | None) -> tuple[Run, Run] | None:
-    """Return the latest two runs of one easyconfig and one kind of machine that both ran through.
-
-    Either both were ended by `eb --stop`, or neither was.
-    """
+    """Return the latest two runs of one easyconfig and one kind of machine that both ran through."""
     @cache
     def if_run_through(summary: Summary) -> Run | None:
         return next(filter(has_run_through, store.runs([summary])), None)
@@ -23,26 +22,34 @@ def last_comparable(store: Store, name: str | None) -> tuple[Run, Run] | None:
         for older in (one for one in earlier if _is_of_a_kind(one, newer)):
             if not (new := if_run_through(newer)):
                 break
-            if (old := if_run_through(older)) and old.was_stopped == new.was_stopped:
+            if old := if_run_through(older):
                 return old, new
     return None
 
 
 def last_two(store: Store, name: str | None) -> tuple[Run, Run] | None:
-    """Return the latest two ended runs of one easyconfig, however they went."""
+    """Return the latest two ended runs of one easyconfig that were to do the same, however they went.
+
+    Whole installs are preferred to runs that were told to do less.
+    """
     for its_name in dict.fromkeys(summary.header.name for summary in _ended(store, name)):
-        runs = store.runs(_ended(store, its_name))
-        if (new := next(runs, None)) and (old := next(runs, None)):
-            return old, new
+        by_task: dict[object, list[Run]] = {None: []}
+        for run in store.runs(islice(_ended(store, its_name), RUNS_TO_SEARCH)):
+            task = (run.was_stopped, frozenset(run.selected or run.suites)) if run.is_partial else None
+            by_task.setdefault(task, []).append(run)
+            if len(by_task[None]) == 2:
+                break
+        for runs in by_task.values():
+            if len(runs) > 1:
+                return runs[1], runs[0]
     return None
 
 
 def has_run_through(run: Run) -> bool:
-    """Tell whether the run did all its work itself, with no resume. It may still have failed by its verdict."""
-    is_tested = bool(run.suites) and not run.unfinished_suites()
-    if run.was_resumed or run.end.status not in (model.SUCCESS, model.FAILED):
+    """Tell whether the run did all the work of an install itself. It may still have failed by its verdict."""
+    if run.is_partial or run.was_resumed or run.end.status not in (model.SUCCESS, model.FAILED):
         return False
-    return is_tested or (run.end.status == model.SUCCESS and not run.was_stopped)
+    return run.end.status == model.SUCCESS or (bool(run.suites) and not run.unfinished_suites())
 
 
 def _ended(store: Store, name: str | None) -> Iterator[Summary]:

@@ -121,6 +121,14 @@ def first_line(finding: Finding) -> str:
         lines and lines[0].endswith('(most recent call first):')) else next(iter(lines), '')
 
 
+def telling_lines(finding: Finding, most: int) -> list[str]:
+    """Return the first lines of the finding's message. Of an assertion, the later ones say how far off it was."""
+    if finding.status not in (model.FAILED, model.ERROR, model.FLAKY):
+        return [first_line(finding)]
+    lines = finding.message.partition('To execute this test')[0].strip().splitlines()
+    return [first_line(finding), *filter(None, map(str.strip, lines[1:]))][:most]
+
+
 def groups(failures: Sequence[Failure]) -> list[list[Failure]]:
     """Group the failures by likely cause, worst first.
 

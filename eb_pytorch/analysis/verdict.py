@@ -56,6 +56,8 @@ def reasons(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
     if unfinished := _unfinished(run):
         yield (f'{units.plural(len(unfinished), "suite")} did not run to the end ({units.some_of(unfinished)}), and a '
                'half-run never passes.')
+    if run.facts.failures_ignored:
+        yield 'The test step failed, and --ignore-test-failure let the install go on.'
     if run.suites and not (found.total or found.uncounted or unfinished):
         yield 'No test failed.'
     if run.end.reason and run.end.status != model.SUCCESS and not _has_failed_by_its_tests(run, found):
@@ -63,13 +65,16 @@ def reasons(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
 
 
 def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
-    """Return the ways to an installed module, or none unless tests failed the run or were left unfinished."""
+    """Return the ways to an installed module, or none if the run has succeeded or did not get to its tests."""
     found, allowed, command = tally(run, failures), run.facts.max_failed_tests or 0, run.facts.command
-    if not _has_failed_by_its_tests(run, found) and not _unfinished(run):
+    if not (_has_failed_by_its_tests(run, found) or _unfinished(run) or has_failed_after_its_tests(run)):
         return []
     easyconfig = run.facts.easyconfig or f'{run.header.name}.eb'
     command = f'EB_PYTORCH_RESUME=1 {command or f"eb {easyconfig}"}'
     can_resume = run.facts.runner in (model.PARALLEL, model.STOCK_ORDER)
+    if has_failed_after_its_tests(run):
+        how = ', with the compile from the cache and the test results reused,' if can_resume else ','
+        return [WayOut(f'To go on once that is mended{how} run this in the same environment:', command)]
     ways = [WayOut('To try again' + (', with only what failed or was not reached,' if can_resume else '')
                    + ' run this in the same environment:', command)]
     if to_exclude := _fewest_to_exclude(found, allowed):
@@ -85,6 +90,11 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
     if _has_failed_by_its_tests(run, found):
         ways.append(WayOut('To install whatever the tests say:', f'{command} --ignore-test-failure'))
     return ways
+
+
+def has_failed_after_its_tests(run: Run) -> bool:
+    has_left_them = bool(run.suites and run.steps) and run.steps[-1].name != 'test'
+    return has_left_them and run.end.status in (model.FAILED, model.INTERRUPTED)
 
 
 def _unfinished(run: Run) -> list[str]:

@@ -15,8 +15,11 @@ from eb_pytorch.cli import output
 from eb_pytorch.errors import UserError
 
 _RUN_HELP = 'an id or the start of one, an easyconfig (its latest run), a record file, an install folder or a log'
+_INSTALL_HELP = f'{_RUN_HELP}, or an easyconfig that has never run; default: the latest whole install'
 _PLAIN, _RICH = ('table', 'json'), ('table', 'json', 'markdown', 'html', 'csv', 'trace')
-_OTHER_NAMES = {'md': 'markdown', 'text': 'table', 'xml': 'junit'}
+_OTHER_NAMES = {'md': 'markdown', 'text': 'table', 'xml': 'junit', 'htm': 'html'}
+# These pass what follows -- on to eb.
+_THROUGH_EB = ('check',)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # and skip the collection at exit
     try:
         argv = sys.argv[1:] if argv is None else argv
-        arguments = _parser(*argv[:1]).parse_args(argv)
+        arguments = _parsed(list(argv))
         module, function = arguments.handler.split('.')
         return getattr(importlib.import_module(f'eb_pytorch.cli.{module}'), function)(arguments) or 0
     except UserError as error:
@@ -48,6 +51,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 2
+
+
+def _parsed(words: list[str]) -> argparse.Namespace:
+    split = words.index('--') if '--' in words and words[0] in _THROUGH_EB else len(words)
+    arguments = _parser(*words[:1]).parse_args(words[:split])
+    arguments.eb_options = words[split + 1:]
+    if arguments.formats and not arguments.format:
+        by_name = _format_called((arguments.output or '').rpartition('.')[2].lower())
+        arguments.format = by_name if by_name in arguments.formats else 'table'
+    return arguments
+
+
+def _format_called(name: str) -> str:
+    return _OTHER_NAMES.get(name, name)
 
 
 def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -70,10 +87,10 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
         if only not in (None, name):
             return lambda *names, **options: None
         subparser = commands.add_parser(name, help=text, description=f'{text[0].upper()}{text[1:]}.')
-        subparser.set_defaults(handler=handler, output=None, top=None)
+        subparser.set_defaults(handler=handler, output=None, top=None, formats=formats)
         if formats:
-            subparser.add_argument('--format', choices=formats, default='table',
-                                   type=lambda given: _OTHER_NAMES.get(given, given))
+            subparser.add_argument('--format', choices=formats, type=_format_called,
+                                   help='default: table' + ', or as the name of FILE ends' * (formats != _PLAIN))
         if len(formats) > len(_PLAIN):
             subparser.add_argument('-o', '--output', metavar='FILE', help='write to this file')
         if formats is _RICH:
@@ -96,6 +113,8 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add('--max-parallel', type=count, metavar='N', help="as eb's option; default: $EASYBUILD_MAX_PARALLEL, or 16")
     add('--cuda', action='store_true', help='for a GPU build')
     add('--gpus', **gpus, help='for a GPU build with these, such as 4x80G; default: those detected')
+    add = command('check', 'check.check', 'tell all that can be known before an install; options for eb follow --')
+    add('easyconfig', nargs='?', metavar='EASYCONFIG', help="default: the latest run's")
     by_machine(command('list', 'runs.list_runs', 'list the recorded runs, oldest first'))
     add = command('report', 'runs.report', 'show what each step and suite of a run cost', _RICH)
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
@@ -117,14 +136,19 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add = command('status', 'planning.status', 'show the installs that are running, here or on another node')
     add('--watch', action='store_true', help='keep showing them until none is left')
     add = command('plan', 'planning.plan', 'model the test step for any CPUs and memory')
-    add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
+    add('run', nargs='?', metavar='RUN', help=_INSTALL_HELP)
     add('--times', metavar='FILE', help="JSON of {suite: seconds}, or PyTorch's test-times.json, in place of a run")
     add('--cpus', type=count, metavar='N', help='default: what the run had')
     add('--memory', type=size, metavar='SIZE', help='default: what the run had, or no limit if --cpus is given')
     add('--gpus', **gpus, help='such as 4x80G, or 0; default: what the run had')
     add = command('advise', 'planning.give_advice', 'tell what CPUs, memory and time to ask for')
-    add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
+    add('run', nargs='?', metavar='RUN', help=_INSTALL_HELP)
     add('--cpus', type=count, metavar='N', help='the most that a node has')
     add('--memory', type=size, metavar='SIZE', help='the most that a node has')
     add('--gpus', **gpus, help='those to ask for, such as 4x80G; default: what the run had, and at least one')
+    add = command('clean', 'clean.clean', 'show what the store and the cache take, and remove what is old')
+    add('--older-than', type=_checked(units.parse_days), metavar='DAYS',
+        help='the runs and kept test results that are older; default: only results that have expired')
+    add('--cache', action='store_true', help='the compile cache too; with --older-than, what has not been used since')
+    add('--yes', action='store_true', help='remove it; without this, it is only shown')
     return parser if commands.choices else _parser()

@@ -2,12 +2,15 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from eb_pytorch import settings
+from eb_pytorch.checks.answer import Answer
 from eb_pytorch.cli import common, output
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import budget, gpus, host, limits
@@ -19,6 +22,7 @@ from eb_pytorch.report import of_plans
 from eb_pytorch.torchtests import ci_times
 
 WATCH_SECONDS = 5
+RUNS_TO_SEARCH = 30
 
 
 def _estimator(runs: Sequence[Run], had: model.Facts, given: gpus.Gpus | None = None) -> estimate.Estimator:
@@ -41,6 +45,39 @@ def _with_history(store: Store, run: Run) -> list[Run]:
                    if other.header.id != run.header.id)]
 
 
+def _latest_install(store: Store, name: str | None) -> Run | None:
+    """Return the latest run of an easyconfig, or of any. A partial one counts only for lack of others."""
+    own = (one for one in store.newest_first() if name in (None, one.header.name))
+    latest = None
+    for run in store.runs(islice(own, RUNS_TO_SEARCH)):
+        if not run.is_partial:
+            return run
+        latest = latest or run
+    return latest
+
+
+def latest_or_first_run(store: Store, answer: Answer) -> Run:
+    """Return the latest install of the easyconfig that eb has told of, or an empty run that stands for its first."""
+    facts = model.Facts(gpu_build=answer.is_gpu_build, cpu_model=host.cpu_model())
+    return _latest_install(store, answer.name) or Run(model.Header('', answer.name), model.End(model.RUNNING), facts,
+                                                      [], {})
+
+
+def _install_named(store: Store, given: str | None) -> tuple[Run | None, Sequence[str]]:
+    """Return the latest install of what the user names, with its excluded suites if eb had to be asked.
+
+    The run is None if they name a single run, or nothing in an empty store.
+    """
+    name = given and store.easyconfig_called(given)
+    if name or not given:
+        return _latest_install(store, name), ()
+    if not (given.endswith('.eb') or (re.match('PyTorch[-/]', given) and not os.path.exists(given))):
+        return None, ()
+    from eb_pytorch.cli import through_eb
+    answer = through_eb.ask(given, ()).answer
+    return latest_or_first_run(store, answer), answer.excluded
+
+
 def _given_gpus(arguments: Namespace) -> gpus.Gpus | None:
     return gpus.declared(*arguments.gpus) if arguments.gpus else None
 
@@ -48,17 +85,19 @@ def _given_gpus(arguments: Namespace) -> gpus.Gpus | None:
 def plan(arguments: Namespace) -> None:
     if arguments.times and arguments.run:
         raise UserError('plan takes a RUN or --times, not both.')
-    had, overhead = model.Facts(), 0.0
+    had, overhead, basis = model.Facts(), 0.0, None
     if arguments.times:
         times = ci_times.read(Path(arguments.times))
         selected, estimator = list(map(jobs.assumed_selection, times)), _amended_by_the_site(estimate.from_times(times))
     else:
         store = common.open_store()
-        run = common.find_run(store, arguments.run)
-        had, selected, overhead = run.facts, forecast.selection_of(run), forecast.overhead_of(run)
+        install, excluded = _install_named(store, arguments.run)
+        runs = _with_history(store, run := install or common.find_run(store, arguments.run))
+        had, overhead = run.facts, forecast.overhead_of(run)
+        selected, basis = forecast.whole_selection(runs, excluded) if install else (forecast.selection_of(run), None)
         if not selected:
             raise UserError(f'Run {run.header.id} has no suites. Name another run, or give --times.')
-        estimator = _estimator(_with_history(store, run), had, _given_gpus(arguments))
+        estimator = _estimator(runs, had, _given_gpus(arguments))
     cpus, memory = arguments.cpus or had.usable_cpus, arguments.memory or (None if arguments.cpus else had.memory_bytes)
     if not cpus:
         here = budget.decide(limits.probe(os.environ), settings.load(os.environ),
@@ -66,7 +105,7 @@ def plan(arguments: Namespace) -> None:
         cpus, memory = here.cpus.amount, memory or here.memory.amount
     own = _given_gpus(arguments) or forecast.gpus_of(had)
     result = forecast.plan_for(selected, estimator, cpus, memory, own, overhead)
-    common.show(arguments, lambda: of_plans.plan_data(result), lambda: of_plans.plan_document(result, own))
+    common.show(arguments, lambda: of_plans.plan_data(result), lambda: of_plans.plan_document(result, own, basis))
 
 
 def status(arguments: Namespace) -> None:
@@ -91,13 +130,19 @@ def _show_status(arguments: Namespace) -> bool:
     return bool(statuses)
 
 
+def advice_for(store: Store, run: Run | None, excluded: Sequence[str], cpus: int | None = None,
+               memory: int | None = None, given: gpus.Gpus | None = None) -> advise.Advice:
+    """Return the advice for a whole install like `run`, or for a typical one."""
+    runs, had = (_with_history(store, run), run.facts) if run else ([], model.Facts(cpu_model=host.cpu_model()))
+    own = [other for other in runs if run and other.header.name == run.header.name]
+    return advise.advise(own, attachments.compiled_files, forecast.whole_selection(runs, excluded),
+                         _estimator(runs, had, given), had.cpu_model, cpus, memory, given)
+
+
 def give_advice(arguments: Namespace) -> None:
     store = common.open_store()
-    runs = _with_history(store, common.find_run(store, arguments.run)) if arguments.run or store.summaries() else []
-    name, had = (runs[0].header.name, runs[0].facts) if runs else (None, model.Facts(cpu_model=host.cpu_model()))
-    own = [run for run in runs if run.header.name == name]
-    files = [file for run in own if not run.was_cached for file in attachments.compiled_files(run)]
-    given = _given_gpus(arguments)
-    advice = advise.advise(own, files, _estimator(runs, had, given), had.cpu_model, arguments.cpus, arguments.memory,
-                           given)
-    common.show(arguments, lambda: of_plans.advice_data(advice), lambda: of_plans.advice_document(advice, name))
+    run, excluded = _install_named(store, arguments.run)
+    run = run or (common.find_run(store, arguments.run) if arguments.run else None)
+    advice = advice_for(store, run, excluded, arguments.cpus, arguments.memory, _given_gpus(arguments))
+    common.show(arguments, lambda: of_plans.advice_data(advice),
+                lambda: of_plans.advice_document(advice, run.header.name if run else None))

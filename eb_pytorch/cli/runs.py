@@ -23,7 +23,8 @@ def list_runs(arguments: Namespace) -> None:
     runs = machines.of(store)
     common.show(arguments, lambda: list(map(summary_data, runs)), lambda: Document(
         '', [] if runs else [f'No runs in {store.folder}{machines}.'],
-        [Table('', (*COLUMNS, *MACHINE_COLUMNS), [(*summary_row(run), *machine_row(run)) for run in runs])]))
+        [Table('', (*COLUMNS, *MACHINE_COLUMNS, 'user', 'notes'),
+               [(*summary_row(run), *machine_row(run), *of_history.last_columns(run)) for run in runs])]))
 
 
 def _machines(arguments: Namespace) -> Machines:
@@ -40,8 +41,9 @@ def report(arguments: Namespace) -> None:
                              attachments.links(run))
 
     def page() -> str:
-        from eb_pytorch.report import html
-        return html.of_run(of_run.document(run, details), run, files)
+        from eb_pytorch.report import html, of_failures
+        return html.of_run(of_run.document(run, details)._replace(entries=of_failures.entries(details.failures)), run,
+                           files)
 
     common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details), html=page,
                 csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(suite_data, of_run.longest_first(run))),
@@ -54,6 +56,9 @@ def failures(arguments: Namespace) -> None:
     store = common.open_store()
     run = common.find_run(store, arguments.run)
     found = triage.in_the_store(store, run)
+    if damage := attachments.damage_to_the_findings(run):
+        common.warn(f"The findings of run {run.header.id} are damaged ({damage}), so cases may be missing here. eb's "
+                    'log has them all.')
     common.show(arguments, lambda: of_failures.data(found), lambda: of_failures.document(run, found),
                 junit=lambda: of_failures.junit(run, found))
 
@@ -95,10 +100,11 @@ def _pair(store: Store, old: str | None, new: str | None) -> tuple[Run, Run]:
     if pair := pairs.last_comparable(store, name):
         return pair
     if pair := pairs.last_two(store, name):
-        common.warn('No two runs of one easyconfig ran through on one kind of machine, so the last two are compared.')
+        common.warn('No two whole installs of one easyconfig ran through on one kind of machine, so the last two runs '
+                    'that are alike are compared.')
         return pair
-    raise UserError(f'{store.folder} has no two ended runs of {name or "the same easyconfig"}. Name two runs or logs: '
-                    'eb-pytorch compare OLD NEW')
+    raise UserError(f'{store.folder} has no two ended runs of {name or "the same easyconfig"} that were to do the '
+                    'same. Name two runs or logs: eb-pytorch compare OLD NEW')
 
 
 def history(arguments: Namespace) -> None:

@@ -13,7 +13,7 @@ from eb_pytorch import paths, settings, units
 from eb_pytorch.cli import common, main, output
 from eb_pytorch.compiling import ninja, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.machine import budget, gpus, limits
+from eb_pytorch.machine import budget, gpus, limits, nvidia
 from eb_pytorch.planning import decisions
 from eb_pytorch.records import model
 from eb_pytorch.report.document import Document
@@ -27,6 +27,7 @@ def path(arguments: Namespace) -> None:
 def show_budget(arguments: Namespace) -> None:
     chosen = settings.load(os.environ)
     found = limits.probe(os.environ, Path(arguments.root) if arguments.root else None)
+    found = limits.without_gpu_memory(found, () if arguments.root else nvidia.devices() or ())
     wanted, most = (settings.parse_named(name, os.environ[name], units.parse_count) if os.environ.get(name) else None
                     for name in ('EASYBUILD_PARALLEL', 'EASYBUILD_MAX_PARALLEL'))
     most = arguments.max_parallel or most or budget.DEFAULT_MAX_PARALLEL
@@ -65,12 +66,13 @@ def demo(arguments: Namespace) -> int:
     for name in [name for name in os.environ if name.startswith(settings.PREFIX)]:
         del os.environ[name]
     os.environ['EB_PYTORCH_STORE'] = str(store)
-    for command in ('report', 'compare'):
+    both = ' '.join(summary.header.id for summary in common.open_store().summaries()[-2:])
+    for command in ('report', f'compare {both}'):
         output.say(f'\n$ eb-pytorch {command}')
-        if status := main([command]):
+        if status := main(command.split()):
             return status
     output.say(f'\nThe two runs are kept. Try these on them:\n\n    export EB_PYTORCH_STORE={shlex.quote(str(store))}')
     program = 'eb-pytorch' if shutil.which('eb-pytorch') else shlex.quote(shutil.which(sys.argv[0]) or 'eb-pytorch')
-    for command in demo.COMMANDS_TO_TRY:
+    for command in (*demo.COMMANDS_TO_TRY, f'compare {both} -o compare.html'):
         output.say(f'    {program} {command}')
     return 0

@@ -4,14 +4,17 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import stat
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eb_pytorch import units
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import host
+from eb_pytorch.machine.disks import Room
 from eb_pytorch.paths import OWN_FOLDER
 from eb_pytorch.records.model import Run
 
@@ -55,6 +58,13 @@ class Cache(NamedTuple):
     is_writable: bool
     salt: str
     """It is part of every key."""
+    umask: str | None = None
+    """The one that lets all who may write to the folder also write to its entries."""
+
+    def size(self) -> Room:
+        shown = self.program.output_of('--print-stats', CCACHE_DIR=str(self.folder)) or ''
+        stats = dict(re.findall(r'(?m)^(\w+)\t(\d+)$', shown))
+        return Room(int(stats.get('cache_size_kibibyte', 0)) * 1024, int(stats.get('files_in_cache', 0)))
 
     def for_launcher(self, build_folder: Path) -> dict[str, Any]:
         """Return what the launcher needs in order to use this cache."""
@@ -62,6 +72,7 @@ class Cache(NamedTuple):
             **self.program.variables, **SAFE, 'CCACHE_DIR': str(self.folder), 'CCACHE_MAXSIZE': self.limit,
             # Paths below it become relative, so the build folder may be another next time.
             'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(build_folder / OWN_FOLDER / 'ccache'),
+            **({'CCACHE_UMASK': self.umask} if self.umask else {}),
             **({} if self.is_writable else {'CCACHE_READONLY': '1', 'CCACHE_NOSTATS': '1'})}
         return {'program': self.program.path, 'salt': self.salt, 'variables': variables, 'unset': UNSET}
 
@@ -76,12 +87,28 @@ def open_cache(program: Program, given: Path | None, default: Path, salt: str = 
     folder = given or Path(_configured(program).get('cache_dir', default))
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if folder == default:
+            _share_as_the_store_is(folder)
         free = shutil.disk_usage(folder).free
     except OSError as error:
         raise UserError(f'{folder} cannot be made ({error.strerror})') from None
     ours = max(1, int(min(LARGEST_SIZE, SHARE_OF_FREE_SPACE * free) / units.MIB))
-    limit = _configured(program, CCACHE_DIR=str(folder)).get('max_size', f'{ours}Mi')
-    return Cache(program, folder, limit.replace(' ', '').removesuffix('B'), _is_writable(folder), salt)
+    configured, mode = _configured(program, CCACHE_DIR=str(folder)), folder.stat().st_mode
+    limit = configured.get('max_size', f'{ours}Mi').replace(' ', '').removesuffix('B')
+    is_shared = mode & stat.S_IWGRP and 'umask' not in configured
+    return Cache(program, folder, limit, _is_writable(folder), salt, f'{~mode & 0o777:03o}' if is_shared else None)
+
+
+def _share_as_the_store_is(folder: Path) -> None:
+    """If a group may write to the store, let it write to the cache in it too. Only the cache's owner can do that."""
+    store, own = folder.parent.stat(), folder.stat()
+    wanted = store.st_mode & 0o777 | stat.S_ISGID
+    if store.st_mode & stat.S_IWGRP and (stat.S_IMODE(own.st_mode), own.st_gid) != (wanted, store.st_gid):
+        for parent, _, _ in os.walk(folder, topdown=False):  # ccache replaces its files, and never rewrites one
+            with suppress(PermissionError):
+                os.chown(parent, -1, store.st_gid)
+            with suppress(PermissionError):
+                os.chmod(parent, wanted)
 
 
 def about_old_entries(folder: Path, earlier: Sequence[Run]) -> str | None:

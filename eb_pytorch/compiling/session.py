@@ -19,6 +19,7 @@ from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.errors import Say, is_from_a_signal
 from eb_pytorch.machine.budget import Budget
+from eb_pytorch.machine.disks import Room
 from eb_pytorch.records import attachments
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.recorder import Recorder
@@ -33,6 +34,7 @@ class Session:
     def __init__(self, build_folder: Path, source_folder: Path, budget: Budget, cache: Cache | None,
                  leaves_ccache_to_stock: bool, earlier: Sequence[Run], recorder: Recorder, say: Say) -> None:
         self._cache, self._guard = cache, recorder.guard
+        self._cache_at_first = cache.size() if cache else Room(0, 0)
         self._folder = build_folder / paths.OWN_FOLDER / 'launcher'
         self.launcher = self._folder / launcher_copy.PROGRAM
         self.inputs = Inputs(launcher_copy.unseen_marker(self._folder))
@@ -78,6 +80,12 @@ class Session:
         """Return how many of the files that are done so far a later build would find in the cache."""
         counts = self._tracker.counts()
         return counts.done if self._cache and self._cache.is_writable else counts.cached
+
+    def growth_of_the_cache(self) -> Room | None:
+        """Return what the compiles so far have added to the cache, or None if there is none."""
+        if not self._cache:
+            return None
+        return Room(*(max(0, now - then) for now, then in zip(self._cache.size(), self._cache_at_first)))
 
     def close(self) -> None:
         self._gate.close()

@@ -14,7 +14,7 @@ from eb_pytorch.errors import Say, UserError
 
 VERSION, PYTHON = '2.8.0', '3.11'
 EASYCONFIG = paths.EASYCONFIGS / f'PyTorch-{VERSION}-demo.eb'
-COMMANDS_TO_TRY = ('list', 'history', 'plan --cpus 64', 'advise', 'compare --format html -o compare.html')
+COMMANDS_TO_TRY = ('list', 'history', 'plan --cpus 64', 'advise')
 
 
 def make_sandbox(folder: Path, torch: prebuilt.Prebuilt, extra_files: dict[str, str]) -> Sandbox:

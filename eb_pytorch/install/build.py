@@ -78,17 +78,21 @@ def without_the_launcher(command: str) -> str:
     return command.replace(f' {LAUNCHER_OPTIONS} ', ' ')
 
 
+def declared(request: Request, settled: Settled) -> witness.Description:
+    """Return what the easyconfig and the options say of the build."""
+    return {'toolchain': {'toolchain': request.toolchain}, 'dependencies': request.dependencies,
+            'options': {**record.build_options(settled.request), 'ACL': settled.acl.fact}}
+
+
 def look(request: Request, settled: Settled, environment: Mapping[str, str], user_environment: Mapping[str, str],
          out: Outputs) -> witness.Sighting:
     """Look at the build just before its compile, and say what the test step will reuse."""
     folder, settings = request.build_folder, settled.decisions.settings
     places = Places(sorted({os.path.realpath(folder), str(folder)}, key=len, reverse=True), tempfile.gettempdir(),
                     host.job_id(environment))
-    declared = {'toolchain': {'toolchain': request.toolchain}, 'dependencies': request.dependencies,
-                'options': {**record.build_options(settled.request), 'ACL': settled.acl.fact}}
     sighting = witness.before_the_compile(
         witness.Subject(request.name, folder, request.source_folder, request.install_folder, places, user_environment),
-        declared, Command(request.command_text(*request.commands), environment))
+        declared(request, settled), Command(request.command_text(*request.commands), environment))
     with out.guard('tell what will be reused', 'The test step says what it reuses'):
         for line in preview.lines(settings.store, request.name, sighting.identity, request.excluded_suites,
                                   settings.resume):

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import psutil
 
 from eb_pytorch.compiling import ninja, options
+from eb_pytorch.errors import UserError
 from eb_pytorch.install import acl, test_command
 from eb_pytorch.install.values import Outputs, Request, Settled
-from eb_pytorch.machine import gpus, limits
+from eb_pytorch.machine import gpus, limits, nvidia
 from eb_pytorch.machine.gpus import Gpus
 from eb_pytorch.machine.limits import Limits
 from eb_pytorch.planning import decisions
@@ -35,15 +36,17 @@ def probe(request: Request, settings: Settings, environment: Mapping[str, str]) 
         own: Gpus | None = gpus.probe(environment, settings.gpus)
     else:
         own = gpus.FOR_ROCM if is_for_rocm(request) else None
-    return Node(limits.probe(environment), own, filesystem_of(request.build_folder), bool(shutil.which('ninja')))
+    found = limits.without_gpu_memory(limits.probe(environment), nvidia.devices() or ())
+    return Node(found, own, mount_of(request.build_folder)[1], bool(shutil.which('ninja')))
 
 
-def filesystem_of(folder: Path) -> str | None:
-    """Return the type of the file system that holds `folder`."""
+def mount_of(folder: Path) -> tuple[str, str | None]:
+    """Return the mount point and the type of the file system that holds `folder`."""
     real = folder.resolve()
     holding = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
     # Of two mounts on one point, the later hides the earlier.
-    return max(reversed(holding), key=lambda mount: len(mount.mountpoint)).fstype if holding else None
+    mount = max(reversed(holding), key=lambda mount: len(mount.mountpoint), default=None)
+    return (mount.mountpoint, mount.fstype) if mount else ('/', None)
 
 
 def settle(request: Request, settings: Settings, node: Node, user_environment: Mapping[str, str]) -> Settled:
@@ -70,10 +73,21 @@ def custom_opts(request: Request, settled: Settled) -> list[str]:
 
 def check_excluded_tests(request: Request) -> None:
     """Raise UserError for a name in excluded_tests that the runner would refuse, hours from now."""
-    is_passed_on = '%(excluded_tests)s' in request.command_text('runtest', 'testopts')
-    if request.runs_tests and is_passed_on and not test_command.why_no_shim(request.commands.get('runtest')):
-        exclusions.check(request.source_folder, request.version, request.excluded_tests,
-                         request.command_text('prebuildopts', 'pretestopts', 'runtest'))
+    if not (request.runs_tests and passes_exclusions_on(request)):
+        return
+    if found := exclusions.complaints(exclusions.in_folder(request.source_folder), request.version,
+                                      request.excluded_tests, commands_before_the_tests(request)):
+        raise UserError(' '.join(found))
+
+
+def passes_exclusions_on(request: Request) -> bool:
+    """Return whether the names in excluded_tests reach PyTorch's runner."""
+    return ('%(excluded_tests)s' in request.command_text('runtest', 'testopts')
+            and not test_command.why_no_shim(request.commands.get('runtest')))
+
+
+def commands_before_the_tests(request: Request) -> str:
+    return request.command_text('prebuildopts', 'pretestopts', 'runtest')
 
 
 def announce(settled: Settled, out: Outputs) -> None:
@@ -82,7 +96,7 @@ def announce(settled: Settled, out: Outputs) -> None:
     is_parallel = mode == model.PARALLEL
     for line in filter(None, (budget.announcement(is_parallel), *budget.about_the_gpus(is_parallel), why_this_mode)):
         out.say(line)
-    for warning in filter(None, (*settled.decisions.warnings, settled.acl.warning)):
+    for warning in filter(None, (*budget.ignored, settled.acl.warning)):
         out.warn(warning)
     if settled.acl.note:
         out.say(settled.acl.note)

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from eb_pytorch.analysis import chain
@@ -9,7 +10,7 @@ from eb_pytorch.install.values import Outputs, Settled
 from eb_pytorch.machine import host, slurm
 from eb_pytorch.planning import estimate
 from eb_pytorch.records import model, store
-from eb_pytorch.records.model import Facts, Run
+from eb_pytorch.records.model import Facts, Run, Space
 from eb_pytorch.resume.requeue import Reached
 
 
@@ -22,6 +23,15 @@ class Earlier(NamedTuple):
     """How long the last whole install of this easyconfig took."""
     job_before: Reached = Reached()
     """How far this Slurm job came before it was queued again."""
+
+
+def space_taken(settled: Settled, out: Outputs) -> list[Space]:
+    """Return what the folders took in the last whole installs of this easyconfig."""
+    name, runs = settled.request.name, store.Store(settled.decisions.settings.store, out.log)
+    with out.guard('read the earlier runs', 'Rough estimates are used'):
+        own = (one for one in runs.newest_first() if one.header.name == name and one.end.status == model.SUCCESS)
+        return [one for run in runs.runs(islice(own, estimate.RUNS_TO_READ), outcomes_only=True) for one in run.space]
+    return []
 
 
 def read(settled: Settled, here: Facts, environ: Mapping[str, str], out: Outputs) -> Earlier:

@@ -1,15 +1,17 @@
 """Describe an install in its record, and sum the record up when the install has ended."""
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import eb_pytorch
 from eb_pytorch.analysis import triage
 from eb_pytorch.compiling import options
 from eb_pytorch.errors import is_from_a_signal
+from eb_pytorch.install import test_command
 from eb_pytorch.install.configure import Node
 from eb_pytorch.install.values import Outputs, Request, Settled
 from eb_pytorch.machine import gpus, host
@@ -42,6 +44,7 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
             easybuild=request.easybuild, plugin=eb_pytorch.__version__, pytorch=request.version,
             toolchain=request.toolchain, dependencies=dict(request.dependencies), options=shown,
             environment={key: environment[key] for key in RECORDED_VARIABLES if key in environment},
+            driver=gpus.driver() or None, kernel=os.uname().release, system=host.operating_system(),
             acl=settled.acl.fact, build_filesystem=node.build_filesystem, job_id=host.job_id(environment),
             visible_cpus=budget.visible_cpus, cpus=budget.cpus.amount, memory_bytes=budget.memory.amount,
             parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount))
@@ -63,10 +66,23 @@ def build_options(request: Request) -> dict[str, str]:
 def terms_of_the_verdict(request: Request) -> Facts:
     """Return the limit on failures, and the command that repeats this run."""
     words = [word.partition('=')[0] + '=(hidden)' if any(map(identity.SECRET.search, word.split('=')[:-1]))
-             else word for word in request.arguments]
+             else word for word in _from_any_folder(request.arguments, request.working_folder)]
     return Facts(command=shlex.join(['eb', *words]), easyconfig=os.path.basename(request.easyconfig_file),
-                 max_failed_tests=int(request.max_failed_tests),
+                 max_failed_tests=int(request.max_failed_tests), has_chosen_tests=test_command.chooses_tests(request),
                  has_excluded_tests=bool(re.search(r'(?m)^excluded_tests\s*=', request.easyconfig_text)))
+
+
+def _from_any_folder(arguments: Sequence[str], folder: str) -> Iterator[str]:
+    """Yield eb's arguments with whole paths. A bare word is a path only after an option that takes one."""
+    def whole(part: str, option: str) -> str:
+        may_be_a_path = re.search('path|dir|prefix|robot|^-r$', option) or re.search('[./]', part)
+        is_there = part and may_be_a_path and glob.glob(os.path.join(glob.escape(folder), part))
+        return os.path.normpath(os.path.join(folder, part)) if is_there else part
+
+    for before, word in zip(['', *arguments], arguments):
+        option, equals, value = word.partition('=') if word.startswith('-') else ('', '', word)
+        owner = option or ('' if '=' in before else before)
+        yield option + equals + ''.join(whole(part, owner) for part in re.split('([,:])', value))
 
 
 def reason_for(error: BaseException) -> str:
@@ -75,11 +91,13 @@ def reason_for(error: BaseException) -> str:
 
 
 def sum_up(run: Run, out: Outputs) -> str:
-    """Tell the terminal why the tests failed, if they did. Return our section of eb's test report, in Markdown."""
+    """Tell the terminal how to go on after a failure. Return our section of eb's test report, in Markdown."""
     failures = triage.failures_of(run, attachments.findings(run))
     pointer = f"'eb-pytorch failures {run.header.id}' has each case, with its message and log."
-    if run.end.status == model.FAILED and run.suites and run.steps[-1].name == 'test':
-        out.show(text.plain(Document('', [*of_failures.opening(run, failures), pointer])))
+    if run.tested_on_gpu is False and run.end.status == model.SUCCESS:
+        out.warn(model.NOT_ON_A_GPU)
+    if run.end.status == model.FAILED and run.suites:
+        out.show(text.plain(Document('', [*of_failures.opening(run, failures), *[pointer] * bool(failures)])))
     elif failures:
         out.say(f'not every test passed at once: {pointer}')
     return text.markdown(of_disclosure.document(run, failures))

@@ -5,20 +5,23 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Callable
 
 from easybuild.framework.easyblock import StopException
 from easybuild.tools.build_log import EasyBuildError
+from easybuild.tools.run import RunShellCmdError
 
+from eb_pytorch.checks import answer as answer_file
 from eb_pytorch.compiling.session import Session
-from eb_pytorch.install import acl, acl_proof, build, configure, earlier, record, test, test_command
+from eb_pytorch.install import acl, acl_proof, answer, build, checks, configure, earlier, record, test, test_command
 from eb_pytorch.install.configure import Node
-from eb_pytorch.install.eb import ccache, commands, console, edit, loading, read, test_report
+from eb_pytorch.install.eb import ccache, commands, console, dependencies, edit, loading, read, test_report
 from eb_pytorch.install.eb.variables import OwnVariables
 from eb_pytorch.install.time_limit import TimeLimit
 from eb_pytorch.install.values import Built, Settled, Tested
 from eb_pytorch.records import model, store
-from eb_pytorch.records.model import Facts
+from eb_pytorch.records.model import Check, Facts
 from eb_pytorch.records.recorder import status_after
 from eb_pytorch.resume.identity import Command
 from eb_pytorch.resume.witness import Witness
@@ -45,6 +48,8 @@ class Install:
     def whole_run(self) -> Iterator[None]:
         """Open the record, and close it however the run ends. No hook of eb fires on SIGTERM."""
         out, request = self._out, self._settled.request
+        if request.is_dry_run and answer_file.FILE_VARIABLE in os.environ:
+            self._answer_the_command()
         if request.builds:
             if self._settled.decisions.settings.insists_on_ccache:
                 ccache.require(self._block)
@@ -52,7 +57,8 @@ class Install:
             record.describe(self._settled, self._node, os.environ, out)
         status, reason = model.SUCCESS, request.stop and f'{model.STOPPED_AFTER} {request.stop}'
         try:
-            yield
+            with self._checking():
+                yield
         except BaseException as error:
             status, reason = status_after(error), record.reason_for(error)
             raise
@@ -116,6 +122,13 @@ class Install:
             return
         with self._out.guard('describe the build'):
             self._out.recorder.add(record.terms_of_the_verdict(read.request(self._block)))
+        try:
+            self._judge(stock)
+        except (EasyBuildError, RunShellCmdError):
+            self._out.recorder.add(Facts(failures_ignored=self._settled.request.ignores_failures or None))
+            raise
+
+    def _judge(self, stock: Stock) -> None:
         self._environment_before_the_tests, self._tested, stock_error = dict(os.environ), Tested(), None
         try:
             stock()
@@ -145,6 +158,10 @@ class Install:
     def install(self, stock: Stock) -> None:
         with self._limit.watching('install', self._tested.kept), self._accompanying():
             stock()
+        with self._out.guard('measure its folders', 'The checks of the next install go by rough figures'):
+            if self._is_checked:
+                of_the_cache = self._compile.growth_of_the_cache() if self._compile else None
+                checks.measure(checks.folders_of(self._settled), of_the_cache, self._out)
 
     def sanity_check(self, stock: Stock) -> Any:
         returned = self.test_cases(stock)
@@ -162,6 +179,39 @@ class Install:
     def devel_module(self, stock: Stock) -> Any:
         self._variables.hide_from_eb()
         return stock()
+
+    @property
+    def _is_checked(self) -> bool:
+        return self._settled.request.builds and self._settled.decisions.settings.check != 'off'
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        """Check the node before eb touches anything, and watch its disks from then on."""
+        if not self._is_checked:
+            yield
+            return
+        found, folders = [], checks.folders_of(self._settled)
+        with self._out.guard('check the node', 'What may be wrong with it is not known'):
+            checks.tell(found := self._checks(folders), self._out)
+        with console.as_easybuild_errors():
+            checks.stop_if_asked(found, self._settled)
+        with checks.repeating(checks.DiskWatch(folders, self._out).look, 'watch the disks', self._out):
+            yield
+
+    def _checks(self, folders: Mapping[str, Path]) -> list[Check]:
+        return checks.before_the_compile(self._settled, folders, earlier.space_taken(self._settled, self._out),
+                                         dependencies.nvcc_of(self._block), os.environ)
+
+    def _answer_the_command(self) -> None:
+        """Tell eb-pytorch what it has started this dry run for, and end that."""
+        found = answer.about(self._settled)
+        if os.environ.get(answer_file.CHECKS_VARIABLE):
+            folders = {name: read.outside_the_dry_run(path) for name, path in checks.folders_of(self._settled).items()}
+            found = found._replace(checks=answer.checks_from_afar(
+                self._settled, self._checks(folders), ccache.find(self._block), *read.downloaded_source(self._block),
+                os.environ))
+        answer_file.write(found, Path(os.environ[answer_file.FILE_VARIABLE]))
+        raise StopException('the command has its answer')
 
     def _settle(self) -> tuple[Settled, Node]:
         request, settings = read.request(self._block), read.settings(self._block.cfg)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Callable
 
-from eb_pytorch.install import acl_proof, test_command
+from eb_pytorch.install import acl_proof, checks, test_command
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.install.values import Outputs, Request, Settled, Tested
 from eb_pytorch.machine import budget
@@ -40,14 +40,15 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
     session = None
     with out.guard('follow the tests', 'They run the stock way'):
         proof = acl_proof.command(request.python, with_operation=False) if settled.acl.wanted else None
-        files = test_command.write_files(request.build_folder, proof)
+        files = test_command.write_files(request.build_folder, proof, _first_use(request, settled))
         changes = test_command.changes(request, files, with_shim=settled.decisions.mode != model.STOCK)
         context = Context(settled.decisions, limit.deadline, estimates, witness, out.recorder, environment, out.say,
                           out.warn, out.guard, request.allowed_failures)
         session = Session(context, files.folder, files.output, request.source_folder / 'test/test-reports')
     if not session:
         return _judged(request, result.StepResult(Ending.STOCK_LOOP), run_command(test_command.Changes()), out)
-    with _on_stop_signals(session.interrupt):
+    tried = checks.FirstUses(files, _first_use(request, settled), out)
+    with _on_stop_signals(session.interrupt), checks.repeating(tried.look, 'try the built torch', out):
         session.start()
         try:
             returned = run_command(changes)
@@ -57,7 +58,15 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
                                 + limit.requeue(ended.kept, otherwise=way_on(settled)))
     if files.proof.exists():
         acl_proof.judge(files.proof.read_text(errors='replace'), 'the torch under test', out)
+    checks.stop_if_asked(tried.before_the_suites, settled)
     return _judged(request, ended, returned, out)
+
+
+def _first_use(request: Request, settled: Settled) -> test_command.FirstUse | None:
+    setting, own = settled.decisions.settings.check, settled.decisions.budget.gpus
+    # Where nvidia-smi does not tell how many there are, there should be one.
+    gpus = 0 if not own or own.are_missing else own.amount or 1
+    return None if setting == 'off' else test_command.FirstUse(request.python, gpus, must_work=setting == 'stop')
 
 
 def way_on(settled: Settled) -> str:

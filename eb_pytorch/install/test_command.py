@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch import paths
+from eb_pytorch.checks import first_use
 from eb_pytorch.install.values import Request
+from eb_pytorch.records import model
 
 FOLDER_VARIABLE = 'EBPYTORCH_RUN_FOLDER'
 SCRIPT = 'before-the-tests.sh'
@@ -27,6 +29,17 @@ class Files(NamedTuple):
     @property
     def proof(self) -> Path:
         return self.folder / 'acl-proof.txt'
+
+    def first_use(self, check: str) -> Path:
+        """What the program for this check of torch has printed."""
+        return self.folder / f'{check}.txt'
+
+
+class FirstUse(NamedTuple):
+    """How the built torch is tried before the suites."""
+    python: str
+    gpus: int
+    must_work: bool
 
 
 class Changes(NamedTuple):
@@ -47,7 +60,12 @@ def keeps_going(request: Request) -> bool:
     return bool({'--continue-through-error', '--keep-going'} & set(request.command_text('runtest', 'testopts').split()))
 
 
-def write_files(build_folder: Path, proof_command: str | None) -> Files:
+def chooses_tests(request: Request) -> bool:
+    """Return whether the runner is told to leave out more than excluded_tests."""
+    return bool(model.CHOICE_OF_TESTS.search(request.command_text('runtest', 'testopts').partition('run_test.py')[2]))
+
+
+def write_files(build_folder: Path, proof_command: str | None, use: FirstUse | None = None) -> Files:
     """Make the folder, with the script that the test command's shell reads first.
 
     It is in the build folder because tmp may have room for eb's log only, and a cleaner may empty it.
@@ -57,8 +75,23 @@ def write_files(build_folder: Path, proof_command: str | None) -> Files:
     proof = f'{proof_command} > {shlex.quote(str(files.proof))} 2>&1 || exit 1\n' if proof_command else ''
     # eb shows nothing until the command has ended. tee goes on if the copy cannot be written.
     copy = f'exec > >(exec tee -a {shlex.quote(str(files.output))} 2>/dev/null) 2>&1\n'
-    (files.folder / SCRIPT).write_text(proof + copy, errors='surrogateescape')
+    (files.folder / SCRIPT).write_text(proof + (_trying(use, files) if use else '') + copy, errors='surrogateescape')
     return files
+
+
+def _trying(use: FirstUse, files: Files) -> str:
+    """Return the lines of shell that try torch now and, on GPUs, again when the runner has ended."""
+    def once(check: str) -> str:
+        program = shlex.join([use.python, '-s', str(paths.TORCH_SIDE / 'eb_pytorch_first_use.py'), str(use.gpus)])
+        file = shlex.quote(str(files.first_use(check)))
+        return f'{{ tried=0; {program} || tried=$?; echo "{first_use.STATUS}$tried"; }} > {file} 2>&1 < /dev/null || :'
+
+    lines = [once(first_use.BEFORE)]
+    if use.must_work:
+        lines.append(f'case $tried in 0|{first_use.HUNG}) ;; *) exit 1; esac')
+    if use.gpus:
+        lines.append(f'trap {shlex.quote(once(first_use.AFTER))} EXIT')
+    return '\n'.join([*lines, ''])
 
 
 def changes(request: Request, files: Files, with_shim: bool) -> Changes:

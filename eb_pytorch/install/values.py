@@ -59,7 +59,15 @@ class Request(NamedTuple):
     is_dry_run: bool = False
     builds: bool = True
     """False if eb only fetches, writes a module, checks an installation, or makes a dry run."""
-    runs_tests: bool = True
+    skips_tests: bool = False
+    """Whether eb is told to skip the test step, or to stop before it."""
+    compute_capabilities: Sequence[str] = ()
+    working_folder: str = '/'
+    """The folder in which eb was started."""
+
+    @property
+    def runs_tests(self) -> bool:
+        return not (self.is_dry_run or self.skips_tests)
 
     @property
     def excluded_suites(self) -> tuple[str, ...]:

@@ -48,6 +48,8 @@ class Budget(NamedTuple):
     ignored: list[str]
     one_by_one: bool = False
     """Whether each compile of the build waits for its own memory, so that MAX_JOBS need not allow for the worst."""
+    whole_memory: Limit | None = None
+    """The job's memory with what a build folder on tmpfs will take of it."""
 
     @property
     def is_gpu_build(self) -> bool:
@@ -171,10 +173,11 @@ def decide(limits: Limits, settings: Settings, parallelism: Parallelism, gpus: G
         memory = min(limits.memory, key=lambda limit: limit.amount)
     else:
         raise UserError('The amount of memory is not known: proc/meminfo has no MemTotal. Set EB_PYTORCH_MEMORY.')
+    whole_memory = memory
     if build_folder_in_memory:
         folder = min(BUILD_FOLDER_BYTES[gpus is not None], memory.amount // 2)
         memory = Limit(memory.amount - folder, f'{memory.reason}, less {units.size(folder)} for the build on tmpfs')
     if settings.max_jobs:
         given_max_jobs = Limit(settings.max_jobs, 'from EB_PYTORCH_MAX_JOBS')
-    return Budget(cpus, memory, limits.visible_cpus, parallelism, gpus,
-                  given_max_jobs=given_max_jobs, ignored=limits.ignored, one_by_one=one_by_one)
+    return Budget(cpus, memory, limits.visible_cpus, parallelism, gpus, given_max_jobs=given_max_jobs,
+                  ignored=limits.ignored, one_by_one=one_by_one, whole_memory=whole_memory)

@@ -18,6 +18,19 @@ def name() -> str:
     return os.uname().nodename
 
 
+def user() -> str:
+    import pwd
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def operating_system() -> str | None:
+    named = re.search(r'(?m)^PRETTY_NAME="?([^"\n]+)', read(Path('/etc/os-release')) or '')
+    return named[1] if named else None
+
+
 def pid_space() -> str | None:
     """Return a name for this boot and this pid namespace, in which a pid has its meaning.
 
@@ -60,12 +73,13 @@ def job_id(environ: Mapping[str, str]) -> str | None:
     return next(filter(None, map(environ.get, ('SLURM_JOB_ID', 'PBS_JOBID', 'LSB_JOBID'))), None)
 
 
-def output_of(*command: str, timeout: float = 20, environment: Mapping[str, str] | None = None) -> str | None:
+def output_of(*command: str, timeout: float = 20, environment: Mapping[str, str] | None = None,
+              must_succeed: bool = True) -> str | None:
     """Return what a command prints, or None if it fails."""
     import subprocess
     try:
-        return subprocess.run(command, capture_output=True, text=True, errors='replace', timeout=timeout, check=True,
-                              stdin=subprocess.DEVNULL, env=environment).stdout.strip()
+        return subprocess.run(command, capture_output=True, text=True, errors='replace', timeout=timeout,
+                              check=must_succeed, stdin=subprocess.DEVNULL, env=environment).stdout.strip()
     except (OSError, subprocess.SubprocessError):
         return None
 

@@ -3,13 +3,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import cgroups, kernel_files
+from eb_pytorch.machine.nvidia import Device
 from eb_pytorch.units import MIB
+
+MACHINE = "the machine's memory"
 
 
 class Limit(NamedTuple):
@@ -35,6 +38,14 @@ def probe(environ: Mapping[str, str], root: Path | None = None) -> Limits:
     cpus = [*reader.scheduler_cpus(), *reader.cgroup_cpus(), Limit(visible, 'CPU affinity')]
     memory = [*reader.scheduler_memory(), *reader.machine_memory(), *reader.cgroup_memory()]
     return Limits(visible, cpus, memory, reader.ignored)
+
+
+def without_gpu_memory(found: Limits, devices: Iterable[Device]) -> Limits:
+    """Return the limits without the memory of GPUs that the kernel counts as the machine's, as on a GH200."""
+    of_gpus = sum(device.memory_bytes or 0 for device in devices if re.search(r'\bG[HB]\d{3}\b', device.name))
+    return found._replace(memory=[
+        Limit(limit.amount - of_gpus, f'{MACHINE}, without that of its GPUs')
+        if limit.reason == MACHINE and 0 < of_gpus < limit.amount else limit for limit in found.memory])
 
 
 class _Reader:
@@ -96,7 +107,7 @@ class _Reader:
     def machine_memory(self) -> Iterator[Limit]:
         meminfo = self.root / 'proc/meminfo'
         if kibibytes := self.number(self.field(meminfo, 'MemTotal'), meminfo):
-            yield Limit(kibibytes * 1024, "the machine's memory")
+            yield Limit(kibibytes * 1024, MACHINE)
 
     def cgroup_memory(self) -> Iterator[Limit]:
         version, folders = cgroups.find('memory', self.root)

@@ -52,6 +52,12 @@ def driver_version() -> str | None:
     return next((row[0] for row in _query('--query-gpu=driver_version', 1) or ()), None)
 
 
+def compute_capabilities(uuids: Collection[str]) -> list[str]:
+    """Return the compute capability of each of these GPUs, or of all in the node if it has none of them."""
+    rows = [row for row in _query('--query-gpu=uuid,compute_cap', 2) or () if re.fullmatch(r'\d+\.\d', row[1])]
+    return [capability for uuid, capability in rows if uuid in uuids] or [capability for _, capability in rows]
+
+
 def _fails_for_another_reason() -> bool:
     """Return whether nvidia-smi fails although the node may have a GPU. Status 6 is no device, and 9 no driver."""
     import subprocess

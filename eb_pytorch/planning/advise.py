@@ -3,17 +3,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from eb_pytorch import units
 from eb_pytorch.compiling import needs
 from eb_pytorch.machine import budget
 from eb_pytorch.machine.gpus import Gpus
-from eb_pytorch.planning import estimate, forecast, jobs, schedule
+from eb_pytorch.planning import estimate, forecast, schedule
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run
-from eb_pytorch.torchtests import rules
+from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
 from eb_pytorch.units import GIB
 
 CPU_COUNTS, GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4)
@@ -58,11 +58,12 @@ class Compilers(NamedTuple):
         return max(1, min(cpus, budget.usable_memory(memory) // self.usual_bytes))
 
 
-def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estimates, cpu_model: str | None,
+def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]],
+           selection: tuple[list[SelectedSuite], str | None], estimates: Estimates, cpu_model: str | None,
            most_cpus: int | None, most_memory: int | None, given_gpus: Gpus | None) -> Advice:
     """Return what to ask Slurm for.
 
-    `runs` are of one easyconfig, the one to learn most from first, and `files` are theirs. There may be none.
+    `runs` are of one easyconfig, the one to learn most from first. There may be none.
     """
     last = runs[0] if runs else None
     gpus = given_gpus or (forecast.gpus_of(last.facts) if last else None)
@@ -70,9 +71,10 @@ def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estima
         gpus = gpus._replace(amount=1, memory_bytes=forecast.SMALL_GPU_GIB * GIB)
     gpu = gpus is not None
     tested = next((run for run in runs if run.suites), None)
-    selected = forecast.selection_of(tested) if tested else list(map(jobs.assumed_selection, rules.typical_release()))
-    serial, divisible, build_source = _build_work(runs, cpu_model, gpu)
-    compilers = _compilers(runs, files, gpu)
+    selected, basis = selection
+    alike = [run for run in runs if bool(run.facts.gpu_build) == gpu]  # a build for GPUs takes several times as long
+    serial, divisible, build_source = _build_work(alike, cpu_model, gpu)
+    compilers = _compilers(alike, [file for run in alike if not run.was_cached for file in files_of(run)], gpu)
     other_steps = next((sum(step.wall_seconds or 0 for step in run.steps if step.name not in ('build', 'test'))
                         for run in runs if run.end.status == model.SUCCESS and not run.was_stopped), 0.0)
     least_memory = int(1.5 * (last.facts.memory_bytes or 0)) if last and _ran_out_of_memory(last) else 0
@@ -102,7 +104,7 @@ def advise(runs: Sequence[Run], files: Sequence[CompiledFile], estimates: Estima
     by_gpus = {count: forecast.plan_for(selected, estimates, chosen.cpus, most_memory, gpus._replace(amount=count),
                                         overhead).predicted_seconds
                for count in sorted({*GPU_COUNTS, gpus.amount} - {0})} if gpus else {}
-    notes = [*_requeue_note(limit), *_gpu_notes(gpus, last, bool(given_gpus)),
+    notes = [*filter(None, [basis]), *_requeue_note(limit), *_gpu_notes(gpus, last, bool(given_gpus)),
              *(_notes(last, compilers) if last else ())]
     return Advice(chosen, sizes, limit, chosen.cpus, sources, notes, gpus, test_seconds_by_gpus=by_gpus)
 
@@ -169,8 +171,7 @@ def _gpu_notes(gpus: Gpus | None, last: Run | None, are_given: bool) -> Iterator
     if gpus and gpus.amount and not are_given:
         yield f'This is for GPUs of {units.size(gpus.memory_bytes)}. --gpus 4x80G gives the advice for others.'
     if gpus and gpus.amount:
-        yield ('With one GPU most distributed tests skip. With several they run, one suite at a time, so more GPUs '
-               'test more and may take longer.')
+        yield 'With one GPU most distributed tests skip. With several they run, so more GPUs test more.'
 
 
 def _notes(last: Run, compilers: Compilers) -> Iterator[str]:

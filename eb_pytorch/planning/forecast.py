@@ -15,6 +15,7 @@ from eb_pytorch.planning.jobs import Capacity, Job
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part, Run
 from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
+from eb_pytorch.torchtests import rules
 from eb_pytorch.units import GIB
 
 _ENOUGH_TO_CALIBRATE = 5
@@ -27,6 +28,19 @@ def selection_of(run: Run) -> list[SelectedSuite]:
     """Return the suites that the run was to test, also those that it never reached."""
     selected = run.selected or {}
     return [jobs.assumed_selection(name, selected.get(name), run.facts) for name in {**selected, **run.suites}]
+
+
+def whole_selection(runs: Sequence[Run], excluded: Sequence[str] = ()) -> tuple[list[SelectedSuite], str | None]:
+    """Return the suites of a whole install like the first of the `runs`, and where they are from if not from that."""
+    whole = next((run for run in runs if (run.selected or run.suites) and not run.has_chosen_tests
+                  and bool(run.facts.gpu_build) == bool(runs[0].facts.gpu_build)), None)
+    if whole and whole is runs[0]:
+        return selection_of(whole), None
+    names = dict.fromkeys([*rules.typical_release(), *(runs[0].suites if runs else ())])
+    selected = selection_of(whole) if whole else list(map(jobs.assumed_selection, names))
+    source = f'those of run {whole.header.id}' if whole else 'those of a typical release, as no run has had them all'
+    return ([one for one in selected if not one.suite.startswith(tuple(excluded))],
+            f'This is for a whole install. Its suites are {source}.')
 
 
 def capacity_for(cpus: int, memory_bytes: int | None, gpus: Gpus | None) -> Capacity:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from eb_pytorch.records import record
+from eb_pytorch import units
+from eb_pytorch.records import model, record
 from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
 
 COMPILED_FILES, LINKS, FINDINGS, SKIPPED = 'compile.jsonl', 'links.jsonl', 'findings.jsonl', 'skipped.jsonl'
@@ -42,6 +43,21 @@ def findings(run: Run) -> Mapping[str, SuiteFindings]:
     if run.findings is not None or not run.path:
         return run.findings or {}
     return _parsed(Path(run.path), _lines(Path(run.path)))
+
+
+def damage_to_the_findings(run: Run) -> str | None:
+    """Return what is wrong with the file of a run's findings, if anything is."""
+    if run.findings is not None or not run.path:
+        return None
+    lines = _lines(Path(run.path))
+    is_being_written = run.end.status == model.RUNNING
+    if bad := sum(not _parsed(Path(run.path), [line]) for line in lines[:-1 if is_being_written else None] if line):
+        return f'{units.plural(bad, "line")} cannot be read'
+    named = set(map(_prefix, lines))
+    lost = [name for name, suite in run.suites.items() if suite.status in model.BAD_ENDS and not is_being_written
+            and record.findings_prefix(name) not in named]
+    # The first release recorded none, and knew of no limit on failures either.
+    return f'those of {units.some_of(lost)} are gone' if lost and run.facts.max_failed_tests is not None else None
 
 
 def findings_side_by_side(old: Run, new: Run) -> list[Mapping[str, SuiteFindings]]:

@@ -4,6 +4,7 @@ These are named tuples: they are immutable, and much cheaper than frozen datacla
 """
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -36,6 +37,16 @@ PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
 COPIED_BEFORE_ITS_END, STOPPED_AFTER = 'its record was copied without an end', 'stopped after'
 KNOWN_SKIPS = 'Skipped, because they are known to fail under the ACL that the plugin added'
 NO_GPU_MARK = 'This CUDA build had no GPU, so its CUDA tests were skipped.'
+NOT_ON_A_GPU = 'This CUDA build was not tested on a GPU.'
+# How a check comes out.
+OK, WARNING, UNKNOWN = 'ok', 'warning', 'unknown'
+# What a run is, and which tests stand behind it.
+INSTALL, TEST = 'install', 'test'
+ALL, SOME, NONE, IGNORED = 'all', 'some', 'none', 'ignored'
+_MARKS = {SOME: 'some suites', NONE: 'no tests', IGNORED: 'failures ignored'}
+# The options with which PyTorch's runner leaves out more than excluded_tests.
+CHOICE_OF_TESTS = re.compile(r'''(?<![^\s='"])(-[ikm]|--(include|core|jit|shard|first|last|pytest-k-expr|functorch|'''
+                             r'distributed-tests|exclude-[\w-]+))(?![\w-])')
 
 
 class Header(NamedTuple):
@@ -47,6 +58,8 @@ class Header(NamedTuple):
     pid_start: int | None = None
     pid_space: str | None = None
     imported_from: str | None = None
+    user: str | None = None
+    kind: str = INSTALL
 
 
 class Facts(NamedTuple):
@@ -94,6 +107,16 @@ class Facts(NamedTuple):
     """The reusable cases of the other suites, likewise."""
     left_files: int | None = None
     """The files of the build in the compile cache, likewise."""
+    driver: str | None = None
+    kernel: str | None = None
+    system: str | None = None
+    """The name and the release of the operating system."""
+    has_chosen_tests: bool | None = None
+    """Whether the test command asks for only some suites or cases."""
+    failures_ignored: bool | None = None
+    """Whether the test step has failed, and --ignore-test-failure has let the install go on."""
+    gpu_works: bool | None = None
+    """Whether torch has run a kernel on every GPU of the job, before the suites and after them."""
 
     @property
     def usable_cpus(self) -> int | None:
@@ -262,6 +285,34 @@ class End(NamedTuple):
     status: str
     wall_seconds: float | None = None
     reason: str | None = None
+    tests: str | None = None
+    tested_on_gpu: bool | None = None
+    """These two repeat what the rest of the record tells, for those who read only its end."""
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the run was ended by eb --stop."""
+        return self.status == SUCCESS and (self.reason or '').startswith(STOPPED_AFTER)
+
+    def marks(self) -> list[str]:
+        """Return what makes the run less than its status says."""
+        marks = (self.was_stopped and self.reason, _MARKS.get(self.tests or ''),
+                 self.tested_on_gpu is False and 'not tested on a GPU')
+        return [mark for mark in marks if mark]
+
+
+class Check(NamedTuple):
+    """What one check has found. With a warning, the text has the way out."""
+    check: str
+    status: str
+    text: str
+
+
+class Space(NamedTuple):
+    """What one of the install's folders has taken."""
+    folder: str
+    bytes: int
+    inodes: int
 
 
 class Suite(NamedTuple):
@@ -361,9 +412,41 @@ class Run(NamedTuple):
     findings: Mapping[str, SuiteFindings] | None = None
     """The findings of a run that was read from a log. Those of any other run are among its attachments."""
     cases: Cases | None = None
+    checks: Sequence[Check] = ()
+    space: Sequence[Space] = ()
 
     def summary(self) -> Summary:
-        return Summary(self.header, self.end, self.facts.cpu_model, self.facts.gpu)
+        end = self.end._replace(tests=self.end.tests or self.tests, tested_on_gpu=self.tested_on_gpu)
+        return Summary(self.header, end, self.facts.cpu_model, self.facts.gpu)
+
+    @property
+    def has_chosen_tests(self) -> bool:
+        """Whether it was to run only some tests. An earlier release has noted only eb's command."""
+        told = self.facts.has_chosen_tests
+        options = (self.facts.command or '').partition('testopts=')[2].partition("'")[0]
+        return bool(CHOICE_OF_TESTS.search(options)) if told is None else told
+
+    @property
+    def tests(self) -> str | None:
+        """Which tests stand behind the run: ALL, SOME or NONE, or IGNORED if their failure was."""
+        is_running = self.end.status == RUNNING
+        if self.facts.failures_ignored:
+            return IGNORED
+        if not (self.suites or self.selected):
+            return None if is_running or self.step_seconds('test') is not None else NONE
+        return SOME if self.has_chosen_tests or (not is_running and self.unfinished_suites()) else ALL
+
+    @property
+    def tested_on_gpu(self) -> bool | None:
+        """Whether a build for GPUs was tested on one. It is None for any other, and if that is not known."""
+        if not self.facts.gpu_build:
+            return None
+        return False if self.facts.gpus == 0 or self.tests == NONE else self.facts.gpu_works
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it was told to do less than a whole install does."""
+        return self.was_stopped or self.has_chosen_tests or (self.end.status == SUCCESS and self.tests == NONE)
 
     def step_seconds(self, name: str) -> float | None:
         return total(step.wall_seconds for step in self.steps if step.name == name)
@@ -389,7 +472,7 @@ class Run(NamedTuple):
     @property
     def was_stopped(self) -> bool:
         """Whether the run was ended by eb --stop."""
-        return self.end.status == SUCCESS and (self.end.reason or '').startswith(STOPPED_AFTER)
+        return self.end.was_stopped
 
     @property
     def was_resumed(self) -> bool:
@@ -397,12 +480,15 @@ class Run(NamedTuple):
 
     def shortcuts(self) -> list[str]:
         """Return the reasons why the run's time is not that of a whole install, though it may have succeeded."""
-        return [name for name, holds in (('stopped', self.was_stopped), ('resumed', self.was_resumed),
-                                         ('cached', self.was_cached)) if holds]
+        tests = self.end.tests or self.tests if self.end.status == SUCCESS else None
+        found = (self.was_stopped and 'stopped', self.was_resumed and 'resumed', self.was_cached and 'cached',
+                 _MARKS.get(tests or ''))
+        return [shortcut for shortcut in found if shortcut]
 
     def whole_step_seconds(self, name: str) -> float | None:
         """Return the time of a step, or None unless it did all its work in this run."""
-        took_a_shortcut = self.was_cached if name == 'build' else name == 'test' and self.was_resumed
+        took_a_shortcut = self.was_cached if name == 'build' else name == 'test' and (
+            self.was_resumed or self.has_chosen_tests)
         has_ended = all(step.status == SUCCESS for step in self.steps if step.name == name)
         return self.step_seconds(name) if has_ended and not took_a_shortcut else None
 

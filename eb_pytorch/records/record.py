@@ -17,7 +17,8 @@ MAGIC = b'{"eb_pytorch_format":'
 ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
 _STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
 _EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end',
-                Compile: 'compile', CompiledFile: 'file', CaseEnd: 'case', Cases: 'cases'}
+                Compile: 'compile', CompiledFile: 'file', CaseEnd: 'case', Cases: 'cases',
+                model.Check: 'check', model.Space: 'space'}
 _BULK = (b'{"event":"sample"', b'{"event":"part"', b'{"event":"cases"')
 _NUMBERS = (int, float)
 _JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict': (dict,),
@@ -68,6 +69,8 @@ def dump(run: Run) -> bytes:
         if run.selected is not None:
             yield line('selected', {'suites': run.selected})
         yield from map(line_of, run.steps)
+        yield from map(line_of, run.checks)
+        yield from map(line_of, run.space)
         yield from map(line_of, run.samples)
         if run.compile:
             yield line_of(run.compile)
@@ -76,7 +79,7 @@ def dump(run: Run) -> bytes:
             if suite.status not in (model.RUNNING, model.UNFINISHED):
                 yield line('done', {'suite': suite.name, 'counts': suite.counts})
     body = b''.join(lines())
-    return body + line_of(run.end, offset=len(body))
+    return body + line_of(run.summary().end, offset=len(body))
 
 
 def parse_header(first_line: bytes) -> Header:
@@ -182,6 +185,8 @@ class RecordReader:
         self.compile: Compile | None = None
         self.cases: Cases | None = None
         self.facts = Facts()
+        self.checks: dict[str, model.Check] = {}
+        self.space: list[model.Space] = []
         self.steps: dict[int, Step] = {}
         self.samples: list[Sample] = []
         self.selected: dict[str, bool] | None = None
@@ -215,6 +220,10 @@ class RecordReader:
             self.selected = _only(bool, event['suites'])
         elif kind == 'compile':
             self.compile = _build(Compile, event)
+        elif kind == 'check':
+            self.checks[event['check']] = _build(model.Check, event)
+        elif kind == 'space':
+            self.space.append(_build(model.Space, event))
         elif kind == 'cases':
             self.cases = _build(Cases, event)
         elif kind == 'end' and event.get('status') == model.RUNNING:  # as an earlier release imported a fresh copy
@@ -235,7 +244,8 @@ class RecordReader:
                  step._replace(status=end.status, wall_seconds=max(0.0, (end.wall_seconds or 0) - (step.start or 0)))
                  for step in self.steps.values()]
         return Run(self.header, end, self.facts, steps, model.gather_suites(self.parts, self.done, live),
-                   self.samples, self.selected, self.compile, cases=self.cases)
+                   self.samples, self.selected, self.compile, cases=self.cases, checks=list(self.checks.values()),
+                   space=self.space)
 
 
 def _events(lines: list[bytes]) -> Iterator[tuple[int, Any]]:

@@ -60,13 +60,13 @@ class Recorder:
     def now(self) -> float:
         return time.monotonic() - self._origin
 
-    def begin(self, folder: Path, name: str) -> None:
+    def begin(self, folder: Path, name: str, kind: str = model.INSTALL) -> None:
         with self.guard(f'write a record in {folder}', 'Set EB_PYTORCH_STORE to a folder that you can write to'):
             run_id = store.new_id(self.started, os.urandom(4).hex())
             path = folder / f'{run_id}{store.SUFFIX}'
             store.write_whole(path, record.header_line(Header(
                 run_id, name, self.started, host=host.name(), pid=os.getpid(),
-                pid_start=host.process_start(os.getpid()), pid_space=host.pid_space())))
+                pid_start=host.process_start(os.getpid()), pid_space=host.pid_space(), user=host.user(), kind=kind)))
             self.id, self._record = run_id, AppendOnly(path)
             self._monitor = Monitor(self.now, self.add, self.guard)
 
@@ -74,7 +74,7 @@ class Recorder:
         if self._monitor:
             self._monitor.gpus = uuids
 
-    def add(self, item: Facts | Step | Part | Sample | Compile | Cases) -> None:
+    def add(self, item: Facts | Step | Part | Sample | Compile | Cases | model.Check | model.Space) -> None:
         with self.guard('write its record'):
             self._write(record.line_of(item))
 
@@ -140,9 +140,12 @@ class Recorder:
         with self.guard('stop sampling'):
             if self._monitor:
                 self._monitor.stop()
+        end = End(status, self.now(), reason and units.headline(reason))
+        with self.guard('write its record'):
+            if self._record:
+                end = store.read(self._record.path)._replace(end=end).summary().end
         with self.guard('write its record'), self._lock:
             if self._record:
-                end = End(status, self.now(), reason and units.headline(reason))
                 self._write(record.line_of(end, offset=self._record.size))
             for file in filter(None, (self._record, *self._attachments.values())):
                 file.close()

@@ -13,8 +13,9 @@ from typing import Callable
 from eb_pytorch import units
 from eb_pytorch.errors import Say, UserError
 from eb_pytorch.machine import host
-from eb_pytorch.records import attachments, model, record
+from eb_pytorch.records import attachments, model, outline, record
 from eb_pytorch.records.model import Header, Run, Summary
+from eb_pytorch.records.outline import Outline
 from eb_pytorch.records.record import BadRecord
 
 SUFFIX = '.jsonl'
@@ -85,7 +86,7 @@ def _summary(path: str) -> Summary:
     finally:
         os.close(file)
     header, last_line = record.parse_header(lines[0]), tail.rfind(b'\n', 0, -1) + 1
-    end = record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).end
+    end = record.parse_end(tail[last_line:], tail_start + last_line) or _read(path).summary().end
     return Summary(header, end, *record.peek_machine(lines[1]))
 
 
@@ -154,6 +155,16 @@ class Store:
                 yield _read(path, outcomes_only)
             except (BadRecord, OSError) as error:
                 self._skip(path, error)
+
+    def outlines(self, summaries: Iterable[Summary], suite: str | None) -> Iterator[Outline]:
+        """Yield what a history needs of each run, or of one suite in it."""
+        for summary in summaries:
+            path = self.path(summary.header.id)
+            try:
+                found = outline.of(path.read_bytes(), suite, summary.end.status == model.RUNNING)
+                yield found._replace(run=found.run._replace(end=summary.end))
+            except (BadRecord, OSError) as error:
+                self._skip(str(path), error)
 
     def find(self, prefix: str) -> Run:
         """Return the run whose id starts with `prefix`, or the latest run of the easyconfig of that name."""

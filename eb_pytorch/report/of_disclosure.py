@@ -1,7 +1,7 @@
 """What eb's test report says about the plugin, so that its reader does not take the run for a stock one."""
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import eb_pytorch
 from eb_pytorch.analysis.triage import Failure
@@ -15,6 +15,21 @@ _HOW = {
     model.STOCK: "was used, and PyTorch's own loop ran the tests",
     None: 'was used, and no test ran',
 }
+
+
+def caveats(run: Run) -> Iterator[str]:
+    """Yield what makes the run less than its status says, and what the checks have found."""
+    if run.tests == model.IGNORED:
+        yield 'The test step failed, and its failures were ignored.'
+    if run.tests == model.NONE and run.end.status == model.SUCCESS:
+        yield 'No test was run.'
+    if run.has_chosen_tests:
+        yield 'Only a choice of the tests was run.'
+    if run.tested_on_gpu is False:
+        yield model.NOT_ON_A_GPU
+    if run.facts.gpus == 0 and run.tests != model.NONE:
+        yield model.NO_GPU_MARK
+    yield from (f'Check of {one.check}: {one.text}' for one in run.checks if one.status == model.WARNING)
 
 
 def document(run: Run, failures: Sequence[Failure]) -> Document:
@@ -37,5 +52,5 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
     nothing = ['Nothing was reused or run again, and nothing crashed.'] if suites and not any(lists.values()) else []
     return Document(f'easybuild-pytorch, on {run.header.name}', [
         f'The plugin easybuild-pytorch {eb_pytorch.__version__} {_HOW[run.facts.runner]}.', *nothing,
-        *[model.NO_GPU_MARK] * (run.facts.gpus == 0),
+        *caveats(run),
     ], entries=[[title, *names] for title, names in lists.items() if names])

@@ -14,7 +14,7 @@ from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
 from eb_pytorch.report.document import Document, Snippet
 
-LONGEST_LINE, NAMES_SHOWN, GROUPS_SHOWN = 200, 3, 100
+LONGEST_LINE, LINES_SHOWN, NAMES_SHOWN, GROUPS_SHOWN = 200, 4, 3, 100
 _JUNIT_TAGS = {model.FAILED: 'failure', model.FLAKY: 'flakyFailure'}
 
 
@@ -42,6 +42,10 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
                     entries=[list(_entry(group)) for group in groups[:GROUPS_SHOWN]], footnotes=notes)
 
 
+def entries(failures: Sequence[Failure]) -> list[list[str]]:
+    return [list(_entry(group)) for group in triage.groups(failures)[:GROUPS_SHOWN]]
+
+
 def _entry(group: Sequence[Failure]) -> Iterator[str]:
     suite, finding, _ = group[0]
     histories = Counter(one.history for one in group if one.history and one.history != finding.status)
@@ -51,7 +55,8 @@ def _entry(group: Sequence[Failure]) -> Iterator[str]:
         f' ({history})' if history else '')
     if len(group) > 1:
         yield units.some_of((one.finding.case or 'the suite as a whole' for one in group), NAMES_SHOWN)
-    yield from filter(None, (units.headline(triage.first_line(finding), LONGEST_LINE), finding.note))
+    lines = (units.headline(line, LONGEST_LINE) for line in triage.telling_lines(finding, LINES_SHOWN))
+    yield from filter(None, (*lines, finding.note))
     if finding.log:
         yield f'log: {finding.log}'
 

@@ -24,23 +24,28 @@ def machine_row(run: Summary) -> tuple[Cell, ...]:
     return run.header.host or '-', run.cpu_model or '-', run.gpu or '-'
 
 
+def last_columns(run: Summary) -> tuple[Cell, ...]:
+    """Return who made the run, and what it was if that is not a whole install."""
+    return run.header.user or '-', ', '.join([*[model.TEST] * (run.header.kind == model.TEST), *run.end.marks()])
+
+
 def data(history: History) -> list[dict[str, Any]]:
     if history.suite:
         return [{**summary_data(run), **suite_data(run.suites[history.suite]), 'easyconfig': run.header.name,
-                 'shortcuts': ['resumed'] * run.suites[history.suite].is_resumed} for run in history.runs]
-    return [{**summary_data(run), 'build_seconds': run.step_seconds('build'), 'suites': len(run.suites),
+                 'shortcuts': ['resumed'] * run.suites[history.suite].is_resumed} for run, _ in history.runs]
+    return [{**summary_data(run), 'build_seconds': run.step_seconds('build'), 'suites': suites,
              'test_seconds': run.step_seconds('test'), 'failed_suites': _failed_suites(run),
-             'shortcuts': run.shortcuts()} for run in history.runs]
+             'shortcuts': run.shortcuts()} for run, suites in history.runs]
 
 
 def document(history: History) -> Document:
     from statistics import median
     if history.suite:
         table = Table('', (*COLUMNS, 'CPU', 'peak memory', *MACHINE_COLUMNS),
-                      [_suite_row(run, history.suite) for run in history.runs])
+                      [_suite_row(run, history.suite) for run, _ in history.runs])
     else:
         table = Table('', (*COLUMNS, 'build', 'tests', 'suites', 'failed', 'CPUs', 'runner', *MACHINE_COLUMNS),
-                      list(map(_run_row, history.runs)))
+                      [_run_row(*one) for one in history.runs])
     times = [entry['wall_seconds'] for entry in data(history)
              if entry['status'] in (model.SUCCESS, model.PASSED) and entry['wall_seconds'] is not None
              and not entry['shortcuts']]
@@ -54,10 +59,10 @@ def _failed_suites(run: Run) -> int:
     return sum(suite.status in model.BAD_ENDS for suite in run.suites.values())
 
 
-def _run_row(run: Run) -> tuple[Cell, ...]:
+def _run_row(run: Run, suites: int) -> tuple[Cell, ...]:
     status = ', '.join([run.end.status, *run.shortcuts()])
     return (run.header.id, run.header.name, status, date(run.header.started), seconds(run.end.wall_seconds),
-            seconds(run.step_seconds('build')), seconds(run.step_seconds('test')), count(len(run.suites)),
+            seconds(run.step_seconds('build')), seconds(run.step_seconds('test')), count(suites),
             count(_failed_suites(run)), count(run.facts.usable_cpus), run.facts.runner or '-',
             *machine_row(run.summary()))
 

@@ -29,7 +29,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
     }
 
 
-def plan_document(plan: Plan, gpus: Gpus | None) -> Document:
+def plan_document(plan: Plan, gpus: Gpus | None, basis: str | None) -> Document:
     cpus, memory = plan.capacity.cpus, plan.capacity.memory_bytes
     gain = f' ({plan.stock_seconds / plan.predicted_seconds:.1f} times as long)' if plan.predicted_seconds else ''
     longest = sorted(plan.bookings, key=lambda booking: -booking.job.seconds)
@@ -40,7 +40,7 @@ def plan_document(plan: Plan, gpus: Gpus | None) -> Document:
         f'The stock runner takes {units.duration(plan.stock_seconds)}{gain}. '
         f'The lower bound is {units.duration(plan.lower_bound_seconds)}.',
         f'Suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
-        *_about_the_gpus(plan, gpus),
+        *filter(None, [basis]), *_about_the_gpus(plan, gpus),
     ], [Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
         (job.label, seconds(start), seconds(end), count(job.needs.cpus), size(job.needs.memory_bytes or None))
         for job, start, end, _ in longest], 15)])

@@ -9,7 +9,7 @@ from eb_pytorch import units
 from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run, Suite
-from eb_pytorch.report import of_compile
+from eb_pytorch.report import of_compile, of_disclosure
 from eb_pytorch.report.document import (
     Cell,
     Document,
@@ -54,7 +54,9 @@ def data(run: Run, details: Details) -> dict[str, Any]:
     return {
         'id': run.header.id, 'name': run.header.name, 'status': run.end.status, 'reason': run.end.reason,
         'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds, 'host': run.header.host,
-        'imported_from': run.header.imported_from, 'facts': run.facts._asdict(),
+        'imported_from': run.header.imported_from, 'facts': run.facts._asdict(), 'user': run.header.user,
+        'kind': run.header.kind, 'tests': run.tests, 'tested_on_gpu': run.tested_on_gpu,
+        'checks': [check._asdict() for check in run.checks],
         'steps': [{'name': step.name, 'status': step.status, 'wall_seconds': step.wall_seconds,
                    'cpu_seconds': step.cpu_seconds, 'peak_memory_bytes': step.peak_memory_bytes} for step in run.steps],
         'suites': [suite_data(suite) for suite in longest_first(run)], 'not_started': not_started(run),
@@ -118,8 +120,7 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
     yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
            + (f', of which {units.duration(tests)} in the test step' if tests else '')
            + (f': {units.headline(end.reason).rstrip(":").removesuffix(".")}.' if end.reason else '.'))
-    if run.facts.gpus == 0:
-        yield model.NO_GPU_MARK
+    yield from of_disclosure.caveats(run)
     if run.facts.known_skips:
         yield f'{model.KNOWN_SKIPS}: {"; ".join(run.facts.known_skips)}.'
     if run.compile:
@@ -168,7 +169,8 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         'imported from': run.header.imported_from, 'EasyBuild': facts.easybuild, 'toolchain': facts.toolchain,
         'options': ' '.join(map('='.join, (facts.options or {}).items())),
         'ACL': facts.acl and facts.acl + (f' ({facts.acl_proof})' if facts.acl_proof else ''),
-        'CPU': facts.cpu_model, 'GPU': facts.gpu, 'build file system': facts.build_filesystem,
+        'CPU': facts.cpu_model, 'GPU': facts.gpu, 'driver': facts.driver, 'system': facts.system,
+        'kernel': facts.kernel, 'user': run.header.user, 'build file system': facts.build_filesystem,
         'budget': facts.cpus and f'{units.plural(facts.cpus, "CPU")}, {units.size(facts.memory_bytes)}',
         'GPUs of the job': facts.gpus and f'{facts.gpus} x {units.size(facts.gpu_memory_bytes)}',
         'MAX_JOBS': facts.max_jobs, 'compile cache': run.compile and run.compile.cache, 'runner': facts.runner,

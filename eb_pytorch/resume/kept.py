@@ -15,7 +15,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -150,6 +150,13 @@ class KeptResults:
 
     def _entry(self, kind: str, suite: str) -> Path:
         return self._folder / f'{kind}-{quote(suite, safe="")}@{self._sources_of(suite)}'
+
+
+def unwanted(store: Path, before: float, is_running: Callable[[str], bool]) -> Iterator[Path]:
+    """Yield the folder of each build whose results were last added to `before` that time, and that no run is using."""
+    for folder in store.glob('passed*/*/*'):
+        if folder.stat().st_mtime < before and not any(is_running(claim.name) for claim in folder.glob('runs/*')):
+            yield folder
 
 
 def fingerprints(builds: Path, which: str) -> dict[Path, Fingerprint]:

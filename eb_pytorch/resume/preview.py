@@ -6,7 +6,8 @@ from itertools import product
 from pathlib import Path
 
 from eb_pytorch import units
-from eb_pytorch.resume import kept, kept_cases
+from eb_pytorch.resume import identity, kept, kept_cases
+from eb_pytorch.resume.identity import Fingerprint
 from eb_pytorch.resume.kept import BEFORE_THE_COMPILE, Identity
 
 
@@ -41,3 +42,19 @@ def lines(store: Path, name: str, built: Identity, excluded: Sequence[str], resu
                              ('excluded, so their kept results do not count:', left_out)):
             if suites:
                 yield f'{what} {units.some_of(sorted(suites), 10)}'
+
+
+def from_afar(store: Path, name: str, declared: Fingerprint, excluded: Sequence[str]) -> str:
+    """Return what a resume would reuse, as far as the easyconfig and the options tell."""
+    builds = kept.fingerprints(kept.builds_folder(store, name), BEFORE_THE_COMPILE)
+    folder = next((one for one, fingerprint in builds.items() if not identity.differences(fingerprint, declared)), None)
+    if not folder:
+        return f'Every test would run: {kept.why_none_fits(store, name, BEFORE_THE_COMPILE, declared)}.'
+    whole, partial = ({suite: entry for suite, _, entry in kept.entries(folder, kind)
+                       if not suite.startswith(tuple(excluded))} for kind in ('suite', 'cases'))
+    rest = sorted(partial.keys() - whole.keys())
+    cases = sum(len(kept_cases.read(partial[suite]).done) for suite in rest)
+    return (f'EB_PYTORCH_RESUME=1 would reuse {units.plural(len(whole), "passed suite")} and '
+            f'{units.plural(cases, "case")} of others, if the source, the modules and the hardware are the same. '
+            + (f'What failed or was not reached would run in {units.some_of(rest)}, and in' if rest else 'It would run')
+            + ' every suite that never began.')

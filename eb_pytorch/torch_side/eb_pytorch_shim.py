@@ -35,7 +35,7 @@ else:
 HERE = os.path.dirname(os.path.abspath(__file__))
 # The test command may have set these, out of eb's sight.
 TOLD_VARIABLES = (protocol.REPORTS_VARIABLE, 'MAX_JOBS', 'TORCHINDUCTOR_COMPILE_THREADS', 'OMP_NUM_THREADS',
-                  'OMP_WAIT_POLICY', 'CUDA_VISIBLE_DEVICES')
+                  'OMP_WAIT_POLICY', 'CUDA_VISIBLE_DEVICES', 'TMPDIR', 'TORCHINDUCTOR_CACHE_DIR')
 
 
 class Fork(NamedTuple):

@@ -3,36 +3,58 @@ from __future__ import annotations
 
 import difflib
 import glob
+import os
 import re
-from collections.abc import Iterable
+import tarfile
+from collections.abc import Iterable, Set
 from pathlib import Path
-
-from eb_pytorch.errors import UserError
+from typing import NamedTuple
 
 _PLAIN_NAME = re.compile(r'\w[\w/.-]*')
+_RUNNER_FILES = ('test/run_test.py', 'tools/testing/discover_tests.py')
 
 
-def check(source: Path, version: str, entries: Iterable[str], commands: str = '') -> None:
-    """Refuse only what the runner is sure to refuse: a name that is no file, and that its code never mentions.
+class Source(NamedTuple):
+    """What tells which names the runner takes."""
+    files: Set[str]
+    """The Python files below test/, named as suites are."""
+    runner_code: str
 
-    Nor may the easyconfig's `commands` mention it: they can make the file later.
+
+def in_folder(source: Path) -> Source:
+    files = glob.glob(f'{glob.escape(str(source))}/test/**/*.py', recursive=True)
+    return Source({os.path.relpath(file, source / 'test').removesuffix('.py') for file in files}, ''.join(
+        (source / name).read_text('utf-8', 'replace') for name in _RUNNER_FILES if (source / name).is_file()))
+
+
+def in_archive(archive: Path) -> Source:
+    files, code = set(), ''
+    with tarfile.open(archive, 'r|*') as members:
+        for member in members:
+            name = member.name.removeprefix('./').partition('/')[2]
+            if name.startswith('test/') and name.endswith('.py'):
+                files.add(name.removeprefix('test/').removesuffix('.py'))
+            if name in _RUNNER_FILES and member.isfile() and (content := members.extractfile(member)):
+                code += content.read().decode(errors='replace')
+    return Source(files, code)
+
+
+def complaints(source: Source, version: str, entries: Iterable[str], makers: str = '') -> list[str]:
+    """Name only what the runner is sure to refuse: a name that is no file, and that its code never mentions.
+
+    Nor may the `makers` mention it: the commands and patches that can make the file later.
     """
-    tests = source / 'test'
-    code = ''.join(path.read_text(encoding='utf-8', errors='replace')
-                   for path in (tests / 'run_test.py', source / 'tools/testing/discover_tests.py') if path.is_file())
+    code = source.runner_code
     if not re.search(r'"--exclude",\s+nargs="\+",\s+choices=TESTS,', code):
-        return  # this runner does not check names in the way that we know
+        return []  # this runner does not check names in the way that we know
     words = ' '.join(entries).split()
     if not all(map(_PLAIN_NAME.fullmatch, words)):
-        return  # options or shell syntax: what follows them need not be a name
+        return []  # options or shell syntax: what follows them need not be a name
+    suites = sorted(name for name in source.files if os.path.basename(name).startswith('test_'))
     # The names under cpp/ are programs that the compile has yet to make.
-    unknown = [name for name in words if not (name.startswith('cpp/') or (tests / f'{name}.py').exists()
-                                              or f'"{name}"' in code or f"'{name}'" in code
-                                              or f'{Path(name).name}.py' in commands)]
-    if unknown:
-        files = glob.glob(f'{glob.escape(str(tests))}/**/test_*.py', recursive=True)
-        suites = [str(Path(file).relative_to(tests).with_suffix('')) for file in files]
-        raise UserError(' '.join(_complaint(name, version, suites) for name in unknown))
+    return [_complaint(name, version, suites) for name in words if not (
+        name.startswith('cpp/') or name in source.files or f'"{name}"' in code or f"'{name}'" in code
+        or f'{Path(name).name}.py' in makers)]
 
 
 def _complaint(name: str, version: str, suites: list[str]) -> str:

@@ -221,7 +221,7 @@ class Site:
         self.env = world.environment(folder)
         self.env.update(PATH=f'{self.eb_bin}:{self.env["PATH"]}', EASYBUILD_IGNORE_CHECKSUMS='1',
                         EASYBUILD_ROBOT_PATHS=f'{world.folder}/easyconfigs:{STOCK_EASYCONFIGS}',
-                        PLANTED_NOTES=str(folder / 'notes'))
+                        PLANTED_NOTES=str(folder / 'notes'), EB_PYTORCH_CHECK='off')  # which saves an import of torch
         self.store = Path(self.env['EB_PYTORCH_STORE'])
         self.output_file = folder / 'eb.out'
         (folder / 'notes').mkdir(exist_ok=True)

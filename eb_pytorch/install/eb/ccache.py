@@ -5,7 +5,7 @@ import os
 import shutil
 from typing import Any
 
-from easybuild.tools import LooseVersion, environment
+from easybuild.tools import LooseVersion
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
 from easybuild.tools.modules import modules_tool
@@ -55,15 +55,11 @@ def find(block: Any) -> Program | None:
 
 def _from_module(tool: Any, module: str) -> Program | None:
     """Return the ccache of a module. That does not stay loaded: it and its dependencies have no part in the build."""
-    before = dict(os.environ)
-    try:
-        tool.load([module])
-        path, libraries = shutil.which(NAME), os.environ.get('LD_LIBRARY_PATH')
-    except EasyBuildError:
+    loaded = dependencies.environment_with(tool, module)
+    if not loaded:
         return None
-    finally:
-        environment.restore_env(before)
+    path, libraries = shutil.which(NAME, path=loaded.get('PATH')), loaded.get('LD_LIBRARY_PATH')
     # The compiler inherits this, so the build's own libraries stay in front.
-    search = os.pathsep.join(filter(None, (before.get('LD_LIBRARY_PATH'), libraries)))
+    search = os.pathsep.join(filter(None, (os.environ.get('LD_LIBRARY_PATH'), libraries)))
     candidates = (Program(path or NAME, variables) for variables in ({}, {'LD_LIBRARY_PATH': search}))
     return next((program for program in candidates if program.works()), None)

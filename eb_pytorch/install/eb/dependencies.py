@@ -1,13 +1,15 @@
-"""Look up dependencies while an easyconfig is being parsed."""
+"""Look up dependencies before eb has loaded them."""
 from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from easybuild.framework.easyconfig.constants import EASYCONFIG_CONSTANTS
 from easybuild.framework.easyconfig.easyconfig import get_toolchain_hierarchy
+from easybuild.tools import environment
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.robot import search_easyconfigs
 
@@ -60,3 +62,23 @@ def easyconfigs_of(ec: Any, name: str, with_system: bool = False) -> list[Availa
     pattern = re.compile(rf'^{name}-([0-9][0-9.]*)({"|".join(suffixes)})\.eb$')
     paths = search_easyconfigs(pattern.pattern, terse=True, consider_extra_paths=False, print_result=False)
     return [Available(name, *found.groups()) for path in paths if (found := pattern.match(os.path.basename(path)))]
+
+
+def environment_with(tool: Any, module: str) -> dict[str, str] | None:
+    """Return the environment as it would be with a module loaded, or None if that cannot be loaded."""
+    before = dict(os.environ)
+    try:
+        tool.load([module])
+        return dict(os.environ)
+    except EasyBuildError:
+        return None
+    finally:
+        environment.restore_env(before)
+
+
+def nvcc_of(block: Any) -> str | None:
+    """Return the nvcc that the build will use, if it is installed already."""
+    module = next((one['full_mod_name'] for one in block.cfg.dependencies() if one['name'] == 'CUDA'), None)
+    loaded = module and block.modules_tool.exist([module], skip_avail=True)[0] and environment_with(
+        block.modules_tool, module)
+    return shutil.which('nvcc', path=loaded.get('PATH')) if loaded else None

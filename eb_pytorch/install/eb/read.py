@@ -4,10 +4,12 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from easybuild.tools import systemtools
+from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option, log_path
 from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.run import run_shell_cmd
@@ -21,6 +23,7 @@ from eb_pytorch.machine.budget import Parallelism
 
 COMMANDS = ('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installopts', 'pretestopts', 'runtest',
             'testopts')
+BEFORE_THE_TESTS = ('fetch', 'ready', 'source', 'extract', 'patch', 'prepare', 'configure', 'build')
 acl_was_added_to: set[str] = set()
 """The text of each easyconfig to which our hooks have added ACL."""
 
@@ -52,7 +55,8 @@ def request(block: Any) -> Request:
             is_dry_run=bool(block.dry_run),
             builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
                         or build_option('sanity_check_only')),
-            runs_tests=not (block.dry_run or skips_tests or cfg['stop'] in ('configure', 'build')))
+            skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not block.dry_run)),
+            working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()))
 
 
 def settings(cfg: Any) -> our_settings.Settings:
@@ -84,6 +88,25 @@ def log_folder(block: Any) -> Path:
     return Path(block.installdir, log_path(ec=block.cfg))
 
 
+def outside_the_dry_run(folder: Path) -> Path:
+    """Return the folder for which this one stands. In a dry run, eb puts all below a temporary one."""
+    return Path(str(folder).partition('/__ROOT__')[2] or folder)
+
+
+def downloaded_source(block: Any) -> tuple[Path | None, list[Path]]:
+    """Return PyTorch's archive if eb has it already, and the patches that it finds."""
+    def found(entry: Any) -> Path | None:
+        name = entry if isinstance(entry, str) else entry[0] if isinstance(entry, (list, tuple)) else (
+            entry.get('filename') or entry['name'])
+        with suppress(EasyBuildError):
+            path = block.obtain_file(name, no_download=True, warning_only=True)
+            return Path(path) if path and os.path.isfile(path) else None
+        return None
+
+    with block.cfg.allow_unresolved_templates():
+        return next(map(found, block.cfg['sources']), None), list(filter(None, map(found, block.cfg['patches'])))
+
+
 def _written(cfg: Any) -> dict[str, str]:
     return options.by_name([*options.as_list(cfg.get_ref('prebuildopts')), *cfg.get_ref('custom_opts')])
 
@@ -106,9 +129,12 @@ def _expanded(cfg: Any, text: str | None) -> str:
 def _options(cfg: Any) -> dict[str, str]:
     found = {
         **{f'toolchainopts.{key}': value for key, value in (cfg.get_ref('toolchainopts') or {}).items()},
-        'optarch': build_option('optarch'),
-        'cuda_compute_capabilities': build_option('cuda_compute_capabilities') or cfg['cuda_compute_capabilities']}
+        'optarch': build_option('optarch'), 'cuda_compute_capabilities': _compute_capabilities(cfg)}
     return {key: str(value) for key, value in found.items() if value not in (None, [])}
+
+
+def _compute_capabilities(cfg: Any) -> Any:
+    return build_option('cuda_compute_capabilities') or cfg['cuda_compute_capabilities']
 
 
 def _excluded_tests(cfg: Any) -> list[str]:

@@ -15,7 +15,7 @@ from easybuild.framework.easyconfig import CUSTOM
 from easybuild.tools.build_log import EasyBuildError, print_warning
 from easybuild.tools.version import VERSION as FRAMEWORK_VERSION
 
-from eb_pytorch import paths, settings, units
+from eb_pytorch import paths, settings
 from eb_pytorch.errors import UserError
 from eb_pytorch.planning import estimate
 
@@ -34,8 +34,6 @@ def check() -> None:
         estimate.load_site_estimator(settings.load(os.environ).estimator)
     except UserError as error:
         raise EasyBuildError('%s', str(error)) from None
-    for warning in settings.misspellings(os.environ):
-        print_warning(units.printable(warning))
 
 
 @cache

@@ -5,6 +5,7 @@ import errno
 import math
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from eb_pytorch.runner.node.hangs import HangWatch
 from eb_pytorch.runner.node.journal import Journal
 from eb_pytorch.runner.node.link import POLL_SECONDS, Link
 from eb_pytorch.runner.node.restarts import WHY_GIVEN_UP, RestartWatch
+from eb_pytorch.runner.node.scratch import Scratch
 from eb_pytorch.runner.node.watch import SuiteWatch
 from eb_pytorch.runner.node.wind_down import WindDown
 from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, FromTheLog, Workspace
@@ -80,7 +82,7 @@ class Executor:
         seen = {name: value for name, value in selection.variables.items() if value}
         self._folders = Folders(Path(selection.test_folder), seen.pop(protocol.REPORTS_VARIABLE, 'python-unittest'))
         self._set_by_the_command = {name: value for name, value in seen.items() if value != os.environ.get(name)}
-        self._counters = Counters()
+        self._counters, self._scratch = Counters(), Scratch(Path(tempfile.gettempdir()))
         self._pacer = proctree.Pacer(share=0.008, shortest=0.2, longest=10)
         self._free_at_last_sample = 0
         self._awake_seconds, self._last_poll = 0.0, time.monotonic()
@@ -111,7 +113,8 @@ class Executor:
         self._watched[order.number] = _Watched(job, workspace, watch, hangs, journal, self._counters.oom_kills())
         self._link.send(protocol.Start(
             order.number, job.suite, job.tests.shard, job.tests.shards, arguments=workspace.arguments(),
-            variables={**workspace.variables(), **self._variables(order), **self._set_by_the_command},
+            variables={**workspace.variables(), **self._scratch.enter(job.suite), **self._variables(order),
+                       **self._set_by_the_command},
             log=str(workspace.log)))
 
     def take(self, order: events.Take) -> None:
@@ -168,6 +171,7 @@ class Executor:
             with self._context.guard('keep the last cases', 'A resume would run them again'):
                 self._pass_on_cases(watched)
             watched.close()
+            self._scratch.leave(watched.job.suite)
 
     def _wind_down(self) -> None:
         keepers, waiting = self._keepers(), []
@@ -206,19 +210,23 @@ class Executor:
             self._watched[message.number].keeper_pid = message.keeper_pid
             yield events.Started(message.number)
         elif isinstance(message, protocol.Refused):
-            self._watched.pop(message.number).close()
+            self._leave(message.number)
             yield _refusal(message.number, message.reason)
         elif isinstance(message, protocol.Ended):
-            outcome = self._outcome(watched := self._watched.pop(message.number), message)
+            outcome = self._outcome(watched := self._leave(message.number), message)
             yield from (_progress_of({message.number: watched}), events.Ended(message.number, outcome))
         elif isinstance(message, protocol.Unfit):
             raise ShimTookOver(message.reason)
         else:
             raise TypeError(message)
 
+    def _leave(self, number: int) -> _Watched:
+        (watched := self._watched.pop(number)).close()
+        self._scratch.leave(watched.job.suite)
+        return watched
+
     def _outcome(self, watched: _Watched, ended: protocol.Ended) -> Outcome:
         suite, journal = watched.job.suite, watched.journal
-        watched.close()
         watched.workspace.tidy_up()
         failure = ended.failure if ended.ran_to_its_end else f'{watched.job} failed! Received signal: SIGKILL'
         logged = FromTheLog()

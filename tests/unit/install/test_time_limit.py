@@ -8,7 +8,7 @@ from installs import Heard, settled
 from eb_pytorch.install import earlier
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.machine import slurm
-from eb_pytorch.records.model import CaseEnd, Facts, Facts
+from eb_pytorch.records.model import CaseEnd, Facts
 from eb_pytorch.resume import requeue
 from eb_pytorch.resume.kept import Identity, KeptResults
 from eb_pytorch.resume.requeue import Reached

@@ -1,0 +1,50 @@
+"""Judge the first use of a torch that has been built, from what torch_side/eb_pytorch_first_use.py has printed."""
+from __future__ import annotations
+
+import re
+import signal
+from typing import NamedTuple
+
+from eb_pytorch import units
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Check
+from eb_pytorch.torch_side import eb_pytorch_first_use as program
+
+BEFORE, AFTER = 'torch', 'torch after the suites'
+# The shell adds this and the program's exit status.
+STATUS = 'exit status '
+HUNG = 128 + signal.SIGALRM
+_WAYS_OUT = {
+    program.IMPORT: 'Every suite will fail. Look for that library or symbol in the log of the build.',
+    program.GPUS: 'Its CUDA tests skip, and prove nothing. Check the driver and CUDA_VISIBLE_DEVICES.',
+    program.KERNEL: "Check --cuda-compute-capabilities and --optarch against this node's GPU and CPU.",
+    program.BLAS: 'Check the BLAS library, or the CUDA module, against this node.',
+    program.CUDNN: 'Check that the cuDNN module fits the CUDA module and this GPU.'}
+
+
+class Use(NamedTuple):
+    check: Check
+    ran_a_kernel: bool | None
+    """Whether it did on every device. None if that is not known."""
+
+
+def judge(name: str, output: str, gpus: int) -> Use | None:
+    """Return what the output shows of a torch that is to have this many GPUs, or None if the program has not ended."""
+    if not (ended := re.search(rf'{STATUS}(\d+)\n\Z', output)):
+        return None
+    status, steps = int(ended[1]), re.findall(rf'(?m)^{program.MARK}(.*)', output)
+    step = steps[-1] if steps else None
+    has_run = program.BLAS in steps
+    if step == program.DONE:
+        where = f'sees {units.plural(gpus, "GPU")}, ' if gpus else ''
+        what = 'a kernel, a BLAS call and a cuDNN convolution' if program.CUDNN in steps else 'a kernel and a BLAS call'
+        return Use(Check(name, model.OK, f'torch imports, {where}and runs {what}.'), True)
+    if status == HUNG:
+        return Use(Check(name, model.UNKNOWN, f'torch hung as it was to {step}.'), has_run or None)
+    lines = output[:ended.start()].rpartition(f'{program.MARK}{step}')[2].strip().splitlines()
+    errors = [line for line in lines if re.match(r'[\w.]+(Error|Exception)\b', line)]
+    why = units.headline(errors[-1], 300) if errors else (
+        f'signal {status - 128}' if status > 128 else ''.join(lines[-1:]) or f'{STATUS}{status}')
+    if step not in _WAYS_OUT:
+        return Use(Check(name, model.UNKNOWN, f'torch could not be tried ({why}).'), None)
+    return Use(Check(name, model.WARNING, f'torch cannot {step} ({why}). {_WAYS_OUT[step]}'), has_run)

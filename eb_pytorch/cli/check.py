@@ -1,0 +1,35 @@
+"""The check command: all that can be known before an install."""
+from __future__ import annotations
+
+from argparse import Namespace
+
+from eb_pytorch import units
+from eb_pytorch.cli import common, planning, through_eb
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Check
+from eb_pytorch.report import of_plans
+from eb_pytorch.report.document import Document, Snippet, Table
+
+USUAL_EASYCONFIG = 'PyTorch-2.9.1-foss-2024a.eb'
+INACTIVE = ('eb does not use it. Set EASYBUILD_USE_ENTRYPOINTS=1, or pass --include-easyblocks=$(eb-pytorch path '
+            'easyblock) --hooks=$(eb-pytorch path hooks).')
+
+
+def check(arguments: Namespace) -> int:
+    store = common.open_store()
+    easyconfig = arguments.easyconfig or next((one.header.name for one in store.newest_first()), USUAL_EASYCONFIG)
+    answer, is_active = through_eb.ask(easyconfig, arguments.eb_options, with_checks=True)
+    advice = planning.advice_for(store, planning.latest_or_first_run(store, answer), answer.excluded)
+    line = f"{of_plans.advice_data(advice)['sbatch']} --wrap 'eb --max-parallel={advice.max_jobs} ...'"
+    time = (f'Modelled, it takes {units.duration(advice.chosen.total_seconds)} on '
+            f'{units.plural(advice.chosen.cpus, "CPU")}. Build time: {advice.sources["build time"]}. '
+            f'Suites: {advice.sources["suites"]}.')
+    checks = [Check('plugin', model.OK, 'eb uses it.') if is_active else Check('plugin', model.WARNING, INACTIVE),
+              *answer.checks]
+    warnings = sum(one.status == model.WARNING for one in checks)
+    common.show(
+        arguments, lambda: [one._asdict() for one in (*checks, Check('time', model.OK, time),
+                                                      Check('Slurm', model.OK, line))],
+        lambda: Document(f'{answer.name}: {units.plural(warnings, "warning")}', [time, 'Ask Slurm for:', Snippet(line)],
+                         [Table('', ('check', 'status', ''), checks)]))
+    return int(warnings > 0)

@@ -1,0 +1,73 @@
+"""What eb tells the command about an easyconfig, in a dry run that goes no further."""
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from eb_pytorch.checks import cuda, running, space
+from eb_pytorch.checks.answer import Answer
+from eb_pytorch.compiling import cache
+from eb_pytorch.install import build, configure
+from eb_pytorch.install.values import Settled
+from eb_pytorch.machine import host
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Check
+from eb_pytorch.resume import identity, preview
+from eb_pytorch.torchtests import exclusions
+
+CCACHE, EXCLUDED, RESUME = 'ccache', 'excluded_tests', 'resume'
+OF_THE_NODE = (space.BUILD, space.TEMPORARY, space.SHARED_MEMORY, space.MEMORY, cuda.GPU, cuda.CAPABILITIES,
+               cuda.DRIVER)
+ARCHIVE_SECONDS = 300.0
+
+
+def about(settled: Settled) -> Answer:
+    request = settled.request
+    return Answer(request.name, settled.decisions.budget.is_gpu_build, list(request.excluded_suites))
+
+
+def checks_from_afar(settled: Settled, of_this_machine: Sequence[Check], ccache: cache.Program | None,
+                     archive: Path | None, patches: Sequence[Path], environment: Mapping[str, str]) -> list[Check]:
+    """Return all that can be known before an install. Outside a job, the install may be for another node."""
+    own = running.answers({CCACHE: lambda: _of_ccache(settled, ccache), RESUME: lambda: _of_resuming(settled),
+                           EXCLUDED: lambda: _of_the_exclusions(settled, archive, patches)}, ARCHIVE_SECONDS)
+    return [*own.values(), *(of_this_machine if host.job_id(environment) else map(for_another_node, of_this_machine))]
+
+
+def for_another_node(check: Check) -> Check:
+    """Return what a check of this machine tells of the node of a job."""
+    if check.check not in OF_THE_NODE:
+        return check
+    if check.check == cuda.GPU or check.status == model.UNKNOWN:
+        return Check(check.check, model.UNKNOWN, 'It must wait for the node.')
+    if check.status == model.WARNING:
+        return check._replace(text=f'{check.text} That is on this machine, and the node may differ.')
+    return Check(check.check, model.UNKNOWN, f'It must wait for the node. On this machine: {check.text}')
+
+
+def _of_ccache(settled: Settled, program: cache.Program | None) -> Check:
+    if not build.wants_a_cache(settled):
+        return Check(CCACHE, model.OK, 'The cache is switched off.')
+    if program or cache.NAME in settled.request.dependencies:
+        return Check(CCACHE, model.OK, f'The compile is cached by {program.path if program else "a dependency"}.')
+    return Check(CCACHE, model.WARNING, f'There is none, so a second try would compile it all. {cache.HOW_TO_GET_IT}.')
+
+
+def _of_the_exclusions(settled: Settled, archive: Path | None, patches: Sequence[Path]) -> Check:
+    request = settled.request
+    if not (request.excluded_suites and configure.passes_exclusions_on(request)):
+        return Check(EXCLUDED, model.OK, 'The runner gets no names.')
+    if not archive:
+        return Check(EXCLUDED, model.UNKNOWN, "The source is not downloaded yet. 'eb --fetch' gets it.")
+    makers = ' '.join([configure.commands_before_the_tests(request),
+                       *(patch.read_text(errors='replace') for patch in patches)])
+    if found := exclusions.complaints(exclusions.in_archive(archive), request.version, request.excluded_tests, makers):
+        return Check(EXCLUDED, model.WARNING, ' '.join(found))
+    return Check(EXCLUDED, model.OK, f'The runner takes all {len(request.excluded_suites)} names.')
+
+
+def _of_resuming(settled: Settled) -> Check:
+    request = settled.request
+    declared = identity.fingerprint({identity.FORMAT_TOPIC: identity.FORMAT, **build.declared(request, settled)})
+    return Check(RESUME, model.OK, preview.from_afar(settled.decisions.settings.store, request.name, declared,
+                                                     request.excluded_suites))

@@ -1,0 +1,168 @@
+"""Look at the node before an install, tell what the checks find, and go on watching while it runs."""
+from __future__ import annotations
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Callable
+
+from eb_pytorch import settings as our_settings
+from eb_pytorch.checks import cuda, first_use, running, space
+from eb_pytorch.errors import UserError
+from eb_pytorch.install import configure, test_command
+from eb_pytorch.install.values import Outputs, Settled
+from eb_pytorch.machine import disks, gpus, host, nvidia
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Check, Space
+
+SETTINGS = 'settings'
+LOOK_SECONDS = 0.5
+MEASURING_SECONDS = 60.0
+
+
+def folders_of(settled: Settled) -> dict[str, Path]:
+    """Return the folders that the install writes to, by the names of their checks."""
+    request, chosen = settled.request, settled.decisions.settings
+    cache = chosen.ccache if isinstance(chosen.ccache, Path) else Path(request.ccache_folder or chosen.store / 'ccache')
+    return {space.BUILD: request.build_folder, space.TEMPORARY: Path(tempfile.gettempdir()),
+            space.SHARED_MEMORY: Path('/dev/shm'), **({} if chosen.ccache == 'off' else {space.CACHE: cache}),
+            space.INSTALL: Path(request.install_folder)}
+
+
+def before_the_compile(settled: Settled, folders: Mapping[str, Path], earlier: Sequence[Space], nvcc: str | None,
+                       environment: Mapping[str, str]) -> list[Check]:
+    """Probe the node, and return every check. `earlier` is what the folders took in other installs of this build."""
+    budget = settled.decisions.budget
+    probes: dict[str, Callable[[], space.Folder | Check]] = {
+        name: partial(_look_at, name, path, space.need_of(name, budget.is_gpu_build, earlier))
+        for name, path in folders.items()}
+    if budget.gpus and budget.gpus != gpus.FOR_ROCM:
+        probes.update(_of_cuda(settled, budget.gpus, nvcc, environment))
+    found = running.answers(probes)
+    seen = [one for one in found.values() if isinstance(one, space.Folder)]
+    memory = budget.whole_memory or budget.memory
+    misspelt = our_settings.misspellings(environment)
+    return [*(space.of_folder(one, seen) if isinstance(one, space.Folder) else one for one in found.values()),
+            space.of_memory(seen, memory.amount, memory.reason, budget.compiler_bytes),
+            Check(SETTINGS, model.WARNING, ' '.join(misspelt)) if misspelt else
+            Check(SETTINGS, model.OK, f'Every {our_settings.PREFIX} variable is a setting.')]
+
+
+def _look_at(name: str, path: Path, need: space.Need) -> space.Folder:
+    mount = configure.mount_of(existing := disks.nearest_existing(path))
+    folder = space.Folder(name, str(path), need, disks.free(path), disks.left_of_the_quota(*mount),
+                          existing.stat().st_dev, is_in_memory=mount[1] == 'tmpfs')
+    if name in (space.BUILD, space.INSTALL) and space.of_folder(folder, [folder]).status == model.WARNING:
+        old = disks.taken_by(path)  # eb removes what an earlier run has left there
+        return folder._replace(free=disks.Room(*map(sum, zip(folder.free, old))),
+                               quota=disks.Room(*map(sum, zip(folder.quota, old))))
+    return folder
+
+
+def _of_cuda(settled: Settled, own: gpus.Gpus, nvcc: str | None,
+             environment: Mapping[str, str]) -> dict[str, Callable[[], Check]]:
+    request = settled.request
+    built_for, version = request.compute_capabilities, request.dependencies.get('CUDA')
+    has_compatibility = 'CUDAcompat' in request.dependencies or 'EBROOTCUDACOMPAT' in environment
+    nvcc = nvcc or (None if version else shutil.which('nvcc'))
+    return {
+        cuda.GPU: lambda: cuda.of_the_gpus(own, not request.skips_tests),
+        cuda.CAPABILITIES: lambda: cuda.against_the_gpus(built_for, nvidia.compute_capabilities(own.uuids)),
+        cuda.NVCC: lambda: cuda.against_nvcc(built_for, nvcc and host.output_of(nvcc, '--list-gpu-code'), version),
+        cuda.DRIVER: lambda: cuda.of_the_driver(nvidia.driver_version(), version, has_compatibility)}
+
+
+def tell(checks: Iterable[Check], out: Outputs) -> None:
+    """Record the checks, and warn of what they have found."""
+    for check in checks:
+        out.recorder.add(check)
+        if check.status == model.WARNING:
+            out.warn(f'{check.check}: {check.text}')
+
+
+def stop_if_asked(checks: Iterable[Check], settled: Settled) -> None:
+    """Raise UserError for a warning, if the user has asked for that."""
+    found = [f'{check.check}: {check.text}' for check in checks if check.status == model.WARNING]
+    if found and settled.decisions.settings.check == 'stop':
+        raise UserError('\n'.join(['EB_PYTORCH_CHECK=stop ends the install for what the checks have found:', *found]))
+
+
+@contextmanager
+def repeating(look: Callable[[], None], activity: str, out: Outputs) -> Iterator[None]:
+    """Call `look` in a thread, often while the block runs and once at its end."""
+    is_over = threading.Event()
+
+    def keep_looking() -> None:
+        with out.guard(activity, 'That check is missing'):
+            while not is_over.wait(LOOK_SECONDS):
+                look()
+            look()
+
+    thread = threading.Thread(target=keep_looking, name='eb-pytorch watch', daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join(running.LONGEST_SECONDS)
+
+
+class DiskWatch:
+    """Names each disk once, when it fills."""
+
+    def __init__(self, folders: Mapping[str, Path], out: Outputs) -> None:
+        self._folders, self._out = folders, out
+        self._at_first: dict[str, disks.Room] = {}
+        self._named: set[str] = set()
+
+    def look(self) -> None:
+        full: dict[int, list[str]] = {}
+        for name, path in self._folders.items():
+            try:
+                now = disks.free(path)
+                if name not in self._named and space.has_filled(self._at_first.setdefault(name, now), now):
+                    full.setdefault(disks.nearest_existing(path).stat().st_dev, []).append(name)
+            except FileNotFoundError:  # eb has removed it just now
+                continue
+        for names in full.values():
+            self._named.update(names)
+            tell([space.of_a_full_disk(names, str(self._folders[names[0]]))], self._out)
+
+
+class FirstUses:
+    """Tells how the built torch has fared before the suites and after them, as soon as each is known."""
+
+    def __init__(self, files: test_command.Files, use: test_command.FirstUse | None, out: Outputs) -> None:
+        self._files, self._gpus, self._out = files, use.gpus if use else 0, out
+        self._uses: dict[str, first_use.Use] = {}
+
+    @property
+    def before_the_suites(self) -> list[Check]:
+        return [use.check for name, use in self._uses.items() if name == first_use.BEFORE]
+
+    def look(self) -> None:
+        for name in (first_use.BEFORE, first_use.AFTER):
+            file = self._files.first_use(name)
+            output = file.read_text(errors='replace') if name not in self._uses and file.exists() else ''
+            if use := first_use.judge(name, output, self._gpus):
+                self._note(name, use)
+
+    def _note(self, name: str, use: first_use.Use) -> None:
+        is_news = all(earlier.check.text != use.check.text for earlier in self._uses.values())
+        self._uses[name] = use
+        tell([use.check] * is_news, self._out)
+        if self._gpus and use.ran_a_kernel is not None:
+            has_failed = any(one.ran_a_kernel is False for one in self._uses.values())
+            self._out.recorder.add(model.Facts(gpu_works=not has_failed))
+
+
+def measure(folders: Mapping[str, Path], of_the_cache: disks.Room | None, out: Outputs) -> None:
+    """Record what the folders of a whole install have taken, for the checks of the next."""
+    own = {name: partial(disks.taken_by, folders[name]) for name in (space.BUILD, space.TEMPORARY, space.INSTALL)}
+    for name, room in {**running.answers(own, MEASURING_SECONDS), space.CACHE: of_the_cache}.items():
+        if isinstance(room, disks.Room):
+            out.recorder.add(Space(name, int(room.bytes), int(room.inodes)))
