@@ -4,6 +4,7 @@ usage: python benchmarks/modelled.py CPU_TIMES.json CUDA_TIMES.json      docs/fi
 """
 import sys
 from pathlib import Path
+from statistics import median
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / 'tests/support'))
 import reference
@@ -23,3 +24,7 @@ if __name__ == '__main__':
               f'ours {ours:.2f} h ({stock / ours:.1f} times faster), bound {bound:.2f} h; ours over the bound '
               f'{ours / bound:.2f}, at worst {worst.ours / worst.bound:.2f}, with a case of {worst.longest_case:.0f} s',
               flush=True)
+    for nodes in (2, 4):
+        one, several = (median(reference.first_install(Path(sys.argv[2]), *SIZES[-1], seed, count).ours
+                               for seed in range(DRAWS)) for count in (1, nodes))
+        print(f'{nodes} such nodes: {several / 3600:.2f} h, {one / several:.1f} times faster than one', flush=True)

@@ -98,7 +98,7 @@ def one_round(arguments, world, folder):
         print(f'  {case}: stock {theirs.get(case)}, ours {mine.get(case)}')
 
     if arguments.again:
-        predicted = site.command('plan')['predicted_seconds']
+        predicted = site.command('plan', report['id'])['predicted_seconds']
         measured = install(site, suites, **env)['seconds']
         print(f'plan predicted {predicted:.1f} s; the next run took {measured:.1f} s ({predicted / measured - 1:+.1%})')
     return stock['seconds'], ours['seconds'], floor, bool(different) or stock['verdict'] != ours['verdict']

@@ -12,6 +12,8 @@ from eb_pytorch import units
 from eb_pytorch.errors import UserError
 
 PREFIX = 'EB_PYTORCH_'
+# The value of a variable or an option with such a name is never written down.
+SECRET = re.compile(r'TOKEN|SECRET|PASSW|CREDENTIAL|_KEY$')
 
 
 class Settings(NamedTuple):
@@ -31,6 +33,7 @@ class Settings(NamedTuple):
     requeue: int = 0
     gpus: tuple[int, int] | None = None
     check: str = 'warn'
+    skip: Path | None = None
 
     @property
     def insists_on_ccache(self) -> bool:
@@ -88,6 +91,12 @@ def _python_file(text: str) -> Path:
     return _path(text)
 
 
+def _list_of_cases(text: str) -> Path:
+    if not (os.path.isfile(_path(text)) and os.access(_path(text), os.R_OK)):
+        raise ValueError("give the path of a file of cases, such as 'eb-pytorch failures --format skip' writes")
+    return _path(text)
+
+
 def _options(text: str) -> tuple[str, ...]:
     advice = 'give NAME=VALUE options with spaces between them, quoted as in a shell'
     try:
@@ -127,6 +136,7 @@ TABLE = (
     Setting('ccache', _ccache, 'Cache the compile: auto, on, off, or the folder of the cache'),
     Setting('check', _one_of('warn', 'stop', 'off'), 'What a check does with a finding: warn, stop or off'),
     Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What orders the suites: auto, parallel or stock'),
+    Setting('skip', _list_of_cases, 'File of the cases to skip, each with its reason'),
     Setting('idle_timeout', _duration_or_off, 'Time after which an idle test process is stopped, or off'),
     Setting('time_limit', _duration_or_off, "Time that eb may run, in place of the job's limit, or off"),
     Setting('resume', _switch, 'Reuse the tests that passed in an unfinished run of the same build'),

@@ -13,7 +13,7 @@ TESTS = ['tests/unit/runner', 'tests/unit/resume/test_kept.py', 'tests/unit/plan
          'tests/unit/install/test_test_step.py']
 # What is broken: the file, the text, and what takes its place.
 MUTATIONS = {
-    'the scheduler ignores locks': ('planning/schedule.py', 'held.isdisjoint(job.needs.locks)', 'True'),
+    'the scheduler ignores locks': ('planning/schedule.py', 'lock in holders and', 'False and'),
     'no job has a lock': ('planning/jobs.py', 'locks=traits.locks', 'locks=frozenset()'),
     'no job runs alone': ('planning/schedule.py', 'not any(one.alone for one in needs)', 'True'),
     'no limit on CPUs': ('planning/schedule.py', 'sum(one.cpus for one in needs) <=', '0 <='),
@@ -55,6 +55,8 @@ MUTATIONS = {
     'an unpublished suite is not missed': ('runner/result.py', 'set(result.selected) -', 'set() -'),
     'a dead runner is not noticed': ('runner/result.py', 'result.ending is not Ending.FINISHED', 'False'),
     "stock's loop is not checked": ('runner/result.py', '(command) if command else', '(command) if False else'),
+    "a helper's doubt is dropped": ('runner/reuse.py', 'and not whole_runs.wanted(', 'and not 0 * whole_runs.wanted('),
+    "another run's pass counts": ('runner/reuse.py', 'settings.resume and (suite', 'settings and (suite'),
     'a half-run is left to stock': ('install/test.py', 'if not tested.shortfall:', 'if True:'),
     "stock's failure is dropped": ('install/test.py', 'return stock_failure', 'return None'),
 }

@@ -1,9 +1,10 @@
-"""The runs of a Slurm job that queued itself again, which together are one install."""
+"""The runs that are one piece of work: of a Slurm job that queued itself again, or of the jobs of one test step."""
 from __future__ import annotations
 
 from contextlib import suppress
 from itertools import islice
 
+from eb_pytorch.analysis import groups
 from eb_pytorch.errors import UserError
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
@@ -20,6 +21,8 @@ def last_run_of_job(store: Store, name: str, job_id: str, but_for: str | None) -
 
 def up_to(store: Store, run: Run) -> list[Run]:
     """Return the runs that led to this one and the run itself, oldest first, as far back as the store has them."""
+    if run.header.group:
+        return groups.members(store, run.header.group) or [run]
     runs = {run.header.id: run}
     with suppress(UserError):
         while run.facts.continues and run.facts.continues not in runs:

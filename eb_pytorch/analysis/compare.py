@@ -49,7 +49,8 @@ class Comparison(NamedTuple):
 def is_like(run: Run, other: Run) -> bool:
     """Tell whether two runs have the same easyconfig, hardware and runner, so that their spread is noise."""
     same = ('cpu_model', 'cpus', 'parallel', 'runner', 'gpus')
-    return run.header.name == other.header.name and all(getattr(run.facts, f) == getattr(other.facts, f) for f in same)
+    is_the_same_task = (run.header.name, run.header.kind) == (other.header.name, other.header.kind)
+    return is_the_same_task and all(getattr(run.facts, field) == getattr(other.facts, field) for field in same)
 
 
 def compare(old: Run, new: Run, earlier: Sequence[Run] = (),

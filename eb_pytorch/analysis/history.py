@@ -3,6 +3,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from eb_pytorch.analysis import groups
 from eb_pytorch.errors import UserError
 from eb_pytorch.records.model import Summary
 from eb_pytorch.records.outline import Outline
@@ -29,7 +30,7 @@ class Machines(NamedTuple):
         return ''.join(f' with --{name} {wanted!r}' for name, wanted in self._asdict().items() if wanted)
 
     def of(self, store: Store) -> list[Summary]:
-        return [one for one in store.summaries() if not any(self) or all(
+        return [one for one in groups.one_of_each(store.summaries()) if not any(self) or all(
             (wanted or '').lower() in (name or '').lower()
             for wanted, name in zip(self, (one.header.host, one.cpu_model, one.gpu)))]
 

@@ -45,6 +45,15 @@ def last_two(store: Store, name: str | None) -> tuple[Run, Run] | None:
     return None
 
 
+def on_equal_terms(old: Run, new: Run) -> tuple[Run, Run]:
+    """Return both runs as they are or, if only one is an install, their test steps alone."""
+    def tests_of(run: Run) -> Run:
+        return run._replace(steps=[step for step in run.steps if step.name == 'test'], compile=None,
+                            end=run.end._replace(wall_seconds=run.step_seconds('test')))
+
+    return (old, new) if old.header.kind == new.header.kind else (tests_of(old), tests_of(new))
+
+
 def has_run_through(run: Run) -> bool:
     """Tell whether the run did all the work of an install itself. It may still have failed by its verdict."""
     if run.is_partial or run.was_resumed or run.end.status not in (model.SUCCESS, model.FAILED):
@@ -53,7 +62,8 @@ def has_run_through(run: Run) -> bool:
 
 
 def _ended(store: Store, name: str | None) -> Iterator[Summary]:
-    return (one for one in store.newest_first() if one.end.status != model.RUNNING and name in (None, one.header.name))
+    return (one for one in store.newest_first()
+            if one.end.status != model.RUNNING and name in (None, one.header.name) and not one.header.is_a_helper)
 
 
 def _each_with_the_earlier(summaries: Iterator[Summary]) -> Iterator[tuple[Summary, Iterator[Summary]]]:

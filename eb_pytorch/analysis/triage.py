@@ -51,7 +51,8 @@ def in_the_store(store: Store, run: Run) -> list[Failure]:
     """Return the run's failures, each with its history, and the flaky cases of the suites that it reused."""
     failures = failures_of(run, attachments.findings(run))
     for source in {suite.reused_from or '' for suite in run.suites.values()} - {''}:
-        reused = [name for name, suite in run.suites.items() if suite.reused_from == source]
+        reused = [name for name, suite in run.suites.items()
+                  if suite.reused_from == source and suite.status == model.PASSED]
         earlier = attachments.findings_of_some(store.path(source), reused)
         failures += [Failure(name, finding) for name, suite in earlier.items() for finding in suite.findings]
     suites = {one.suite for one in failures if one.suite}
@@ -61,7 +62,8 @@ def in_the_store(store: Store, run: Run) -> list[Failure]:
 def _other_runs(store: Store, run: Run, suites: set[str]) -> Iterator[OtherRun]:
     """Yield the latest other runs of the same easyconfig, oldest first, with their statuses for `suites`."""
     summaries = [one for one in store.summaries()
-                 if one.header.name == run.header.name and one.header.id != run.header.id]
+                 if one.header.name == run.header.name and one.header.id != run.header.id
+                 and not one.header.is_a_helper]
     for other in summaries[-MOST_OTHER_RUNS:]:
         yield OtherRun((other.header.started or 0) <= (run.header.started or 0), other.cpu_model, other.gpu,
                        attachments.statuses(store.path(other.header.id), suites))

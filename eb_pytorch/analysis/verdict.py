@@ -85,9 +85,13 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
             + (f' (it also leaves out {units.some_of(also)}, as names match by their start):' if also else ':'),
             f"excluded_tests = {{'': [{names}]}}" if run.facts.has_excluded_tests is False else
             f"excluded_tests.setdefault('', []).extend([{names}])"))
+    if any(one.finding.case and one.finding.status != model.FLAKY for one in failures):
+        ways.append(WayOut('To skip only the failed cases, write them to a list, and then run that command:',
+                           f'eb-pytorch failures {run.header.id} --format skip >> skip.txt; '
+                           'export EB_PYTORCH_SKIP=$PWD/skip.txt'))
     if found.total > allowed and not found.uncounted:
         ways.append(WayOut('To allow that many failed tests, add this instead:', f'max_failed_tests = {found.total}'))
-    if _has_failed_by_its_tests(run, found):
+    if _has_failed_by_its_tests(run, found) and run.header.kind == model.INSTALL:
         ways.append(WayOut('To install whatever the tests say:', f'{command} --ignore-test-failure'))
     return ways
 

@@ -31,6 +31,10 @@ class Need(NamedTuple):
     is_measured: bool
 
 
+# The build folder of a run that only tests.
+FOR_THE_SOURCE = Need(Room(3 * GIB, 150_000), is_measured=False)
+
+
 class Folder(NamedTuple):
     """A folder that the install writes to, as it is now."""
     name: str

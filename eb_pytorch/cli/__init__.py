@@ -5,6 +5,7 @@ import argparse
 import atexit
 import gc
 import importlib
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any, Callable, NoReturn
@@ -19,7 +20,7 @@ _INSTALL_HELP = f'{_RUN_HELP}, or an easyconfig that has never run; default: the
 _PLAIN, _RICH = ('table', 'json'), ('table', 'json', 'markdown', 'html', 'csv', 'trace')
 _OTHER_NAMES = {'md': 'markdown', 'text': 'table', 'xml': 'junit', 'htm': 'html'}
 # These pass what follows -- on to eb.
-_THROUGH_EB = ('check',)
+_THROUGH_EB = ('check', 'test')
 
 
 class _Parser(argparse.ArgumentParser):
@@ -115,11 +116,23 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add('--gpus', **gpus, help='for a GPU build with these, such as 4x80G; default: those detected')
     add = command('check', 'check.check', 'tell all that can be known before an install; options for eb follow --')
     add('easyconfig', nargs='?', metavar='EASYCONFIG', help="default: the latest run's")
+    add = command('test', 'testing.test', 'run the test step on the installed module; options for eb follow --', ())
+    add('easyconfig', metavar='EASYCONFIG')
+    add('--suites', nargs='+', default=[], metavar='NAME', help='only these suites')
+    add('--case', action='append', default=[], metavar='ID', help='one case, with its output: test_nn::TestNN.test_to')
+    add('--failed', action='store_true', help='only the cases that failed in the last run')
+    add('--build', action='store_true', help='test a torch that is compiled for this, as after an install that failed')
+    add('--jobs', type=count, metavar='N', help='share the suites among this many Slurm jobs')
+    add('--sbatch', type=_checked(shlex.split), default=[], metavar='OPTIONS',
+        help="what each job asks for, as in --sbatch='-c 48 --gres=gpu:4'")
+    # What those jobs are told.
+    add('--group', help=argparse.SUPPRESS)
+    add('--no-verdict', action='store_true', help=argparse.SUPPRESS)
     by_machine(command('list', 'runs.list_runs', 'list the recorded runs, oldest first'))
     add = command('report', 'runs.report', 'show what each step and suite of a run cost', _RICH)
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
     add = command('failures', 'runs.failures', 'name every test that did not simply pass, and the ways out',
-                  (*_PLAIN, 'markdown', 'junit'))
+                  (*_PLAIN, 'markdown', 'junit', 'skip'))
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
     add = command('compare', 'runs.compare_runs', 'explain the difference between two runs', _RICH)
     add('old', nargs='?', metavar='OLD', help=f'{_RUN_HELP}; default: the last comparable pair, of OLD if that '
@@ -141,6 +154,7 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add('--cpus', type=count, metavar='N', help='default: what the run had')
     add('--memory', type=size, metavar='SIZE', help='default: what the run had, or no limit if --cpus is given')
     add('--gpus', **gpus, help='such as 4x80G, or 0; default: what the run had')
+    add('--jobs', type=count, metavar='N', help='tell what this many such nodes would buy; default: 2 and 4')
     add = command('advise', 'planning.give_advice', 'tell what CPUs, memory and time to ask for')
     add('run', nargs='?', metavar='RUN', help=_INSTALL_HELP)
     add('--cpus', type=count, metavar='N', help='the most that a node has')

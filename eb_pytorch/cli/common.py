@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Callable
 
 from eb_pytorch import settings
+from eb_pytorch.analysis import groups
 from eb_pytorch.cli import output
 from eb_pytorch.errors import UserError
 from eb_pytorch.records.model import Run
@@ -29,12 +30,12 @@ def open_store() -> Store:
 def find_run(store: Store, given: str | None) -> Run:
     """Return the run that a RUN argument names (an id, an easyconfig or a path), or the latest if there is none."""
     if not given:
-        return store.latest()
+        return groups.as_one(store, store.latest())
     is_a_path = os.path.exists(given) and not given.endswith('.eb')
     runs = runs_at(store, given) if is_a_path else [store.find(given)]
     if len(runs) > 1:
         warn(f"{given} holds {len(runs)} builds, and the last is used. 'eb-pytorch import' reads them all.")
-    return runs[-1]
+    return groups.as_one(store, runs[-1])
 
 
 def runs_at(store: Store, path: str) -> list[Run]:

@@ -10,9 +10,10 @@ from itertools import islice
 from pathlib import Path
 
 from eb_pytorch import settings
-from eb_pytorch.checks.answer import Answer
+from eb_pytorch.analysis import groups
 from eb_pytorch.cli import common, output
 from eb_pytorch.errors import UserError
+from eb_pytorch.exchange import Answer
 from eb_pytorch.machine import budget, gpus, host, limits
 from eb_pytorch.planning import advise, estimate, forecast, jobs
 from eb_pytorch.records import attachments, model
@@ -105,7 +106,11 @@ def plan(arguments: Namespace) -> None:
         cpus, memory = here.cpus.amount, memory or here.memory.amount
     own = _given_gpus(arguments) or forecast.gpus_of(had)
     result = forecast.plan_for(selected, estimator, cpus, memory, own, overhead)
-    common.show(arguments, lambda: of_plans.plan_data(result), lambda: of_plans.plan_document(result, own, basis))
+    by_nodes = {1: result.predicted_seconds, **{
+        nodes: forecast.plan_on_nodes(nodes, selected, estimator, cpus, memory, own, overhead)
+        for nodes in ([arguments.jobs] if arguments.jobs else advise.NODE_COUNTS)}}
+    common.show(arguments, lambda: of_plans.plan_data(result, by_nodes),
+                lambda: of_plans.plan_document(result, own, basis, by_nodes))
 
 
 def status(arguments: Namespace) -> None:
@@ -116,7 +121,8 @@ def status(arguments: Namespace) -> None:
 def _show_status(arguments: Namespace) -> bool:
     """Show the running installs once, and return whether there are any."""
     store, statuses = common.open_store(), []
-    for run in store.runs(summary for summary in store.summaries() if summary.end.status == model.RUNNING):
+    running = [one for one in groups.one_of_each(store.summaries()) if one.end.status == model.RUNNING]
+    for run in (groups.as_one(store, one) for one in store.runs(running)):
         earlier = store.recent(run.header.name, estimate.RUNS_TO_READ)
         now = max(time.time() - (run.header.started or time.time()), run.end.wall_seconds or 0)
         statuses.append(forecast.status_of(run, now, _estimator(earlier, run.facts), earlier))

@@ -42,8 +42,8 @@ def report(arguments: Namespace) -> None:
 
     def page() -> str:
         from eb_pytorch.report import html, of_failures
-        return html.of_run(of_run.document(run, details)._replace(entries=of_failures.entries(details.failures)), run,
-                           files)
+        entries = of_failures.entries(run, details.failures)
+        return html.of_run(of_run.document(run, details)._replace(entries=entries), run, files)
 
     common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details), html=page,
                 csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(suite_data, of_run.longest_first(run))),
@@ -59,15 +59,15 @@ def failures(arguments: Namespace) -> None:
     if damage := attachments.damage_to_the_findings(run):
         common.warn(f"The findings of run {run.header.id} are damaged ({damage}), so cases may be missing here. eb's "
                     'log has them all.')
-    common.show(arguments, lambda: of_failures.data(found), lambda: of_failures.document(run, found),
-                junit=lambda: of_failures.junit(run, found))
+    common.show(arguments, lambda: of_failures.data(run, found), lambda: of_failures.document(run, found),
+                junit=lambda: of_failures.junit(run, found), skip=lambda: of_failures.skip_list(found))
 
 
 def compare_runs(arguments: Namespace) -> int:
-    from eb_pytorch.analysis import causes, compare, noise
+    from eb_pytorch.analysis import causes, compare, noise, pairs
     from eb_pytorch.report import exports, of_comparison
     store = common.open_store()
-    old, new = _pair(store, arguments.old, arguments.new)
+    old, new = pairs.on_equal_terms(*_pair(store, arguments.old, arguments.new))
     before = (summary for summary in store.newest_first(before=old.header.started or 0)
               if summary.header.name == old.header.name and summary.header.id not in (old.header.id, new.header.id))
     earlier = [run for run in store.runs(islice(before, noise.MOST_EARLIER_RUNS), outcomes_only=True)

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from eb_pytorch import paths, units
-from eb_pytorch.checks import answer
-from eb_pytorch.checks.answer import Answer
+from eb_pytorch import exchange, paths, units
 from eb_pytorch.errors import UserError
+from eb_pytorch.exchange import Answer
 
 WITH_OURS = (f'--include-easyblocks={paths.EASYBLOCK}',)
-DRY_RUN = ('--extended-dry-run', '--stop=fetch', '--ignore-locks', '--disable-job')
+# Our easyblock answers in its first step. Should eb use another, these keep it from doing more than a download.
+HARMLESS = ('--rebuild', '--stop=fetch', '--ignore-locks', '--disable-job', '--disable-robot')
 
 
 class Asked(NamedTuple):
@@ -30,21 +30,34 @@ def file_name(easyconfig: str) -> str:
     return easyconfig if easyconfig.endswith('.eb') else f'{easyconfig.replace("/", "-")}.eb'
 
 
+def private_paths(folder: Path) -> list[str]:
+    """Return the options that give eb an installation folder of its own, whatever its configuration says."""
+    return [f'--installpath={folder}', f'--installpath-software={folder}/software',
+            f'--installpath-modules={folder}/modules', f'--repositorypath={folder}/easyconfigs']
+
+
 def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -> Asked:
-    """Have eb make a dry run, in which our easyblock answers. Nothing is fetched, built or submitted."""
+    """Start eb so that our easyblock answers, and does no more. Nothing is fetched, built or submitted."""
     if not shutil.which('eb'):
         raise UserError(f'Only eb can tell about {easyconfig}, and there is no eb in PATH. Load EasyBuild.')
-    with tempfile.TemporaryDirectory(prefix='eb-pytorch-') as folder:
-        file = Path(folder, 'answer.json')
-        environment = {**os.environ, answer.FILE_VARIABLE: str(file), answer.CHECKS_VARIABLE: 'yes' * with_checks}
-        for ours in ((), WITH_OURS):
-            ended = subprocess.run(
-                ['eb', file_name(easyconfig), *eb_options, *ours, *DRY_RUN], text=True,
-                errors='replace', env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT)
-            if file.exists():
-                return Asked(answer.read(file), is_plugin_active=not ours)
+    with tempfile.TemporaryDirectory(prefix='eb-pytorch-') as name:
+        folder = Path(name)
+        # First a dry run, as the stock easyblock may get it. eb cannot combine one with its --try options.
+        plain = [word for word in eb_options if not word.startswith('--try-')]
+        _eb(easyconfig, [*plain, '--extended-dry-run', *private_paths(folder)], folder / 'first.json')
+        is_active = (folder / 'first.json').exists()
+        ended = _eb(easyconfig, [*eb_options, *(() if is_active else WITH_OURS), f'--repositorypath={folder}'],
+                    file := folder / 'answer.json', with_checks)
+        if file.exists():
+            return Asked(exchange.read_answer(file), is_active)
     if not ended.returncode:
         raise UserError(f'{easyconfig} does not build PyTorch from source. Name an easyconfig that does.')
     errors = re.findall(r'(?im)^.*\berror\b.*', ended.stdout) or ended.stdout.strip().splitlines()
     raise UserError(f'eb stops at {easyconfig}: {units.headline("".join(errors[-1:]), 500)}')
+
+
+def _eb(easyconfig: str, options: Sequence[str], answer: Path,
+        with_checks: bool = False) -> subprocess.CompletedProcess[str]:
+    environment = {**os.environ, exchange.ANSWER_VARIABLE: str(answer), exchange.CHECKS_VARIABLE: 'yes' * with_checks}
+    return subprocess.run(['eb', file_name(easyconfig), *options, *HARMLESS], env=environment, text=True,
+                          errors='replace', stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

@@ -9,7 +9,7 @@ from eb_pytorch.compiling.tasks import Invocation
 class Inputs:
     """The files, commands and compilers of a build. The gate's thread adds them, and others read them afterwards."""
 
-    def __init__(self, unseen_marker: Path) -> None:
+    def __init__(self, unseen_marker: Path | None = None) -> None:
         self._unseen_marker, self._has_a_gap = unseen_marker, False
         self.files: set[str] = set()
         self.commands: set[str] = set()
@@ -19,7 +19,7 @@ class Inputs:
     @property
     def is_whole(self) -> bool:
         """Whether every command that passed the launcher was seen, with all that it read."""
-        return not (self._has_a_gap or self._unseen_marker.exists())
+        return not (self._has_a_gap or (self._unseen_marker and self._unseen_marker.exists()))
 
     def note_a_gap(self) -> None:
         self._has_a_gap = True

@@ -15,7 +15,9 @@ from eb_pytorch import paths
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.errors import UserError
 from eb_pytorch.install.values import Acl, Outputs, Request, Settled
+from eb_pytorch.records.model import Facts
 from eb_pytorch.torchtests import acl_failures
+from eb_pytorch.torchtests.acl_failures import KnownFailure
 
 ROOT_VARIABLE, MODULE_VARIABLE = 'ACL_ROOT_DIR', 'EBROOTARMCOMPUTELIBRARY'
 
@@ -128,20 +130,27 @@ def locate(settled: Settled, written_root: str | None, environment: Mapping[str,
     return chosen, layout
 
 
-def skip_known_failures(settled: Settled, out: Outputs) -> list[str]:
-    """Skip the tests that are known to fail under ACL, and return them. Where stock would fail them too, only warn."""
-    request, skipped = settled.request, []
-    for known in acl_failures.of_release(request.version) if settled.acl.wanted else ():
-        if known.suite.startswith(request.excluded_suites):
-            continue
-        if settled.acl.stock_has_it:
-            out.warn(f'These tests are known to fail under ACL, and may fail the install: {known}. Set '
-                     "EB_PYTORCH_ACL=off, or add this to the easyconfig: excluded_tests.setdefault('', [])"
-                     f'.append({known.suite!r})')
-        elif acl_failures.skip(known, request.source_folder / 'test'):
+def failures_to_skip(settled: Settled) -> list[KnownFailure]:
+    """Return the tests that are known to fail under an ACL which stock would not have had."""
+    return [] if settled.acl.stock_has_it else _known_failures(settled)
+
+
+def tell_of_known_failures(settled: Settled, out: Outputs) -> None:
+    """Name the tests that are known to fail under ACL. Where stock would fail them too, they are not skipped."""
+    skipped = failures_to_skip(settled)
+    out.recorder.add(Facts(known_skips=list(map(str, skipped)) or None))
+    for known in _known_failures(settled):
+        if known in skipped:
             out.say(f'skipped, as stock does without ACL, because they are known to fail under it: {known}')
-            skipped.append(str(known))
-    return skipped
+        else:
+            out.warn(f'These tests are known to fail under ACL, and may fail the install: {known}. Set '
+                     f'EB_PYTORCH_ACL=off, or put this line in the file that EB_PYTORCH_SKIP names: {known.pattern}')
+
+
+def _known_failures(settled: Settled) -> list[KnownFailure]:
+    request = settled.request
+    return [known for known in acl_failures.of_release(request.version)
+            if settled.acl.wanted and not known.suite.startswith(request.excluded_suites)]
 
 
 def _version_in(library: Path) -> str | None:

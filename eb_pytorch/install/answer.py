@@ -1,12 +1,12 @@
-"""What eb tells the command about an easyconfig, in a dry run that goes no further."""
+"""What eb tells the command about an easyconfig, in a run that goes no further."""
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from eb_pytorch.checks import cuda, running, space
-from eb_pytorch.checks.answer import Answer
 from eb_pytorch.compiling import cache
+from eb_pytorch.exchange import Answer
 from eb_pytorch.install import build, configure
 from eb_pytorch.install.values import Settled
 from eb_pytorch.machine import host

@@ -12,6 +12,7 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.install import record
 from eb_pytorch.install.values import Outputs, Request, Settled
 from eb_pytorch.machine import host
+from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
 from eb_pytorch.resume import identity, preview, witness
 from eb_pytorch.resume.identity import Command, Places
@@ -88,10 +89,12 @@ def look(request: Request, settled: Settled, environment: Mapping[str, str], use
          out: Outputs) -> witness.Sighting:
     """Look at the build just before its compile, and say what the test step will reuse."""
     folder, settings = request.build_folder, settled.decisions.settings
-    places = Places(sorted({os.path.realpath(folder), str(folder)}, key=len, reverse=True), tempfile.gettempdir(),
+    own = [str(folder), *([request.order.folder] if request.order else [])]
+    places = Places(sorted({*map(os.path.realpath, own), *own}, key=len, reverse=True), tempfile.gettempdir(),
                     host.job_id(environment))
+    purpose = model.TEST if request.order else request.install_folder
     sighting = witness.before_the_compile(
-        witness.Subject(request.name, folder, request.source_folder, request.install_folder, places, user_environment),
+        witness.Subject(request.name, folder, request.source_folder, purpose, places, user_environment),
         declared(request, settled), Command(request.command_text(*request.commands), environment))
     with out.guard('tell what will be reused', 'The test step says what it reuses'):
         for line in preview.lines(settings.store, request.name, sighting.identity, request.excluded_suites,

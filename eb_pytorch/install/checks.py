@@ -30,16 +30,18 @@ def folders_of(settled: Settled) -> dict[str, Path]:
     cache = chosen.ccache if isinstance(chosen.ccache, Path) else Path(request.ccache_folder or chosen.store / 'ccache')
     return {space.BUILD: request.build_folder, space.TEMPORARY: Path(tempfile.gettempdir()),
             space.SHARED_MEMORY: Path('/dev/shm'), **({} if chosen.ccache == 'off' else {space.CACHE: cache}),
-            space.INSTALL: Path(request.install_folder)}
+            **({} if request.order else {space.INSTALL: Path(request.install_folder)})}
 
 
 def before_the_compile(settled: Settled, folders: Mapping[str, Path], earlier: Sequence[Space], nvcc: str | None,
                        environment: Mapping[str, str]) -> list[Check]:
     """Probe the node, and return every check. `earlier` is what the folders took in other installs of this build."""
     budget = settled.decisions.budget
+    needs = {name: space.need_of(name, budget.is_gpu_build, earlier) for name in folders}
+    if settled.request.tests_a_module:
+        needs[space.BUILD] = space.FOR_THE_SOURCE
     probes: dict[str, Callable[[], space.Folder | Check]] = {
-        name: partial(_look_at, name, path, space.need_of(name, budget.is_gpu_build, earlier))
-        for name, path in folders.items()}
+        name: partial(_look_at, name, path, needs[name]) for name, path in folders.items()}
     if budget.gpus and budget.gpus != gpus.FOR_ROCM:
         probes.update(_of_cuda(settled, budget.gpus, nvcc, environment))
     found = running.answers(probes)

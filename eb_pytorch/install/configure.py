@@ -72,11 +72,14 @@ def custom_opts(request: Request, settled: Settled) -> list[str]:
 
 
 def check_excluded_tests(request: Request) -> None:
-    """Raise UserError for a name in excluded_tests that the runner would refuse, hours from now."""
-    if not (request.runs_tests and passes_exclusions_on(request)):
+    """Raise UserError for a name of a suite that the runner would refuse, hours from now."""
+    names = {'excluded_tests': request.excluded_tests if passes_exclusions_on(request) else (),
+             'eb-pytorch test': request.order.suites if request.order else ()}
+    if not (request.runs_tests and any(names.values())):
         return
-    if found := exclusions.complaints(exclusions.in_folder(request.source_folder), request.version,
-                                      request.excluded_tests, commands_before_the_tests(request)):
+    source = exclusions.in_folder(request.source_folder)
+    if found := [complaint for origin, entries in names.items() for complaint in exclusions.complaints(
+            source, request.version, entries, commands_before_the_tests(request), origin)]:
         raise UserError(' '.join(found))
 
 

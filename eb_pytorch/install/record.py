@@ -1,16 +1,16 @@
 """Describe an install in its record, and sum the record up when the install has ended."""
 from __future__ import annotations
 
-import glob
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import eb_pytorch
-from eb_pytorch.analysis import triage
+from eb_pytorch.analysis import repeat, triage
 from eb_pytorch.compiling import options
 from eb_pytorch.errors import is_from_a_signal
+from eb_pytorch.exchange import Order
 from eb_pytorch.install import test_command
 from eb_pytorch.install.configure import Node
 from eb_pytorch.install.values import Outputs, Request, Settled
@@ -19,7 +19,7 @@ from eb_pytorch.records import attachments, model
 from eb_pytorch.records.model import Facts, Run
 from eb_pytorch.report import of_disclosure, of_failures, text
 from eb_pytorch.report.document import Document
-from eb_pytorch.resume import identity
+from eb_pytorch.settings import SECRET
 
 # The whole environment would hold tokens and passwords.
 RECORDED_VARIABLES = ('MAX_JOBS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY', 'TORCHINDUCTOR_COMPILE_THREADS',
@@ -29,7 +29,9 @@ RECORDED_VARIABLES = ('MAX_JOBS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY', 'TORCHIN
 def begin(settled: Settled, out: Outputs) -> None:
     """Open the record of this run, and say where it is."""
     folder = settled.decisions.settings.store
-    out.recorder.begin(folder, settled.request.name)
+    order = settled.request.order
+    more = {'kind': model.TEST, 'group': order.group, 'is_a_helper': not order.gives_verdict} if order else {}
+    out.recorder.begin(folder, settled.request.name, **more)
     if out.recorder.id:
         out.say(f'eb-pytorch records this run as {out.recorder.id} in {folder}')
 
@@ -38,7 +40,7 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
     """Record what is built, with which options, and on what."""
     request, budget = settled.request, settled.decisions.budget
     with out.guard('describe the build'):
-        shown = {key: '(hidden)' if identity.SECRET.search(key) else value
+        shown = {key: '(hidden)' if SECRET.search(key) else value
                  for key, value in build_options(request).items()}
         out.recorder.add(machine_facts(settled)._replace(
             easybuild=request.easybuild, plugin=eb_pytorch.__version__, pytorch=request.version,
@@ -48,6 +50,14 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
             acl=settled.acl.fact, build_filesystem=node.build_filesystem, job_id=host.job_id(environment),
             visible_cpus=budget.visible_cpus, cpus=budget.cpus.amount, memory_bytes=budget.memory.amount,
             parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount))
+
+
+def describe_the_order(order: Order, not_run: list[str], out: Outputs) -> None:
+    """Record what `eb-pytorch test` has asked for, and name the suites that cannot run."""
+    out.recorder.add(Facts(tests_a_module=not order.compiles, chosen_cases=list(order.cases) or None,
+                           is_one_look=order.shows_output or None, not_run=not_run or None))
+    if not_run:
+        out.warn(f'Not run, as they need the build folder: {", ".join(not_run)}')
 
 
 def machine_facts(settled: Settled) -> Facts:
@@ -65,24 +75,13 @@ def build_options(request: Request) -> dict[str, str]:
 
 def terms_of_the_verdict(request: Request) -> Facts:
     """Return the limit on failures, and the command that repeats this run."""
-    words = [word.partition('=')[0] + '=(hidden)' if any(map(identity.SECRET.search, word.split('=')[:-1]))
-             else word for word in _from_any_folder(request.arguments, request.working_folder)]
-    return Facts(command=shlex.join(['eb', *words]), easyconfig=os.path.basename(request.easyconfig_file),
+    order = request.order
+    words = repeat.without_secrets(order.eb_arguments if order else
+                                   repeat.from_any_folder(request.arguments, request.working_folder))
+    return Facts(command=order.command if order else shlex.join(['eb', *words]), eb_arguments=words,
+                 easyconfig=os.path.basename(request.easyconfig_file),
                  max_failed_tests=int(request.max_failed_tests), has_chosen_tests=test_command.chooses_tests(request),
                  has_excluded_tests=bool(re.search(r'(?m)^excluded_tests\s*=', request.easyconfig_text)))
-
-
-def _from_any_folder(arguments: Sequence[str], folder: str) -> Iterator[str]:
-    """Yield eb's arguments with whole paths. A bare word is a path only after an option that takes one."""
-    def whole(part: str, option: str) -> str:
-        may_be_a_path = re.search('path|dir|prefix|robot|^-r$', option) or re.search('[./]', part)
-        is_there = part and may_be_a_path and glob.glob(os.path.join(glob.escape(folder), part))
-        return os.path.normpath(os.path.join(folder, part)) if is_there else part
-
-    for before, word in zip(['', *arguments], arguments):
-        option, equals, value = word.partition('=') if word.startswith('-') else ('', '', word)
-        owner = option or ('' if '=' in before else before)
-        yield option + equals + ''.join(whole(part, owner) for part in re.split('([,:])', value))
 
 
 def reason_for(error: BaseException) -> str:

@@ -12,11 +12,12 @@ from easybuild.framework.easyblock import StopException
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.run import RunShellCmdError
 
-from eb_pytorch.checks import answer as answer_file
+from eb_pytorch import exchange
+from eb_pytorch.compiling.inputs import Inputs
 from eb_pytorch.compiling.session import Session
 from eb_pytorch.install import acl, acl_proof, answer, build, checks, configure, earlier, record, test, test_command
 from eb_pytorch.install.configure import Node
-from eb_pytorch.install.eb import ccache, commands, console, dependencies, edit, loading, read, test_report
+from eb_pytorch.install.eb import ccache, commands, console, dependencies, edit, installed, loading, read, test_report
 from eb_pytorch.install.eb.variables import OwnVariables
 from eb_pytorch.install.time_limit import TimeLimit
 from eb_pytorch.install.values import Built, Settled, Tested
@@ -24,7 +25,7 @@ from eb_pytorch.records import model, store
 from eb_pytorch.records.model import Check, Facts
 from eb_pytorch.records.recorder import status_after
 from eb_pytorch.resume.identity import Command
-from eb_pytorch.resume.witness import Witness
+from eb_pytorch.resume.witness import Sighting, Witness
 
 Stock = Callable[[], Any]
 """A step of the easyblock that ours extends."""
@@ -37,6 +38,8 @@ class Install:
         self._block, self._out, self._variables = block, console.outputs(block.log), OwnVariables()
         self._user_environment = dict(os.environ)
         self._environment_before_the_tests: Mapping[str, str] | None = None
+        order = exchange.read_order(os.environ)
+        self._not_run = installed.prepare(block, order) if order else []
         # A first look refuses bad input at once. The configure step settles for good, with the modules loaded.
         with console.as_easybuild_errors():
             self._settled, self._node = self._settle()
@@ -48,14 +51,17 @@ class Install:
     def whole_run(self) -> Iterator[None]:
         """Open the record, and close it however the run ends. No hook of eb fires on SIGTERM."""
         out, request = self._out, self._settled.request
-        if request.is_dry_run and answer_file.FILE_VARIABLE in os.environ:
+        if exchange.ANSWER_VARIABLE in os.environ:
             self._answer_the_command()
         if request.builds:
             if self._settled.decisions.settings.insists_on_ccache:
                 ccache.require(self._block)
             record.begin(self._settled, out)
             record.describe(self._settled, self._node, os.environ, out)
-        status, reason = model.SUCCESS, request.stop and f'{model.STOPPED_AFTER} {request.stop}'
+            if request.order:
+                record.describe_the_order(request.order, self._not_run, out)
+        is_stopped = bool(request.stop) and not request.order
+        status, reason = model.SUCCESS, f'{model.STOPPED_AFTER} {request.stop}' if is_stopped else None
         try:
             with self._checking():
                 yield
@@ -69,10 +75,11 @@ class Install:
             with out.guard('sum up the run', "eb's test report lacks our section; see 'eb-pytorch failures'"):
                 if out.recorder.path:
                     test_report.add(self._block.full_mod_name, record.sum_up(store.read(out.recorder.path), out))
-        if not self._block.cfg['stop']:
+        if not self._block.cfg['stop'] or (request.order and request.order.gives_verdict):
             with out.guard('remove the test results that it kept for resuming', 'They stay in the store'):
                 if self._tested.kept:
                     self._tested.kept.clear(store.Store(self._settled.decisions.settings.store, out.log).is_running)
+        if not self._block.cfg['stop']:
             out.recorder.copy_to(read.log_folder(self._block))
 
     def any_step(self, name: str, stock: Stock) -> None:
@@ -106,11 +113,7 @@ class Install:
             edit.set_parameters(block.cfg, build.with_the_launcher(read.commands(block.cfg)))
 
     def build(self, stock: Stock) -> None:
-        sighting, ran = None, list[Command]()
-        with self._out.guard('keep the test results of this build', 'They are neither kept nor reused'):
-            if self._compile and self._out.recorder.id and self._settled.decisions.mode != model.STOCK:
-                sighting = build.look(read.request(self._block), self._settled, dict(os.environ),
-                                      self._user_environment, self._out)
+        sighting, ran = self._look() if self._compile else None, list[Command]()
         with self._limit.watching('build'), self._accompanying(sums_up=True), commands.noted_in(ran):
             stock()
         self._built = Built(sighting, [*self._built.commands, *ran])
@@ -122,6 +125,9 @@ class Install:
             return
         with self._out.guard('describe the build'):
             self._out.recorder.add(record.terms_of_the_verdict(read.request(self._block)))
+        if self._settled.request.tests_a_module:
+            installed.load(self._block)
+            self._built = Built(self._look())
         try:
             self._judge(stock)
         except (EasyBuildError, RunShellCmdError):
@@ -134,6 +140,8 @@ class Install:
             stock()
         except EasyBuildError as error:
             stock_error = error
+        if order := self._settled.request.order:
+            order.verdict_mark.touch()
         if failure := test.verdict(self._settled, self._tested, stock_error and stock_error.msg):
             raise stock_error if stock_error and failure == stock_error.msg else EasyBuildError('%s', failure)
 
@@ -141,8 +149,8 @@ class Install:
         if (environment := self._environment_before_the_tests) is None:
             return stock()
         ran = list[Command]()
-        witness = self._built.sighting and self._compile and Witness(
-            self._built.sighting, self._built.commands, ran, self._compile.inputs, environment)
+        inputs = self._compile.inputs if self._compile else Inputs()
+        witness = self._built.sighting and Witness(self._built.sighting, self._built.commands, ran, inputs, environment)
 
         def run_command(changes: test_command.Changes) -> Any:
             self._variables.set(changes.variables)
@@ -152,7 +160,7 @@ class Install:
         # This is what PyTorch's own loop gets. Ours sets each job's own.
         self._limit_compiles(self._settled.decisions.budget.suite_max_jobs(parallel_runner=False), environment)
         self._tested = test.run(read.request(self._block), self._settled, self._limit, self._earlier.estimates,
-                                witness or None, environment, run_command, self._out)
+                                witness, environment, run_command, self._out)
         return self._tested.returned
 
     def install(self, stock: Stock) -> None:
@@ -203,15 +211,23 @@ class Install:
                                          dependencies.nvcc_of(self._block), os.environ)
 
     def _answer_the_command(self) -> None:
-        """Tell eb-pytorch what it has started this dry run for, and end that."""
-        found = answer.about(self._settled)
-        if os.environ.get(answer_file.CHECKS_VARIABLE):
-            folders = {name: read.outside_the_dry_run(path) for name, path in checks.folders_of(self._settled).items()}
+        """Tell eb-pytorch what it has started eb for, and end eb."""
+        found = installed.described(self._block, answer.about(self._settled))
+        if os.environ.get(exchange.CHECKS_VARIABLE):
+            folders = checks.folders_of(self._settled)
             found = found._replace(checks=answer.checks_from_afar(
                 self._settled, self._checks(folders), ccache.find(self._block), *read.downloaded_source(self._block),
                 os.environ))
-        answer_file.write(found, Path(os.environ[answer_file.FILE_VARIABLE]))
-        raise StopException('the command has its answer')
+        exchange.write(found, Path(os.environ[exchange.ANSWER_VARIABLE]))
+        console.leave_no_trace()
+
+    def _look(self) -> Sighting | None:
+        """Look at the source and the modules, so that the results of the tests can be kept."""
+        with self._out.guard('keep the test results of this build', 'They are neither kept nor reused'):
+            if self._out.recorder.id and self._settled.decisions.mode != model.STOCK:
+                return build.look(read.request(self._block), self._settled, dict(os.environ), self._user_environment,
+                                  self._out)
+        return None
 
     def _settle(self) -> tuple[Settled, Node]:
         request, settings = read.request(self._block), read.settings(self._block.cfg)
@@ -221,7 +237,7 @@ class Install:
     def _prepare(self) -> None:
         """Settle the install, start what accompanies its compile, and tell the user."""
         out, (self._settled, self._node) = self._out, self._settle()
-        if not self._block.dry_run:
+        if not (self._block.dry_run or self._settled.request.tests_a_module):
             program = None
             with out.guard('find ccache', 'Every file is compiled'):
                 program = ccache.find(self._block) if build.wants_a_cache(self._settled) else None
@@ -236,8 +252,7 @@ class Install:
         if self._block.dry_run:
             return
         self._limit.announce(self._earlier.install_seconds)
-        with out.guard('skip the tests that are known to fail under ACL', 'They may fail the install'):
-            out.recorder.add(Facts(known_skips=acl.skip_known_failures(self._settled, out) or None))
+        acl.tell_of_known_failures(self._settled, out)
         if gpus := self._settled.decisions.budget.gpus:
             out.recorder.watch_gpus(gpus.uuids)
 

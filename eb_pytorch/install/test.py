@@ -1,6 +1,8 @@
 """The test step: run the test command with the runner's session beside it, and add our checks to the stock verdict."""
 from __future__ import annotations
 
+import math
+import os
 import signal
 import threading
 from collections.abc import Iterator, Mapping
@@ -8,7 +10,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Callable
 
-from eb_pytorch.install import acl_proof, checks, test_command
+from eb_pytorch import units
+from eb_pytorch.exchange import Order
+from eb_pytorch.install import acl_proof, checks, choice, test_command
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.install.values import Outputs, Request, Settled, Tested
 from eb_pytorch.machine import budget
@@ -37,14 +41,18 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
 
     It raises UserError for what is no test failure, so that --ignore-test-failure does not swallow it.
     """
-    session = None
+    session, order, reports = None, request.order, request.source_folder / 'test/test-reports'
+    listed, with_shim = {}, settled.decisions.mode != model.STOCK
+    with out.guard('read EB_PYTORCH_SKIP', 'Its cases are not skipped'):
+        listed = choice.of_the_user(settled)
+    chosen = choice.choose(settled, listed)
     with out.guard('follow the tests', 'They run the stock way'):
         proof = acl_proof.command(request.python, with_operation=False) if settled.acl.wanted else None
-        files = test_command.write_files(request.build_folder, proof, _first_use(request, settled))
-        changes = test_command.changes(request, files, with_shim=settled.decisions.mode != model.STOCK)
+        files = test_command.write_files(request.build_folder, proof, _first_use(request, settled), chosen, with_shim)
+        changes = test_command.changes(request, files, with_shim)
         context = Context(settled.decisions, limit.deadline, estimates, witness, out.recorder, environment, out.say,
                           out.warn, out.guard, request.allowed_failures)
-        session = Session(context, files.folder, files.output, request.source_folder / 'test/test-reports')
+        session = Session(_as_ordered(context, order) if order else context, files.folder, files.output, reports)
     if not session:
         return _judged(request, result.StepResult(Ending.STOCK_LOOP), run_command(test_command.Changes()), out)
     tried = checks.FirstUses(files, _first_use(request, settled), out)
@@ -59,7 +67,23 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
     if files.proof.exists():
         acl_proof.judge(files.proof.read_text(errors='replace'), 'the torch under test', out)
     checks.stop_if_asked(tried.before_the_suites, settled)
+    if order and order.shows_output:
+        # With --pipe-logs, what a suite has printed is only in these files.
+        for file in sorted(reports.glob('*.log'), key=os.path.getmtime) or [files.output]:
+            out.show('\n'.join(map(units.printable, file.read_text(errors='replace').expandtabs().splitlines())))
+    if chosen and chosen.only and not returned[1]:
+        choice.require_a_result(chosen, reports)
+    with out.guard('tell what was skipped', 'The reports of the suites have it'):
+        if chosen and chosen.skips and not (order and not order.gives_verdict):
+            choice.tell_the_effect(listed, reports, out)
     return _judged(request, ended, returned, out)
+
+
+def _as_ordered(context: Context, order: Order) -> Context:
+    """Return the context for `eb-pytorch test`. What a choice of cases leaves of a suite is not kept."""
+    return context._replace(witness=None if order.cases else context.witness, has_every_case=not order.cases,
+                            group=order.group, gives_verdict=order.gives_verdict,
+                            allowed_failures=context.allowed_failures if order.gives_verdict else math.inf)
 
 
 def _first_use(request: Request, settled: Settled) -> test_command.FirstUse | None:
@@ -78,6 +102,8 @@ def way_on(settled: Settled) -> str:
 
 def verdict(settled: Settled, tested: Tested, stock_failure: str | None) -> str | None:
     """Return why the test step fails, or None if it passes. It fails whenever stock's verdict does."""
+    if settled.request.order and not settled.request.order.gives_verdict:
+        return None  # the last job of its group does
     if not tested.shortfall:
         return stock_failure
     return '\n'.join(filter(None, (f'The test step is incomplete: {tested.shortfall}. {way_on(settled)}',

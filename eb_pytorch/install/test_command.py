@@ -1,8 +1,10 @@
 """Put our shim, a copy of the output and the proof of ACL into the easyconfig's test command."""
 from __future__ import annotations
 
+import json
 import re
 import shlex
+import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +13,8 @@ from eb_pytorch import paths
 from eb_pytorch.checks import first_use
 from eb_pytorch.install.values import Request
 from eb_pytorch.records import model
+from eb_pytorch.torch_side import eb_pytorch_choice
+from eb_pytorch.torch_side.eb_pytorch_choice import Choice
 
 FOLDER_VARIABLE = 'EBPYTORCH_RUN_FOLDER'
 SCRIPT = 'before-the-tests.sh'
@@ -65,7 +69,8 @@ def chooses_tests(request: Request) -> bool:
     return bool(model.CHOICE_OF_TESTS.search(request.command_text('runtest', 'testopts').partition('run_test.py')[2]))
 
 
-def write_files(build_folder: Path, proof_command: str | None, use: FirstUse | None = None) -> Files:
+def write_files(build_folder: Path, proof_command: str | None, use: FirstUse | None = None,
+                choice: Choice | None = None, with_shim: bool = True) -> Files:
     """Make the folder, with the script that the test command's shell reads first.
 
     It is in the build folder because tmp may have room for eb's log only, and a cleaner may empty it.
@@ -75,8 +80,21 @@ def write_files(build_folder: Path, proof_command: str | None, use: FirstUse | N
     proof = f'{proof_command} > {shlex.quote(str(files.proof))} 2>&1 || exit 1\n' if proof_command else ''
     # eb shows nothing until the command has ended. tee goes on if the copy cannot be written.
     copy = f'exec > >(exec tee -a {shlex.quote(str(files.output))} 2>/dev/null) 2>&1\n'
-    (files.folder / SCRIPT).write_text(proof + (_trying(use, files) if use else '') + copy, errors='surrogateescape')
+    script = [proof, _trying(use, files) if use else '', _choosing(choice, files, with_shim) if choice else '', copy]
+    (files.folder / SCRIPT).write_text(''.join(script), errors='surrogateescape')
     return files
+
+
+def _choosing(choice: Choice, files: Files, with_shim: bool) -> str:
+    """Write the choice of cases, and return the lines of shell that put it into effect.
+
+    The shim loads the plugin itself, so that a list is no part of the environment by which a build is known.
+    """
+    (files.folder / 'choice.json').write_text(json.dumps(choice._asdict()))
+    shutil.copy(eb_pytorch_choice.__file__, files.folder)
+    loading = (f'export PYTEST_PLUGINS="${{PYTEST_PLUGINS:+$PYTEST_PLUGINS,}}eb_pytorch_choice" '
+               f'PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}${FOLDER_VARIABLE}"\n')
+    return f'export {eb_pytorch_choice.VARIABLE}="${FOLDER_VARIABLE}/choice.json"\n' + loading * (not with_shim)
 
 
 def _trying(use: FirstUse, files: Files) -> str:

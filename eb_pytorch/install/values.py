@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eb_pytorch.errors import Guard, Say
+from eb_pytorch.exchange import Order
 from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.planning.decisions import Decisions
 from eb_pytorch.records.recorder import Recorder
@@ -64,6 +65,12 @@ class Request(NamedTuple):
     compute_capabilities: Sequence[str] = ()
     working_folder: str = '/'
     """The folder in which eb was started."""
+    order: Order | None = None
+    """What `eb-pytorch test` has started eb for, if it has."""
+
+    @property
+    def tests_a_module(self) -> bool:
+        return self.order is not None and not self.order.compiles
 
     @property
     def runs_tests(self) -> bool:

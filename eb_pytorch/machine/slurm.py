@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 from eb_pytorch import units
+from eb_pytorch.errors import UserError
 from eb_pytorch.machine import host
 
 
@@ -42,6 +43,30 @@ def allow_requeue(job_id: str) -> bool:
     shown = host.output_of('scontrol', 'show', 'job', job_id) or ''
     return 'BatchFlag=0' not in shown and (
         'Requeue=0' not in shown or host.output_of('scontrol', 'update', f'JobId={job_id}', 'Requeue=1') is not None)
+
+
+def submit(*options: str) -> str:
+    """Submit a job, and return its id."""
+    import subprocess
+    try:
+        ended = subprocess.run(['sbatch', '--parsable', *options], capture_output=True, text=True, errors='replace')
+    except FileNotFoundError:
+        raise UserError('There is no sbatch in PATH. Run this on a node that can submit Slurm jobs.') from None
+    if ended.returncode:
+        raise UserError(f'Slurm refuses the job: {" ".join(ended.stderr.split())}. Change what --sbatch asks for.')
+    return ended.stdout.strip().partition(';')[0]
+
+
+def place_in_the_array(environ: Mapping[str, str]) -> tuple[int, int]:
+    """Return this task's place in its array, from 0, and the number of tasks."""
+    count = int(environ.get('SLURM_ARRAY_TASK_COUNT') or 1)
+    return int(environ.get('SLURM_ARRAY_TASK_ID') or 0) % count, count
+
+
+def cancel_waiting_tasks(environ: Mapping[str, str]) -> None:
+    """Cancel the tasks of this job's array that have not started."""
+    if array := environ.get('SLURM_ARRAY_JOB_ID'):
+        host.output_of('scancel', '--state=PENDING', array)
 
 
 def requeue(job_id: str) -> bool:

@@ -16,7 +16,7 @@ from eb_pytorch.records.model import CompiledFile, Run
 from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
 from eb_pytorch.units import GIB
 
-CPU_COUNTS, GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4)
+CPU_COUNTS, GPU_COUNTS, NODE_COUNTS = (2, 4, 8, 16, 32, 64, 128), (1, 2, 4), (2, 4)
 # More CPUs are advised for as long as the next size saves this share of the time.
 WORTH_IT = 0.2
 # Keyed by "is a GPU build". Orders of magnitude, model-labelled.
@@ -45,6 +45,8 @@ class Advice(NamedTuple):
     gpus: Gpus | None
     test_seconds_by_gpus: dict[int, float]
     """The time of the test step on the advised CPUs, by the number of GPUs."""
+    test_seconds_by_nodes: dict[int, float]
+    """The same by the number of such nodes, with `eb-pytorch test --jobs`."""
 
 
 class Compilers(NamedTuple):
@@ -104,9 +106,11 @@ def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]
     by_gpus = {count: forecast.plan_for(selected, estimates, chosen.cpus, most_memory, gpus._replace(amount=count),
                                         overhead).predicted_seconds
                for count in sorted({*GPU_COUNTS, gpus.amount} - {0})} if gpus else {}
+    by_nodes = {1: chosen.test_seconds, **{count: forecast.plan_on_nodes(
+        count, selected, estimates, chosen.cpus, most_memory, gpus, overhead) for count in NODE_COUNTS}}
     notes = [*filter(None, [basis]), *_requeue_note(limit), *_gpu_notes(gpus, last, bool(given_gpus)),
              *(_notes(last, compilers) if last else ())]
-    return Advice(chosen, sizes, limit, chosen.cpus, sources, notes, gpus, test_seconds_by_gpus=by_gpus)
+    return Advice(chosen, sizes, limit, chosen.cpus, sources, notes, gpus, by_gpus, by_nodes)
 
 
 def _build_work(runs: Sequence[Run], cpu_model: str | None, gpu: bool) -> tuple[float, float, str]:

@@ -142,7 +142,7 @@ def _latest(runs: Iterable[Run]) -> dict[str, Estimate]:
     """
     found: dict[str, Estimate] = {}
     passed: set[str] = set()
-    for run in runs:
+    for run in (run for run in runs if not run.facts.chosen_cases):
         for name, suite in run.suites.items():
             if name in passed or not (measured := _measured(suite, run)):
                 continue

@@ -70,6 +70,24 @@ def plan_for(selected: Sequence[SelectedSuite], estimates: Estimates, cpus: int,
                          is_our_order=not (gpus and gpus.obstacle))
 
 
+def plan_on_nodes(nodes: int, selected: Sequence[SelectedSuite], estimates: Estimates, cpus: int,
+                  memory_bytes: int | None, gpus: Gpus | None, overhead: float) -> float:
+    """Return the time of a test step that this many equal nodes share, and one more job ends.
+
+    The suites are dealt out in the order in which they start, each to the node that has least to do.
+    """
+    capacity, by_name = capacity_for(cpus, memory_bytes, gpus), {one.suite: one for one in selected}
+    shares: list[list[Job]] = [[] for _ in range(nodes)]
+    bounds = [0.0] * nodes
+    for job in jobs.our_jobs(selected, estimates, capacity):
+        place = bounds.index(min(bounds))
+        shares[place].append(job)
+        bounds[place] += job.seconds if job.needs.alone else schedule.busy_seconds([job], capacity)
+    plans = (plan_for([by_name[job.suite] for job in share], estimates, cpus, memory_bytes, gpus, overhead)
+             for share in shares)
+    return max(plan.predicted_seconds for plan in plans) + overhead * (nodes > 1)
+
+
 def overhead_of(run: Run) -> float:
     """Return the time of a finished test step outside its suites."""
     whole = any(step.name == 'test' and step.status in (model.SUCCESS, model.FAILED) for step in run.steps)
@@ -133,6 +151,8 @@ def _steps_to_come(run: Run, earlier: Sequence[Run]) -> float | None:
     It is None if no run did all of the compile or of the tests.
     """
     names = {'build', 'test', *(step.name for one in earlier for step in one.steps)} - {step.name for step in run.steps}
+    if run.header.kind == model.TEST:
+        names &= {'test'}
     usual = {name: _usual_seconds(name, earlier) for name in names}
     return None if None in (usual.get('build', 0), usual.get('test', 0)) else model.total(usual.values()) or 0.0
 

@@ -49,7 +49,7 @@ class Needs(NamedTuple):
     """It takes one of this many shares of a GPU. With 0, it takes none."""
     gpu_use: GpuUse | None = None
     locks: frozenset[str] = frozenset()
-    """Two jobs with a lock in common never overlap."""
+    """Jobs of two suites with a lock in common never overlap."""
     alone: bool = False
 
     @property
@@ -147,6 +147,15 @@ def our_jobs(selected: Sequence[SelectedSuite], estimates: Estimates, capacity: 
         job.may_split, -max([job.seconds, *map(chains.__getitem__, job.needs.locks)])))
 
 
+def own_share_first(queue: Sequence[Job], place: int, nodes: int) -> list[Job]:
+    """Return the queue for one of several nodes. Else the first to start would take all the long suites.
+
+    The shares of the others follow, and are expected to take no time here.
+    """
+    others = [job._replace(seconds=0.0, is_guessed=True) for number, job in enumerate(queue) if number % nodes != place]
+    return [*queue[place::nodes], *others]
+
+
 def seconds_to_spare(seconds_left: float, start_seconds: float) -> float:
     """Return how much work a running job should give to a new one, so that both end together.
 
@@ -171,7 +180,7 @@ def _whole_job(selected: SelectedSuite, expected: Estimate, capacity: Capacity) 
         needs = _with_a_gpu(needs, selected, expected, capacity)
     return Job(selected.suite, expected.seconds / selected.shards,
                Tests(selected.shard, selected.shards, model.ALL_TESTS if traits.alone else model.OTHER_TESTS), needs,
-               may_split=expected.may_split and selected.is_divisible and not (needs.locks or needs.alone),
+               may_split=expected.may_split and selected.is_divisible and traits.may_split and not needs.alone,
                is_guessed=expected.source == estimate.ROUGH)
 
 
@@ -210,8 +219,9 @@ def stock_jobs(selected: Sequence[SelectedSuite], estimates: Estimates) -> list[
 
 
 def seconds_by_lock(jobs: Iterable[Job]) -> dict[str, float]:
+    """Return the time for which the jobs hold each lock, at the least."""
     seconds: dict[str, float] = {}
     for job in jobs:
         for lock in job.needs.locks:
-            seconds[lock] = seconds.get(lock, 0.0) + job.seconds
+            seconds[lock] = seconds.get(lock, 0.0) + job.seconds * (not job.may_split)
     return seconds

@@ -31,7 +31,7 @@ class Booking(NamedTuple):
 
 def next_job(queue: Iterable[Job], running: Collection[Placed], capacity: Capacity) -> Placed | None:
     """Return the first job that waits only for room, if it fits. Small jobs do not overtake it, or it would starve."""
-    job = next(_waiting_for_room(queue, running, capacity), None)
+    job = next(waiting_for_room(queue, running, capacity), None)
     return job and _place(job, running, capacity)
 
 
@@ -43,13 +43,17 @@ def next_piece(pieces: Iterable[Job], queue: Sequence[Job], running: Collection[
     next job of a lock will need. It goes before the waiting jobs if its file would else still run when they have ended:
     then the step ends on short suites, and not on a slow case.
     """
-    waiting = next((job for job in _waiting_for_room(queue, running, capacity) if not job.empties_something), None)
+    waiting = next((job for job in waiting_for_room(queue, running, capacity) if not job.empties_something), None)
+    if waiting and waiting.needs.gpu_use is GpuUse.EVERY and any(
+            one.job.needs.gpu_use is GpuUse.WHOLE for one in running):
+        # It waits for every GPU, and a piece on an empty one shortens that wait.
+        waiting, pieces = None, (piece for piece in pieces if piece.needs.gpu_use is GpuUse.WHOLE)
     if waiting and (not waiting.may_split or waiting.piece or waiting.needs.gpu_use is GpuUse.WHOLE):
         return None
     with_successors, too_large = None, set()
-    for piece in _waiting_for_room(pieces, running, capacity):
+    for piece in waiting_for_room(pieces, running, capacity):
         if piece.needs not in too_large and _place(piece, running, capacity):
-            if waiting and piece.seconds < AHEAD * _busy_seconds([*queue, *(one.job for one in running)], capacity):
+            if waiting and piece.seconds < AHEAD * busy_seconds([*queue, *(one.job for one in running)], capacity):
                 return None
             with_successors = with_successors or [_with_its_successors(one, queue) for one in running]
             if _place(piece, with_successors, capacity):
@@ -58,25 +62,25 @@ def next_piece(pieces: Iterable[Job], queue: Sequence[Job], running: Collection[
     return None
 
 
-def _busy_seconds(some: Sequence[Job], capacity: Capacity) -> float:
+def busy_seconds(some: Sequence[Job], capacity: Capacity) -> float:
     """Return how long these jobs keep all the CPUs full, or the memory, or the GPUs."""
     return max(sum(job.seconds * job.needs.cpus for job in some) / capacity.cpus,
                sum(job.seconds * job.needs.memory_bytes for job in some) / capacity.memory_bytes,
                jobs.gpu_seconds(some, capacity))
 
 
-def _waiting_for_room(queue: Iterable[Job], running: Collection[Placed], capacity: Capacity) -> Iterator[Job]:
+def waiting_for_room(queue: Iterable[Job], running: Collection[Placed], capacity: Capacity) -> Iterator[Job]:
     """Yield the jobs that do not wait for the end of another, with their lock or of their kind."""
-    held = {lock for other in running for lock in other.job.needs.locks}
+    holders = {lock: other.job.suite for other in running for lock in other.job.needs.locks}
     has_enough = sum(other.job.needs.gpu_use is GpuUse.EVERY for other in running) >= capacity.most_on_every_gpu
-    return (job for job in queue
-            if held.isdisjoint(job.needs.locks) and not (has_enough and job.needs.gpu_use is GpuUse.EVERY))
+    return (job for job in queue if not (has_enough and job.needs.gpu_use is GpuUse.EVERY) and not any(
+        lock in holders and not (job.may_split and holders[lock] == job.suite) for lock in job.needs.locks))
 
 
 def _with_its_successors(placed: Placed, queue: Iterable[Job]) -> Placed:
     """Return a running job with the largest needs of those that wait for its lock."""
     needs = placed.job.needs
-    if not needs.locks:
+    if not needs.locks or placed.job.piece:
         return placed
     for other in (job.needs for job in queue if needs.locks & job.needs.locks):
         needs = (other if other.gpu_use is GpuUse.EVERY else needs)._replace(
@@ -153,7 +157,7 @@ def lower_bound(queued: Sequence[Job], capacity: Capacity) -> float:
     """Return the time before which no order of these jobs can end."""
     shared = [job for job in queued if not job.needs.alone]
     return sum(job.seconds for job in queued if job.needs.alone) + max([
-        _busy_seconds(shared, capacity), *(job.seconds for job in shared if not job.may_split),
+        busy_seconds(shared, capacity), *(job.seconds for job in shared if not job.may_split),
         *jobs.seconds_by_lock(shared).values()])
 
 

@@ -32,6 +32,7 @@ ERROR, SKIPPED, CRASHED, HUNG, FLAKY = 'error', 'skipped', 'crashed', 'hung', 'f
 ALONE, AMONG_FEWER, BY_ITSELF, WHOLE = 'alone', 'among fewer', 'by itself', 'whole'
 AS_IN_STOCK = "under stock's conditions"
 HAD_LESS_THAN_IN_STOCK = 'it failed or lacked memory, with less of the machine than stock gives'
+KNOWN_FAILURE = 'it failed in an earlier run, and failures are ignored, so it was not run again'
 UNCONFIRMED = "counted as failed without a run of its whole file in stock's order: the verdict did not depend on it"
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
 COPIED_BEFORE_ITS_END, STOPPED_AFTER = 'its record was copied without an end', 'stopped after'
@@ -60,6 +61,10 @@ class Header(NamedTuple):
     imported_from: str | None = None
     user: str | None = None
     kind: str = INSTALL
+    group: str | None = None
+    """The id that the Slurm jobs of one test step have in common."""
+    is_a_helper: bool = False
+    """Whether it is one of those jobs that run a share of the suites, and give no verdict."""
 
 
 class Facts(NamedTuple):
@@ -117,6 +122,19 @@ class Facts(NamedTuple):
     """Whether the test step has failed, and --ignore-test-failure has let the install go on."""
     gpu_works: bool | None = None
     """Whether torch has run a kernel on every GPU of the job, before the suites and after them."""
+    eb_arguments: list[str] | None = None
+    """The easyconfig and the options that the user gave to eb."""
+    tests_a_module: bool | None = None
+    """Whether it tests an installed module, and has compiled nothing."""
+    chosen_cases: list[str] | None = None
+    """The patterns of the only cases that it runs."""
+    is_one_look: bool | None = None
+    """Whether it only shows the output of cases that the user has named."""
+    not_run: list[str] | None = None
+    """The suites that were asked for, and that need the build folder."""
+    skips: list[str] | None = None
+    """For each line of the user's skip list, the cases that it has skipped and its reason."""
+    unmatched_skips: list[str] | None = None
 
     @property
     def usable_cpus(self) -> int | None:
@@ -240,6 +258,7 @@ class CaseEnd(NamedTuple):
     outcome: str
     seconds: float = 0.0
     lacked_memory: bool = False
+    is_on_a_skip_list: bool = False
     in_order: bool = False
     """Whether it is known to have failed after all the cases that come before it in its file."""
 
@@ -446,7 +465,8 @@ class Run(NamedTuple):
     @property
     def is_partial(self) -> bool:
         """Whether it was told to do less than a whole install does."""
-        return self.was_stopped or self.has_chosen_tests or (self.end.status == SUCCESS and self.tests == NONE)
+        is_untested = self.end.status == SUCCESS and self.tests == NONE
+        return self.was_stopped or self.has_chosen_tests or is_untested or self.header.is_a_helper
 
     def step_seconds(self, name: str) -> float | None:
         return total(step.wall_seconds for step in self.steps if step.name == name)
@@ -481,8 +501,8 @@ class Run(NamedTuple):
     def shortcuts(self) -> list[str]:
         """Return the reasons why the run's time is not that of a whole install, though it may have succeeded."""
         tests = self.end.tests or self.tests if self.end.status == SUCCESS else None
-        found = (self.was_stopped and 'stopped', self.was_resumed and 'resumed', self.was_cached and 'cached',
-                 _MARKS.get(tests or ''))
+        found = (self.header.kind == TEST and 'test only', self.was_stopped and 'stopped',
+                 self.was_resumed and 'resumed', self.was_cached and 'cached', _MARKS.get(tests or ''))
         return [shortcut for shortcut in found if shortcut]
 
     def whole_step_seconds(self, name: str) -> float | None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from eb_pytorch import units
 from eb_pytorch.errors import Guard, is_from_a_signal
@@ -60,13 +61,14 @@ class Recorder:
     def now(self) -> float:
         return time.monotonic() - self._origin
 
-    def begin(self, folder: Path, name: str, kind: str = model.INSTALL) -> None:
+    def begin(self, folder: Path, name: str, **more: Any) -> None:
+        """Open the record. `more` are other fields of its header."""
         with self.guard(f'write a record in {folder}', 'Set EB_PYTORCH_STORE to a folder that you can write to'):
             run_id = store.new_id(self.started, os.urandom(4).hex())
             path = folder / f'{run_id}{store.SUFFIX}'
             store.write_whole(path, record.header_line(Header(
                 run_id, name, self.started, host=host.name(), pid=os.getpid(),
-                pid_start=host.process_start(os.getpid()), pid_space=host.pid_space(), user=host.user(), kind=kind)))
+                pid_start=host.process_start(os.getpid()), pid_space=host.pid_space(), user=host.user(), **more)))
             self.id, self._record = run_id, AppendOnly(path)
             self._monitor = Monitor(self.now, self.add, self.guard)
 

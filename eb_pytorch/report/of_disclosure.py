@@ -25,6 +25,12 @@ def caveats(run: Run) -> Iterator[str]:
         yield 'No test was run.'
     if run.has_chosen_tests:
         yield 'Only a choice of the tests was run.'
+    if run.facts.tests_a_module:
+        yield 'This was a test of the installed module.'
+    if run.facts.not_run:
+        yield f'Not run, as they need the build folder: {", ".join(run.facts.not_run)}.'
+    if run.facts.unmatched_skips:
+        yield f'Lines of EB_PYTORCH_SKIP that matched no case: {", ".join(run.facts.unmatched_skips)}.'
     if run.tested_on_gpu is False:
         yield model.NOT_ON_A_GPU
     if run.facts.gpus == 0 and run.tests != model.NONE:
@@ -47,6 +53,7 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
                               if suite.second_chance],
         'Failed before, and passed on this resume': cases(model.PASSED_ON_RESUME),
         model.KNOWN_SKIPS: run.facts.known_skips or [],
+        'Skipped by EB_PYTORCH_SKIP': run.facts.skips or [],
         'Crashed': cases(model.CRASHED), 'Hung': cases(model.HUNG),
     }
     nothing = ['Nothing was reused or run again, and nothing crashed.'] if suites and not any(lists.values()) else []

@@ -5,23 +5,38 @@ import re
 import xml.etree.ElementTree as ET
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Callable, Optional
 
 from eb_pytorch import units
-from eb_pytorch.analysis import triage, verdict
+from eb_pytorch.analysis import repeat, triage, verdict
 from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
 from eb_pytorch.report.document import Document, Snippet
+from eb_pytorch.torchtests import case_lists
 
 LONGEST_LINE, LINES_SHOWN, NAMES_SHOWN, GROUPS_SHOWN = 200, 4, 3, 100
+Command = Callable[[Optional[str], Optional[str]], Optional[str]]
 _JUNIT_TAGS = {model.FAILED: 'failure', model.FLAKY: 'flakyFailure'}
 
 
-def data(failures: Sequence[Failure]) -> list[dict[str, Any]]:
+def data(run: Run, failures: Sequence[Failure]) -> list[dict[str, Any]]:
+    command = _commands_of(run)
     return [{'suite': one.suite, **one.finding._asdict(), 'message': one.finding.message or None,
-             'history': one.history, 'group': number}
+             'history': one.history, 'group': number, 'command': command(one.suite, one.finding.case)}
             for number, group in enumerate(triage.groups(failures)) for one in group]
+
+
+def skip_list(failures: Sequence[Failure]) -> str:
+    """Return the failed cases as a file for EB_PYTORCH_SKIP, each with its message for a reason."""
+    return case_lists.text_of({
+        case_lists.id_of(suite, finding.case): units.headline(triage.first_line(finding) or finding.status)
+        for suite, finding, _ in failures if suite and finding.case and finding.status != model.FLAKY})
+
+
+def _commands_of(run: Run) -> Command:
+    one_case = repeat.for_one_case(run)
+    return lambda suite, case: one_case(suite, case) if suite else None
 
 
 def opening(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
@@ -36,17 +51,22 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
     groups = triage.groups(failures)
     notes = [f'... and {len(groups) - GROUPS_SHOWN} more causes.'] * (len(groups) > GROUPS_SHOWN)
     if len(groups) > GROUPS_SHOWN or any(len(group) > NAMES_SHOWN for group in groups):
-        notes.append('--format json has every case, with its whole message.')
+        notes.append('--format json has every case, with its whole message and its command.')
     return Document(f'{run.header.name}, run {run.header.id}: {run.end.status}',
                     list(opening(run, failures)) or ['The run has no test results.'],
-                    entries=[list(_entry(group)) for group in groups[:GROUPS_SHOWN]], footnotes=notes)
+                    entries=_entries(run, groups), footnotes=notes)
 
 
-def entries(failures: Sequence[Failure]) -> list[list[str]]:
-    return [list(_entry(group)) for group in triage.groups(failures)[:GROUPS_SHOWN]]
+def entries(run: Run, failures: Sequence[Failure]) -> list[list[str]]:
+    return _entries(run, triage.groups(failures))
 
 
-def _entry(group: Sequence[Failure]) -> Iterator[str]:
+def _entries(run: Run, groups: Sequence[Sequence[Failure]]) -> list[list[str]]:
+    command = _commands_of(run)
+    return [list(_entry(group, command)) for group in groups[:GROUPS_SHOWN]]
+
+
+def _entry(group: Sequence[Failure], command: Command) -> Iterator[str]:
     suite, finding, _ = group[0]
     histories = Counter(one.history for one in group if one.history and one.history != finding.status)
     history = ', '.join(text if count == len(group) else f'{count} {text}' for text, count in histories.most_common())
@@ -59,6 +79,7 @@ def _entry(group: Sequence[Failure]) -> Iterator[str]:
     yield from filter(None, (*lines, finding.note))
     if finding.log:
         yield f'log: {finding.log}'
+    yield from filter(None, (command(suite, one.finding.case) for one in group[:NAMES_SHOWN]))
 
 
 def junit(run: Run, failures: Sequence[Failure]) -> str:

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from eb_pytorch import units
@@ -16,12 +16,13 @@ from eb_pytorch.report.document import Amount, Document, Table, count, seconds, 
 from eb_pytorch.report.timeline import label_of
 
 
-def plan_data(plan: Plan) -> dict[str, Any]:
+def plan_data(plan: Plan, by_nodes: Mapping[int, float]) -> dict[str, Any]:
     pieces = Counter(booking.job.suite for booking in plan.bookings if booking.job.piece)
     return {
         'predicted_seconds': plan.predicted_seconds, 'stock_seconds': plan.stock_seconds,
         'lower_bound_seconds': plan.lower_bound_seconds, 'cpus': plan.capacity.cpus, 'sources': plan.sources,
         'gpus': plan.capacity.gpus, 'suites_per_gpu': plan.capacity.gpu_width if plan.capacity.gpus else None,
+        'node_sizes': _node_sizes(by_nodes),
         'jobs': [{'suite': job.suite, 'start': start, 'end': end, 'cpus': job.needs.cpus,
                   'shard': job.tests.shard + job.piece, 'shards': job.tests.shards + job.may_split * pieces[job.suite],
                   'alone': job.needs.alone, 'gpu': gpu}
@@ -29,7 +30,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
     }
 
 
-def plan_document(plan: Plan, gpus: Gpus | None, basis: str | None) -> Document:
+def plan_document(plan: Plan, gpus: Gpus | None, basis: str | None, by_nodes: Mapping[int, float]) -> Document:
     cpus, memory = plan.capacity.cpus, plan.capacity.memory_bytes
     gain = f' ({plan.stock_seconds / plan.predicted_seconds:.1f} times as long)' if plan.predicted_seconds else ''
     longest = sorted(plan.bookings, key=lambda booking: -booking.job.seconds)
@@ -41,9 +42,18 @@ def plan_document(plan: Plan, gpus: Gpus | None, basis: str | None) -> Document:
         f'The lower bound is {units.duration(plan.lower_bound_seconds)}.',
         f'Suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
         *filter(None, [basis]), *_about_the_gpus(plan, gpus),
-    ], [Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
+    ], [_nodes_table(by_nodes), Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
         (job.label, seconds(start), seconds(end), count(job.needs.cpus), size(job.needs.memory_bytes or None))
         for job, start, end, _ in longest], 15)])
+
+
+def _node_sizes(by_nodes: Mapping[int, float]) -> list[dict[str, Any]]:
+    return [{'nodes': number, 'test_seconds': test} for number, test in by_nodes.items()]
+
+
+def _nodes_table(by_nodes: Mapping[int, float]) -> Table:
+    return Table("What more such nodes would buy, with 'eb-pytorch test --jobs'", ('nodes', 'tests'),
+                 [(count(number), seconds(test)) for number, test in by_nodes.items()])
 
 
 def _about_the_gpus(plan: Plan, gpus: Gpus | None) -> list[str]:
@@ -118,6 +128,7 @@ def advice_data(advice: Advice) -> dict[str, Any]:
         'cpus': cpus, 'memory_bytes': advice.chosen.memory_bytes, 'time_limit_seconds': advice.time_limit_seconds,
         'max_jobs': advice.max_jobs, 'gpus': gpus,
         'gpu_sizes': [{'gpus': number, 'test_seconds': test} for number, test in advice.test_seconds_by_gpus.items()],
+        'node_sizes': _node_sizes(advice.test_seconds_by_nodes),
         'sbatch': f'sbatch --nodes=1 --ntasks=1 --cpus-per-task={cpus} --mem={gibibytes}G '
                   + f'--gres=gpu:{gpus} ' * bool(gpus) + f'--time={units.slurm_time(advice.time_limit_seconds)}',
         # eb has no option for memory or GPUs, but sbatch reads these variables.
@@ -145,5 +156,6 @@ def advice_document(advice: Advice, name: str | None) -> Document:
         Table(f'What more GPUs would buy, on {chosen.cpus} CPUs', ('GPUs', 'tests', 'against the advice'), [
             (count(number), seconds(test), Amount(f'{test / (chosen.test_seconds or 1) - 1:+.0%}', None))
             for number, test in advice.test_seconds_by_gpus.items()]),
+        _nodes_table(advice.test_seconds_by_nodes),
         Table('Where the estimates come from', ('estimate', 'source'), list(advice.sources.items())),
     ])

@@ -104,10 +104,11 @@ def _recovered(details: Details) -> list[Failure]:
 
 
 def _chain_table(chain: Sequence[Run]) -> Table:
-    return Table('Jobs of this install', ('run', 'status', 'wall', 'files compiled', 'suites ended', 'host'), [
+    return Table('Jobs', ('run', 'status', 'wall', 'files compiled', 'suites ended', 'host'), [
         (run.header.id, run.end.status, seconds(run.end.wall_seconds),
          count(run.compile and run.compile.done - run.compile.cached),
-         count(sum(suite.status != model.UNFINISHED and not suite.reused_from for suite in run.suites.values())),
+         count(sum(suite.status != model.UNFINISHED and suite.parts[0].start is not None
+                   for suite in run.suites.values())),
          run.header.host or '-') for run in chain if len(chain) > 1])
 
 
@@ -115,12 +116,14 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
     end, tests = run.end, run.step_seconds('test')
     if len(details.chain) > 1:
         in_all = model.total(one.end.wall_seconds for one in details.chain)
-        yield (f'This install took {len(details.chain)} Slurm jobs, and {units.duration(in_all)} in them together. '
-               'What follows is of the last.')
+        yield (f'This {run.header.kind} took {len(details.chain)} Slurm jobs, and {units.duration(in_all)} in them '
+               'together. ' + ('It has the suites of all.' if run.header.group else 'What follows is of the last.'))
     yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
            + (f', of which {units.duration(tests)} in the test step' if tests else '')
            + (f': {units.headline(end.reason).rstrip(":").removesuffix(".")}.' if end.reason else '.'))
     yield from of_disclosure.caveats(run)
+    if run.facts.skips:
+        yield f'Skipped by EB_PYTORCH_SKIP: {"; ".join(run.facts.skips)}.'
     if run.facts.known_skips:
         yield f'{model.KNOWN_SKIPS}: {"; ".join(run.facts.known_skips)}.'
     if run.compile:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.settings import SECRET
 
 Fingerprint = Mapping[str, Mapping[str, str]]
 """Digests by topic and name. Only equality matters, and a value may be a secret."""
@@ -19,7 +20,6 @@ Fingerprint = Mapping[str, Mapping[str, str]]
 # A fingerprint has FORMAT under this topic. Raise it when the results that were kept so far may be stale.
 FORMAT_TOPIC, FORMAT = 'release', {'format': '2'}
 
-SECRET = re.compile(r'TOKEN|SECRET|PASSW|CREDENTIAL|_KEY$')
 WITHOUT_EFFECT = re.compile('|'.join([
     # batch systems and MPI launchers
     r'(SLURM|SLURMD|SBATCH|SRUN|SALLOC|PBS|LSB|LSF|SGE|PMI|PMIX|HYDRA|I_MPI_HYDRA)_.*',

@@ -2,8 +2,10 @@
 
     passed-UID/EASYCONFIG/BUILD/                 BUILD is the digest of build.json, the build's fingerprint
         suite-NAME@SOURCES/                      the reports of a suite that has passed in full
+        ended-NAME@SOURCES/                      those of one that has ended with a failure, a listed skip or a doubt
         cases-NAME@SOURCES/RUN.jsonl             the cases of any other suite, as they end
         runs/RUN                                 each run that may still want all this, and where it installs
+        claims/GROUP/NAME                        the run that has taken a suite, of the jobs that share a test step
 
 SOURCES is the digest of the test files that can affect the suite. What earlier releases kept, here or in passed/, is
 under a fingerprint that leaves out too much. It is set aside: never reused, and removed when it is old.
@@ -18,7 +20,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import Any, Callable, NamedTuple
 from urllib.parse import quote, unquote
 
 from eb_pytorch.records import model, record
@@ -40,8 +42,22 @@ class Identity(NamedTuple):
 
 
 class KeptSuite(NamedTuple):
+    """A suite that has ended in an earlier run."""
     parts: list[Part]
     reports: list[Path]
+    run: str = ''
+    failure: str | None = None
+    """What PyTorch's runner said of it, if it has failed."""
+    is_whole: bool = True
+    """Whether all of it has run."""
+    has_listed_skips: bool = False
+    open_standing: Sequence[Any] = ()
+    """The fields of the runner's Standing, if a helper has left it in doubt."""
+
+    @property
+    def is_a_plain_pass(self) -> bool:
+        """Whether any resume can take it. The next run may have another skip list."""
+        return not (self.failure or self.has_listed_skips or self.open_standing)
 
 
 def builds_folder(store: Path, name: str) -> Path:
@@ -75,30 +91,52 @@ class KeptResults:
         (self._folder / BUILD).write_text(_text(built.build))
         (self._folder / BEFORE_THE_COMPILE).write_text(_text(built.before_the_compile))
 
-    def keep(self, parts: Sequence[Part], reports: Sequence[Path], reports_folder: Path) -> None:
-        suite = parts[0].suite
+    def keep(self, ended: KeptSuite, reports_folder: Path) -> None:
+        """Keep a suite that has ended. If it has simply passed, its single cases are no longer needed."""
+        suite = ended.parts[0].suite
         self.drop(suite)
-        if not reports:
+        if not (ended.reports or ended.failure):
             return
-        target, draft = self._entry('suite', suite), self._folder / f'.{os.urandom(4).hex()}.tmp'
+        target = self._entry('suite' if ended.is_a_plain_pass else 'ended', suite)
+        draft = self._folder / f'.{os.urandom(4).hex()}.tmp'
         try:
-            sums = {str(file.relative_to(reports_folder)): _sha256(file) for file in reports}
+            draft.mkdir()
+            sums = {str(file.relative_to(reports_folder)): _sha256(file) for file in ended.reports}
             for name in sums:
                 _copy(reports_folder / name, draft / 'reports' / name)
             (draft / 'sha256.json').write_text(json.dumps(sums))
             (draft / 'parts').write_bytes(
-                record.header_line(Header(self._run_id, '')) + b''.join(map(record.line_of, parts)))
+                record.header_line(Header(self._run_id, '')) + b''.join(map(record.line_of, ended.parts)))
+            if not ended.is_a_plain_pass:
+                (draft / 'end.json').write_text(json.dumps(ended[ended._fields.index('failure'):]))
             draft.rename(target)
         except OSError:
             if not target.exists():  # else another job with the same build has kept this suite first
                 raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(self._entry('cases', suite), ignore_errors=True)
+        if ended.is_a_plain_pass:
+            shutil.rmtree(self._entry('cases', suite), ignore_errors=True)
 
     def drop(self, suite: str) -> None:
-        """Forget that a suite has passed in full. Its single cases stay."""
-        shutil.rmtree(self._entry('suite', suite), ignore_errors=True)
+        """Forget how a suite has ended. Its single cases stay."""
+        for kind in ('suite', 'ended'):
+            shutil.rmtree(self._entry(kind, suite), ignore_errors=True)
+
+    def claim(self, group: str, suite: str) -> bool:
+        """Return whether this run is the first of its group to ask for the suite."""
+        (claims := self._folder / 'claims' / group).mkdir(parents=True, exist_ok=True)
+        try:
+            (claims / quote(suite, safe='')).symlink_to(self._run_id)  # which is atomic on NFS too
+        except FileExistsError:
+            return False
+        return True
+
+    def runs_of(self, group: str) -> set[str]:
+        """Return the runs of a group that have taken suites of this very build, on this kind of hardware."""
+        with suppress(FileNotFoundError):
+            return set(map(os.readlink, (self._folder / 'claims' / group).iterdir()))
+        return set()
 
     def add_cases(self, suite: str, ended: Sequence[CaseEnd], suspects: Collection[str] = ()) -> None:
         """Keep results of single cases. The `suspects` lose their passes: any of them may have caused a failure."""
@@ -107,8 +145,8 @@ class KeptResults:
         kept_cases.take_back(self._entry('cases', suite), suspects)
         kept_cases.add(self._entry('cases', suite), self._run_id, ended)
 
-    def cases(self, suite: str) -> KeptCases:
-        return kept_cases.read(self._entry('cases', suite))
+    def cases(self, suite: str, runs: Collection[str] | None = None) -> KeptCases:
+        return kept_cases.read(self._entry('cases', suite), runs)
 
     def counts(self) -> tuple[int, int]:
         """Return how many passed suites are kept, and how many reusable cases of the others."""
@@ -116,14 +154,24 @@ class KeptResults:
                            if sources == self._sources_of(suite)] for kind in ('suite', 'cases'))
         return len(whole), sum(len(kept_cases.read(folder).done) for folder in partial)
 
+    def find(self, suite: str) -> KeptSuite | None:
+        """Return how a suite has ended, without its reports. Return None if that is not kept, or is damaged."""
+        with suppress(OSError, ValueError, TypeError, record.BadRecord):
+            is_plain = (folder := self._folder_of(suite)) == self._entry('suite', suite)
+            kept = record.RecordReader((folder / 'parts').read_bytes())
+            found = KeptSuite([part._replace(start=None, reused_from=kept.header.id) for part in kept.parts], [],
+                              kept.header.id, *([] if is_plain else json.loads((folder / 'end.json').read_text())))
+            counted = {(part.suite, part.status) for part in kept.parts if not part.run_again_because}
+            if counted and (counted != {(suite, model.PASSED)}) == bool(found.failure):
+                return found
+        return None
+
     def restore(self, suite: str, reports_folder: Path) -> KeptSuite | None:
         """Put a suite's reports where the verdict reads them. Return None if any is missing or changed."""
-        folder, restored = self._entry('suite', suite), []
+        found, folder, restored = self.find(suite), self._folder_of(suite), []
         try:
             sums = json.loads((folder / 'sha256.json').read_text())
-            kept = record.RecordReader((folder / 'parts').read_bytes())
-            counted = {(part.suite, part.status) for part in kept.parts if not part.run_again_because}
-            if not sums or counted != {(suite, model.PASSED)}:
+            if not (found and (sums or found.failure)):
                 return None
             for name, expected in sums.items():
                 if os.path.isabs(name) or '..' in Path(name).parts:
@@ -131,11 +179,11 @@ class KeptResults:
                 restored.append(_copy(folder / 'reports' / name, reports_folder / name))
                 if _sha256(restored[-1]) != expected:
                     raise ValueError(name)
-        except (OSError, ValueError, AttributeError, record.BadRecord):
+        except (OSError, ValueError, AttributeError):
             for file in restored:
                 file.unlink()
             return None
-        return KeptSuite([part._replace(start=None, reused_from=kept.header.id) for part in kept.parts], restored)
+        return found._replace(reports=restored)
 
     def clear(self, is_running: Callable[[str], bool]) -> None:
         """Remove the results after a successful install, unless another run still runs, or installs elsewhere."""
@@ -147,6 +195,9 @@ class KeptResults:
             with suppress(OSError):
                 if folder in unwanted or time.time() - folder.stat().st_mtime > FORGET_AFTER_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)
+
+    def _folder_of(self, suite: str) -> Path:
+        return ended if (ended := self._entry('ended', suite)).exists() else self._entry('suite', suite)
 
     def _entry(self, kind: str, suite: str) -> Path:
         return self._folder / f'{kind}-{quote(suite, safe="")}@{self._sources_of(suite)}'

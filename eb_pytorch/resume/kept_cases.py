@@ -6,7 +6,7 @@ of the files, can bring back a pass.
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -27,18 +27,21 @@ class KeptCases(NamedTuple):
     """Those of them that have failed after all the cases before them in their file."""
     seconds: float = 0.0
     """The time that the `done` ones took."""
+    are_failures_ours: bool = False
+    """Whether the `failed` ones have failed in this same test step, so that a pass now leaves them in doubt."""
 
 
 def is_reusable(ended: CaseEnd) -> bool:
-    """Return whether a resume may leave the case out. One that was skipped for lack of memory may run next time."""
-    return ended.outcome == model.PASSED or (ended.outcome == model.SKIPPED and not ended.lacked_memory)
+    """Return whether a resume may leave the case out. A skip for lack of memory, or by a list, may not last."""
+    is_lasting = not (ended.lacked_memory or ended.is_on_a_skip_list)
+    return ended.outcome == model.PASSED or (ended.outcome == model.SKIPPED and is_lasting)
 
 
-def read(folder: Path) -> KeptCases:
-    """Return what all runs have left."""
+def read(folder: Path, runs: Collection[str] | None = None) -> KeptCases:
+    """Return what these runs have left, or all."""
     done: dict[str, str] = {}
     failed, in_order, seconds = set(), set(), 0.0
-    for ended in _results(folder):
+    for ended in _results(file for file in sorted(folder.glob('*.jsonl')) if runs is None or file.stem in runs):
         if ended.outcome == model.FAILED:
             failed.add(ended.case)
             in_order.update([ended.case] * ended.in_order)
@@ -49,9 +52,9 @@ def read(folder: Path) -> KeptCases:
     return KeptCases(done, still_failed, in_order & still_failed, seconds)
 
 
-def _results(folder: Path) -> Iterator[CaseEnd]:
-    """Yield the lines of all runs. One that is cut or damaged only makes its case run again."""
-    for file in sorted(folder.glob('*.jsonl')):
+def _results(files: Iterable[Path]) -> Iterator[CaseEnd]:
+    """Yield the lines of the files. One that is cut or damaged only makes its case run again."""
+    for file in files:
         with suppress(OSError), file.open('rb') as lines:
             for line in lines:
                 with suppress(record.BadRecord):

@@ -36,7 +36,7 @@ class Account:
         self._may_lack_serial_pass = not any(job.tests.marker == model.SERIAL_TESTS for job in first_jobs)
         self._second_attempts: list[Job] = []
         self._unreached: list[Job] = []
-        self._replaced_failures: set[str] = set()
+        self._replaced_failures = {case for case in kept.failed if case and kept.are_failures_ours}
         self._failed_apart_from_any_case: set[int] = set()
         self._troubles_before_the_whole_run: set[str | None] | None = None
         self.is_cut_short = False
@@ -153,7 +153,9 @@ class Account:
             self.attempts[-1] = last._replace(part=last.part._replace(needed_its_whole_file=True))
             yield events.Record(self.attempts[-1].part)
         yield events.Publish(self.selected.suite, self.attempts, self._is_complete(), self.ledger.reused,
-                             unconfirmed=self._unconfirmed(), failed_in_order=self._failed_in_order())
+                             unconfirmed=self._unconfirmed(), failed_in_order=self._failed_in_order(),
+                             doubtful_passes=self._replaced_failures - self._failed().keys(),
+                             standing=self.standing())
 
     @property
     def _has_run_whole(self) -> bool:

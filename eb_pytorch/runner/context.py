@@ -27,3 +27,9 @@ class Context(NamedTuple):
     guard: Guard
     allowed_failures: float = 0
     """How many tests may fail in an install that passes. It is infinite if failures are ignored."""
+    has_every_case: bool = True
+    """False if the user has asked for only some cases of the suites."""
+    group: str | None = None
+    """The id that the Slurm jobs of this test step have in common."""
+    gives_verdict: bool = True
+    """False in a job that only helps: it runs the suites that no other has claimed."""

@@ -33,6 +33,8 @@ class Terms(NamedTuple):
     max_jobs_of: Callable[[str], int]
     allowed_failures: float = 0
     """How many tests may fail in an install that passes."""
+    claims: Callable[[str], bool] = lambda suite: True
+    """Asks for a suite when it is the next to start, where other nodes may have taken it."""
 
 
 class CannotStart(Exception):
@@ -69,6 +71,7 @@ class Dispatcher:
         self._accounts = {suite: Account(selected[suite], own, kept.get(suite) or KeptCases(), terms.keep_going)
                           for suite, own in by_suite.items()}
         """Those of the suites that are not published."""
+        self._claimed: set[str] = set()
         self._standings: dict[str, Standing] = {}
         self._running: dict[int, _Running] = {}
         self._start_seconds: dict[str, float] = {}
@@ -123,6 +126,7 @@ class Dispatcher:
         # The room stays free for the cases that we have asked for.
         while self._awaits_cases_of is None and len(self._running) < self._most_at_once:
             placed, capacity = list(map(self._as_it_stands, self._running.values())), self._sharing.capacity
+            self._claim_the_next(placed)
             if piece := schedule.next_piece(self._pieces_on_offer(), self._queue, placed, capacity):
                 yield self._ask_for_cases(piece.piece)
             elif chosen := schedule.next_job(self._queue, placed, capacity):
@@ -134,6 +138,15 @@ class Dispatcher:
             for suite in list(self._accounts):
                 yield from self._publish(suite)
             yield events.Finish()
+
+    def _claim_the_next(self, placed: Sequence[Placed]) -> None:
+        """Drop the suites that other nodes have taken, up to the first that we get. None of those waits for room."""
+        while job := next(schedule.waiting_for_room(self._queue, placed, self._sharing.capacity), None):
+            if job.suite in self._claimed or self._terms.claims(job.suite):
+                self._claimed.add(job.suite)
+                return
+            del self._accounts[job.suite]
+            self._queue = [other for other in self._queue if other.suite != job.suite]
 
     def _as_it_stands(self, running: _Running) -> Placed:
         """Return a running job with the time that it has left, and the memory that it has turned out to need."""

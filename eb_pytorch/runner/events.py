@@ -6,6 +6,7 @@ from typing import NamedTuple, Union
 
 from eb_pytorch.planning.jobs import Job
 from eb_pytorch.records.model import CaseEnd, Part
+from eb_pytorch.runner.whole_runs import Standing
 
 
 class Usage(NamedTuple):
@@ -120,6 +121,11 @@ class Publish(NamedTuple):
     """The cases that count as failed, though they have failed only apart from their file."""
     failed_in_order: Collection[str] = ()
     """The other failed cases."""
+    doubtful_passes: Collection[str] = ()
+    """The cases that have failed, and then passed apart from their file."""
+    standing: Standing = Standing()
+    reused_failure: str | None = None
+    """What PyTorch's runner said of it in the run from which all of it is taken, if it failed there."""
 
 
 class Finish(NamedTuple):

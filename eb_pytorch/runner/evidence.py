@@ -21,8 +21,8 @@ LONG_MESSAGES, LONG_MESSAGE, SHORT_MESSAGE = 200, 4000, 200
 class Evidence(Listener):
     activity, loss = 'keep what went wrong in a suite', "'eb-pytorch failures' may lack it; eb's log has it"
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, has_every_case: bool) -> None:
+        self._recorder, self._has_every_case = recorder, has_every_case
         self._by_attempt: dict[int, list[Finding]] = {}
         self._so_far: dict[str, list[Finding]] = {}
         self._bytes_left = ALL_LOGS
@@ -40,7 +40,7 @@ class Evidence(Listener):
     def suite_ended(self, end: SuiteEnd) -> None:
         self._so_far.pop(end.suite, None)
         if not end.is_reused:
-            self._recorder.attach(SuiteFindings(end.suite, list(self._sum_up(end)), is_whole=True))
+            self._recorder.attach(SuiteFindings(end.suite, list(self._sum_up(end)), self._has_every_case))
 
     def _sum_up(self, end: SuiteEnd) -> Iterator[Finding]:
         """Yield one finding for each case.

@@ -10,7 +10,8 @@ from eb_pytorch.errors import Guard, Say
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Facts, Finding, Part
 from eb_pytorch.records.recorder import Recorder
-from eb_pytorch.resume.kept import KeptResults
+from eb_pytorch.resume.kept import KeptResults, KeptSuite
+from eb_pytorch.runner.whole_runs import Standing
 from eb_pytorch.torchtests import junit
 
 SILENCE_SECONDS = 600
@@ -35,6 +36,10 @@ class SuiteEnd(NamedTuple):
     unconfirmed: Collection[str] = ()
     """The cases that count as failed, though they have failed only apart from their file."""
     failed_in_order: Collection[str] = ()
+    failure: str | None = None
+    is_whole: bool = True
+    doubtful_passes: Collection[str] = ()
+    standing: Standing = Standing()
 
     @property
     def passed(self) -> bool:
@@ -45,7 +50,7 @@ class SuiteEnd(NamedTuple):
 
     @property
     def is_reused(self) -> bool:
-        return bool(self.parts[0].reused_from)
+        return self.parts[0].start is None
 
 
 class Listener:
@@ -147,13 +152,17 @@ class Terminal(Listener):
 
 
 class ForAResume(Listener):
-    """Keeps results for a later resume. A suite with a handler of its own is kept whole or not at all."""
+    """Keeps results for a later run. A suite with a handler of its own is kept whole or not at all."""
     activity, loss = 'keep test results', 'A resume would run those tests again'
 
-    def __init__(self, kept: KeptResults, with_own_handler: Collection[str]) -> None:
-        self._kept, self._with_own_handler = kept, with_own_handler
+    def __init__(self, kept: KeptResults, with_own_handler: Collection[str], gives_verdict: bool) -> None:
+        """A run that gives no verdict leaves what is in doubt to the one that does."""
+        self._kept, self._with_own_handler, self._gives_verdict = kept, with_own_handler, gives_verdict
+        self._with_listed_skips: set[str] = set()
 
     def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
+        if any(one.is_on_a_skip_list for one in ended):
+            self._with_listed_skips.add(suite)
         if suite not in self._with_own_handler:
             self._kept.add_cases(suite, ended)
 
@@ -162,11 +171,14 @@ class ForAResume(Listener):
             self._kept.add_cases(end.suite, [CaseEnd(None, model.FAILED)], suspects=end.suspects)
 
     def suite_ended(self, end: SuiteEnd) -> None:
-        if end.passed and not end.is_reused:
-            self._kept.keep(end.parts, end.reports, end.reports_folder)
-        elif not end.passed and end.suite in self._with_own_handler:
-            self._kept.add_cases(end.suite, [CaseEnd(None, model.FAILED)])
-        elif not end.passed:
-            self._kept.drop(end.suite)
-            certain = [CaseEnd(case, model.FAILED, in_order=True) for case in end.failed_in_order]
-            self._kept.add_cases(end.suite, certain)
+        if end.is_reused:
+            return
+        is_left_open = end.standing.is_in_doubt and not self._gives_verdict
+        failed = [*(CaseEnd(case, model.FAILED, in_order=True) for case in end.failed_in_order),
+                  *(CaseEnd(case, model.FAILED) for case in end.doubtful_passes if is_left_open)]
+        has_own_handler = end.suite in self._with_own_handler
+        if failed := [CaseEnd(None, model.FAILED)] * bool(end.failure) if has_own_handler else failed:
+            self._kept.add_cases(end.suite, failed)
+        self._kept.keep(KeptSuite(list(end.parts), list(end.reports), '', end.failure, end.is_whole,
+                                  end.suite in self._with_listed_skips, end.standing if is_left_open else ()),
+                        end.reports_folder)

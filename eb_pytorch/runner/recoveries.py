@@ -20,7 +20,8 @@ class Recoveries(Listener):
         self._failed_before[suite] = failed_before
 
     def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
-        failed = self._failed_before.get(suite, ())
+        skipped = {one.case for one in ended if one.is_on_a_skip_list}
+        self._failed_before[suite] = failed = set(self._failed_before.get(suite, ())) - skipped
         self._recovered.setdefault(suite, []).extend(
             junit.name_of(suite, one.case) for one in ended if one.case and one.case in failed
             and one.outcome != model.FAILED)

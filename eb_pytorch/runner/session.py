@@ -44,7 +44,7 @@ class Session:
                 shutil.copyfile(program, private_folder / program.name)
             self._link = Link(private_folder)
         self._audience = [listeners.Record(context.recorder), listeners.Terminal(context.say, context.recorder.now),
-                          Evidence(context.recorder)]
+                          Evidence(context.recorder, context.has_every_case)]
         self._command = Command()
         self._result = StepResult(Ending.STOCK_LOOP)
         self._thread = threading.Thread(target=self._run, name='eb-pytorch tests', daemon=True)

@@ -2,21 +2,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Callable, Protocol
 
 from eb_pytorch import units
-from eb_pytorch.machine import host
+from eb_pytorch.machine import host, slurm
 from eb_pytorch.machine.gpus import VARIABLE, Gpus
 from eb_pytorch.planning import jobs, schedule
 from eb_pytorch.planning.estimate import Estimate, Estimates
 from eb_pytorch.planning.jobs import Capacity
 from eb_pytorch.records import model
 from eb_pytorch.resume import witness
-from eb_pytorch.resume.kept import KeptResults
+from eb_pytorch.resume.kept import KeptResults, KeptSuite
 from eb_pytorch.resume.kept_cases import KeptCases
-from eb_pytorch.runner import events, listeners, policy
+from eb_pytorch.runner import events, listeners, policy, reuse
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Event, Order
@@ -89,6 +90,7 @@ class Supervisor:
         self._parts: dict[int, model.Part] = {}
         self._published: dict[str, bool] = {}
         self._second_attempts: dict[str, list[str]] = {}
+        self._reused_failures = 0
         self.numbers = count()
 
     def result(self, ending: Ending) -> StepResult:
@@ -148,19 +150,21 @@ class Supervisor:
         return False
 
     def _publish(self, order: events.Publish, executor: Executor) -> None:
+        failure = next((one.outcome.failure for one in order.attempts if one.counts and one.outcome.failure), None)
         end = SuiteEnd(order.suite, [attempt.part for attempt in order.attempts], executor.publish(order),
-                       executor.reports_folder, unconfirmed=order.unconfirmed, failed_in_order=order.failed_in_order)
-        self._end_suite(end._replace(passed_on_resume=self._recoveries.of(end.suite, end.passed)), order.is_whole)
+                       executor.reports_folder, (), order.unconfirmed, order.failed_in_order, failure, order.is_whole,
+                       order.doubtful_passes, order.standing)
+        self._end_suite(end._replace(passed_on_resume=self._recoveries.of(end.suite, end.passed)))
 
     def _record(self, part: model.Part) -> None:
         self._parts[part.number] = part
         self.listeners.tell(lambda listener: listener.attempt_changed(part))
 
-    def _end_suite(self, end: SuiteEnd, is_whole: bool) -> None:
-        self._published[end.suite] = is_whole
-        if is_whole or not end.passed:
+    def _end_suite(self, end: SuiteEnd) -> None:
+        self._published[end.suite] = end.is_whole
+        if end.is_whole or not end.passed:
             self.listeners.tell(lambda listener: listener.suite_ended(end))
-        if is_whole and (suite := end.as_suite()).second_chance and end.passed:
+        if end.is_whole and (suite := end.as_suite()).second_chance and end.passed:
             self._second_attempts.setdefault(suite.how_run_again, []).append(f'{end.suite} ({suite.second_chance})')
 
     def _prepare(self, terms: Terms, executor: Executor) -> Dispatcher:
@@ -183,9 +187,9 @@ class Supervisor:
             if context.witness and context.recorder.id:
                 self._kept = witness.kept_results(context.witness, selection.environment,
                                                   context.decisions.settings.store, context.recorder.id)
-                self.listeners.add(listeners.ForAResume(self._kept, by_handler[OWN_HANDLER]))
+                self.listeners.add(listeners.ForAResume(self._kept, by_handler[OWN_HANDLER], context.gives_verdict))
         kept_cases: dict[str, KeptCases] = {}
-        if context.decisions.settings.resume:
+        if reuse.is_wanted(context):
             with context.guard('reuse the suites that passed before', 'The others run again'):
                 kept_cases = self._reuse(self._kept, executor)
         to_run = [one for one in selection.suites if one.suite not in self._published]
@@ -194,31 +198,42 @@ class Supervisor:
                  else jobs.stock_jobs(to_run, estimates))
         with context.guard('estimate the test step', 'There is no forecast'):
             self._forecast(to_run, estimates, terms)
+        terms = terms._replace(allowed_failures=terms.allowed_failures - self._reused_failures)
+        if context.group and not context.gives_verdict:
+            queue = jobs.own_share_first(queue, *slurm.place_in_the_array(context.environment))
+            # Without a place to keep them, its results would be of use to nobody.
+            terms = terms._replace(claims=partial(self._kept.claim, context.group) if self._kept else lambda _: False)
         return Dispatcher(queue, self._selected, kept_cases, terms, context.recorder.now, self.numbers)
 
     def _reuse(self, kept: KeptResults | None, executor: Executor) -> dict[str, KeptCases]:
-        """Publish the suites that have passed before, and return what is kept of each other one."""
-        by_suite: dict[str, KeptCases] = {}
+        """Publish the suites that need not run again, and return what is kept of each other one."""
+        context = self._context
         if not kept:
-            self._context.say('not resuming, so every suite runs: the build could not be identified')
-            return by_suite
-        for suite in self._selected:
-            if found := kept.restore(suite, executor.reports_folder):
-                executor.publish(events.Publish(suite, [], is_whole=True))
-                parts = [part._replace(number=next(self.numbers)) for part in found.parts]
-                for part in parts:
-                    self._record(part)
-                self._end_suite(SuiteEnd(suite, parts, found.reports, executor.reports_folder), is_whole=True)
-            else:
-                by_suite[suite] = kept.cases(suite)
-                self._recoveries.expect(suite, by_suite[suite].failed)
+            context.say('not resuming, so every suite runs: the build could not be identified')
+            return {}
+        whole, self._reused_failures, by_suite = reuse.gather(context, kept, self._selected, executor.reports_folder)
+        for suite, found in whole.items():
+            self._take_over(suite, found, executor)
+        for suite, one in by_suite.items():
+            self._recoveries.expect(suite, () if one.are_failures_ours else one.failed)
         cases = sum(len(one.done) for one in by_suite.values())
-        if self._published or cases:
-            self._context.say(f'resuming: {len(self._published)} of {len(self._selected)} suites passed before, and '
-                              f'{units.plural(cases, "case")} of the others; their reports are reused')
+        failed = sum(bool(one.failure) for one in whole.values())
+        if whole or cases:
+            context.say(f'resuming: {len(whole) - failed} of {len(self._selected)} suites passed before, '
+                        + f'{failed} failed, ' * bool(failed)
+                        + f'and {units.plural(cases, "case")} of the others; their reports are reused')
         else:
-            self._context.say(f'not resuming, so every suite runs: {kept.why_new or "none of their results is kept"}')
+            context.say(f'not resuming, so every suite runs: {kept.why_new or "none of their results is kept"}')
         return by_suite
+
+    def _take_over(self, suite: str, found: KeptSuite, executor: Executor) -> None:
+        executor.publish(events.Publish(suite, [], found.is_whole, reused_failure=found.failure))
+        parts = [part._replace(number=next(self.numbers)) for part in found.parts]
+        for part in parts:
+            self._record(part)
+        self._end_suite(SuiteEnd(suite, parts, found.reports, executor.reports_folder, is_whole=found.is_whole))
+        if findings := reuse.findings_of(self._context, suite, found):
+            self._context.recorder.attach(findings)
 
     def _forecast(self, to_run: list[SelectedSuite], estimates: Estimates, terms: Terms) -> None:
         context = self._context

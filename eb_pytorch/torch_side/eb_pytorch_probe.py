@@ -12,9 +12,14 @@ import re
 import signal
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING or __package__:
+    from eb_pytorch.torch_side import eb_pytorch_choice as choice
+else:
+    import eb_pytorch_choice as choice
 
 # How tests skip, and how CUDA and its libraries fail, when there is too little.
 LACK_OF_MEMORY = re.compile(r'(?i)(insufficient|not enough|out of|requires|needs).{0,40}\b(memory|RAM)\b|'
@@ -145,9 +150,11 @@ class Results:
         reports.clear()
         if not (yield).excinfo and self._journal.is_ours(case := case_id(item.nodeid)):
             reasons = [message_of(one) for one in reports if one.failed or is_skip(one)]
+            is_listed = any(choice.REASON in reason for reason in reasons)
             first_failure = next((message_of(one) for one in reports if one.failed or one.outcome == 'rerun'), '')
             self._journal.note(['end', case, outcome_of(reports), round(sum(one.duration for one in reports), 3),
-                                any(map(LACK_OF_MEMORY.search, reasons)), first_failure[:LONGEST_MESSAGE]])
+                                any(map(LACK_OF_MEMORY.search, reasons)) and not is_listed,
+                                first_failure[:LONGEST_MESSAGE], is_listed])
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self._reports.append(report)

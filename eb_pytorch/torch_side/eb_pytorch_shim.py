@@ -24,10 +24,12 @@ from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 if TYPE_CHECKING:
+    from eb_pytorch.torch_side import eb_pytorch_choice as choice
     from eb_pytorch.torch_side import eb_pytorch_fitness as fitness
     from eb_pytorch.torch_side import eb_pytorch_keeper as keeper
     from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 else:
+    import eb_pytorch_choice as choice
     import eb_pytorch_fitness as fitness
     import eb_pytorch_keeper as keeper
     import eb_pytorch_protocol as protocol
@@ -199,13 +201,15 @@ def main() -> None:
     del sys.argv[0]
     script = os.path.abspath(sys.argv[0])
     command, environment, folder = [sys.executable, *sys.argv], dict(os.environ), os.getcwd()
+    for_the_choice = choice.variables_that_load_it(HERE) if choice.VARIABLE in os.environ else {}
+    os.environ.update(for_the_choice)
 
     def start_again_the_stock_way(reason: str | None) -> NoReturn:
         if reason:
             channel.send(protocol.Unfit(reason, fitness.built_for()))
         sys.stdout.flush()
         os.chdir(folder)
-        os.execve(sys.executable, command, environment)
+        os.execve(sys.executable, command, {**environment, **for_the_choice})
 
     def run_tests(selected_tests: list[Any], test_directory: str, options: Any, failures: list[Any]) -> None:
         runner.run_tests = stock_loop

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import NamedTuple
 
+from eb_pytorch.torchtests import rules
+
 _PLAIN_NAME = re.compile(r'\w[\w/.-]*')
 _RUNNER_FILES = ('test/run_test.py', 'tools/testing/discover_tests.py')
 
@@ -39,7 +41,8 @@ def in_archive(archive: Path) -> Source:
     return Source(files, code)
 
 
-def complaints(source: Source, version: str, entries: Iterable[str], makers: str = '') -> list[str]:
+def complaints(source: Source, version: str, entries: Iterable[str], makers: str = '',
+               origin: str = 'excluded_tests') -> list[str]:
     """Name only what the runner is sure to refuse: a name that is no file, and that its code never mentions.
 
     Nor may the `makers` mention it: the commands and patches that can make the file later.
@@ -52,12 +55,12 @@ def complaints(source: Source, version: str, entries: Iterable[str], makers: str
         return []  # options or shell syntax: what follows them need not be a name
     suites = sorted(name for name in source.files if os.path.basename(name).startswith('test_'))
     # The names under cpp/ are programs that the compile has yet to make.
-    return [_complaint(name, version, suites) for name in words if not (
-        name.startswith('cpp/') or name in source.files or f'"{name}"' in code or f"'{name}'" in code
-        or f'{Path(name).name}.py' in makers)]
+    return [_complaint(origin, name, version, suites) for name in words if not (
+        rules.needs_the_build_folder(name) or name in source.files or f'"{name}"' in code
+        or f"'{name}'" in code or f'{Path(name).name}.py' in makers)]
 
 
-def _complaint(name: str, version: str, suites: list[str]) -> str:
+def _complaint(origin: str, name: str, version: str, suites: list[str]) -> str:
     nearest = difflib.get_close_matches(name, suites, 1, 0)
-    return (f'excluded_tests names {name!r}, which PyTorch {version} does not have. '
+    return (f'{origin} names {name!r}, which PyTorch {version} does not have. '
             + (f'Did you mean {nearest[0]!r}?' if nearest else 'Remove it.'))

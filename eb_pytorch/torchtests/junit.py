@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch.records.model import ERROR, FAILED, PASSED, SKIPPED
+from eb_pytorch.torch_side.eb_pytorch_choice import name_in_reports
 
 # As in the stock verdict, a test that passed on any try has passed.
 _BEST_FIRST = (PASSED, FAILED, ERROR, SKIPPED)
@@ -69,13 +70,12 @@ def class_and_test(suite: str, case_id: str) -> tuple[str, str]:
 
     `case_id` is pytest's, without the file: `Class::test[parameters]`.
     """
-    path, bracket, parameters = case_id.partition('[')
-    *owners, test = suite.rpartition('/')[2], *path.split('::')
-    return owners[-1], test + bracket + parameters
+    owner, _, test = name_of(suite, case_id).partition('.')
+    return owner, test
 
 
 def name_of(suite: str, case_id: str) -> str:
-    return '.'.join(class_and_test(suite, case_id))
+    return name_in_reports(case_id, suite.rpartition('/')[2])
 
 
 def remove_cases(file: Path, suite: str, case_ids: Iterable[str]) -> None:

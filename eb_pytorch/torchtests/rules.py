@@ -11,7 +11,9 @@ class Rule(NamedTuple):
     reason: str
     suites: str
     lock: str | None = None
-    """Suites with the same lock never overlap one another, and are not split."""
+    """Suites with the same lock never overlap one another."""
+    is_for_one_class: bool = False
+    """Whether only neighbouring cases need the lock, so that the suite can still be split."""
     alone: bool = False
     builds_extensions: bool = False
     memory_bytes: int = 0
@@ -25,6 +27,7 @@ class Traits(NamedTuple):
     alone: bool = False
     builds_extensions: bool = False
     memory_bytes: int = 0
+    may_split: bool = True
 
 
 RULES = (
@@ -36,7 +39,8 @@ RULES = (
          distributed/test_compute_comm_reordering distributed/test_aten_comm_compute_reordering
          distributed/test_device_mesh
          """, lock='fixed ports'),
-    Rule('its tests for GPUs listen on a fixed port', 'test_quantization', lock='fixed ports', on_gpu_only=True),
+    Rule('its tests for GPUs listen on a fixed port', 'test_quantization', lock='fixed ports', on_gpu_only=True,
+         is_for_one_class=True),
     Rule('they wipe and build in test/cpp_extensions', """
          test_cpp_extensions_aot_ninja test_cpp_extensions_aot_no_ninja test_autoload_enable test_autoload_disable
          cpp_extensions/libtorch_agnostic_extension/test/test_libtorch_agnostic
@@ -61,6 +65,8 @@ RULES = (
          """, memory_bytes=4 * GIB),
 )
 
+# The runner's name for the folder of C++ tests, which are programs in the build folder.
+PROGRAMS = 'cpp/'
 # Its handler deletes the suite's reports from their usual place, because the suite is meant to fail.
 DELETES_ITS_REPORTS = 'test_ci_sanity_check_fail'
 
@@ -127,7 +133,12 @@ def traits_of(suite: str, on_gpu: bool = False) -> Traits:
     own = [rule for rule in RULES if suite in rule.suites.split() and (on_gpu or not rule.on_gpu_only)]
     return Traits(frozenset(rule.lock for rule in own if rule.lock), alone=any(rule.alone for rule in own),
                   builds_extensions=any(rule.builds_extensions for rule in own),
-                  memory_bytes=max((rule.memory_bytes for rule in own), default=0))
+                  memory_bytes=max((rule.memory_bytes for rule in own), default=0),
+                  may_split=all(rule.is_for_one_class for rule in own if rule.lock))
+
+
+def needs_the_build_folder(suite: str) -> bool:
+    return suite.startswith(PROGRAMS)
 
 
 def is_distributed(suite: str) -> bool:

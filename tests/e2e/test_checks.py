@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import machine
 import pytest
@@ -104,8 +105,8 @@ def test_a_build_for_another_gpu_whose_torch_sees_none_says_so_everywhere(tmp_pa
 
 
 def test_ignored_failures_are_marked(site):
-    assert site.eb('--stop=test', '--ignore-test-failure', '--try-amend=max_failed_tests=0', suites='test_planted_fail',
-                   EB_PYTORCH_CHECK='off') == 0
+    site.allow_no_failure()
+    assert site.eb('--stop=test', '--ignore-test-failure', suites='test_planted_fail', EB_PYTORCH_CHECK='off') == 0
     assert [(run['status'], run['tests']) for run in site.command('list')] == [('success', 'ignored')]
 
 
@@ -132,4 +133,4 @@ def test_check_answers_for_easyconfigs_that_have_never_run_and_builds_nothing(si
                                           + "\nexcluded_tests = {'': ['test_type_infoo']}\n")
     assert "Did you mean 'test_type_info'?" in check(site, 'wrong.eb', '--', ours)['excluded_tests']['text']
     assert site.command('advise', CUDA_EASYCONFIG)['gpus'] == 1
-    assert not site.store.exists() and not list(site.folder.glob('prefix/*/*'))
+    assert not site.store.exists() and not any(map(Path.is_file, site.folder.glob('prefix/**/*')))

@@ -29,11 +29,12 @@ def test_an_unknown_suite_is_split_and_a_tolerated_failure_costs_no_other_case(s
 
 
 def test_with_no_failure_allowed_a_case_that_needs_an_earlier_one_passes_and_its_file_stays_whole(site):
-    assert site.eb('--stop=test', '--try-amend=max_failed_tests=0', suites=SLEEPERS, PLANTED_CASES='36',
-                   PLANTED_NEEDS_THE_FIRST='1', **EIGHT_CPUS) == 0, site.output
+    site.allow_no_failure()
+    assert site.eb('--stop=test', suites=SLEEPERS, PLANTED_CASES='36', PLANTED_NEEDS_THE_FIRST='1',
+                   **EIGHT_CPUS) == 0, site.output
     assert f'passed only on a second attempt, whole: {SLEEPERS}' in site.output
     assert list(site.test_cases().values()) == [{'passed'}] * 36
-    assert [job['shards'] for job in site.command('plan')['jobs']] == [1]
+    assert [job['shards'] for job in site.command('plan', site.command('report')['id'])['jobs']] == [1]
 
 
 def test_a_suite_with_subprocess_is_split_and_starts_one_process_for_each_case(site):

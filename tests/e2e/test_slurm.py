@@ -3,12 +3,14 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 import rig
 
 from eb_pytorch import paths
+from eb_pytorch.records.store import Store
 
 CONFIGURATION = """ClusterName=test
 SlurmctldHost=node(127.0.0.2)
@@ -101,3 +103,33 @@ def test_an_install_that_needs_three_jobs_finishes_from_one_submission(site, clu
     assert [run['status'] for run in report['chain']] == ['interrupted', 'interrupted', 'success'], site.output
     assert {name: len(notes) for name, notes in site.notes().items()} == {'job 0': 1, 'job 1': 1, 'job 2': 1}
     assert report['suites'][0]['tests'] == 3 and 'This install took 3 Slurm jobs' in site.command_text('report')
+
+
+@pytest.mark.parametrize('is_one_killed', [pytest.param(False, marks=pytest.mark.slow), True])
+def test_three_jobs_share_a_test_step_and_count_each_case_once(site, cluster, is_one_killed):
+    """The node has room for two, so the third starts late or never."""
+    assert site.eb('--skip-test-step') == 0, site.output
+    suites = ['test_planted_sleepers', 'test_planted_many', 'test_planted_fail', 'test_planted_serial']
+    process = site.start_test('--jobs=3', '--suites', *suites, launcher=cluster, PLANTED_CASES='20',
+                              EB_PYTORCH_CPUS='1')
+    try:
+        rig.wait_for(lambda: 'sleeper 5' in site.notes(), 300)
+        (status,) = site.command('status')
+        if is_one_killed:
+            store = Store(site.store, pytest.fail)
+            (run,) = (run for run in store.runs(store.summaries()) if 'test_planted_sleepers' in run.suites)
+            for child in [eb := psutil.Process(run.header.pid), *eb.children(recursive=True)]:
+                child.kill()
+        assert process.wait(400) == 0, site.output + ''.join(map(Path.read_text, site.folder.glob('slurm-*.out')))
+    finally:
+        process.kill()
+    assert status['total'] == 4 and 'test_planted_sleepers' in status['running']
+    assert [run['kind'] for run in site.command('list')] == ['install', 'test']
+    assert {name: (suite['tests'], suite['failed_tests']) for name, suite in site.suites().items()} == dict(
+        zip(suites, [(20, 0), (20, 0), (3, 1), (2, 0)]))
+    assert [one['case'] for one in site.command('failures')] == ['TestPlanted.test_b_fails']
+    run_twice = [name for name, notes in site.notes().items() if len(notes) > 1]
+    assert bool(run_twice) == is_one_killed and all(name.startswith('sleeper') for name in run_twice)
+    assert sum('1 test failure, 0 test errors (out of 45)' in file.read_text()
+               for file in site.folder.glob('slurm-*.out')) == 1
+    assert len(site.command('report')['chain']) >= 3 and 'Timeline' in site.command_text('report', '--format=html')

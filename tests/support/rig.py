@@ -246,6 +246,21 @@ class Site:
         finally:
             process.kill()
 
+    def allow_no_failure(self):
+        """From now on eb finds this copy of the easyconfig. --try-amend would make the number a string."""
+        stock = (self.world.folder / 'easyconfigs' / EASYCONFIG).read_text()
+        (self.folder / EASYCONFIG).write_text(f'{stock}\nmax_failed_tests = 0\n')
+
+    def start_test(self, *arguments, launcher=(), **env):
+        """Start eb-pytorch test. eb's own configuration does not name the plugin."""
+        with self.output_file.open('w') as output:
+            return subprocess.Popen([*launcher, sys.executable, '-m', 'eb_pytorch', 'test', EASYCONFIG, *arguments],
+                                    env={**self.env, **env}, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=output,
+                                    stderr=subprocess.STDOUT)
+
+    def test(self, *arguments, **keywords):
+        return self.start_test(*arguments, **keywords).wait(600)
+
     @property
     def output(self):
         """What the last eb printed, without its warnings about the placeholder files' checksums."""

@@ -74,13 +74,15 @@ class Worker:
 class Node:
     """A subclass can say which cases fail, and meddle at each point of a hand-over."""
 
-    def __init__(self, suites, capacity, allowed=10, kept=(), estimates=estimate.rough, tick=0.5):
+    def __init__(self, suites, capacity, allowed=10, kept=(), estimates=estimate.rough, tick=0.5, claims=None,
+                 place=(0, 1)):
         self.suites, self.now, self.tick = suites, 0.0, tick
         self.selected = {name: jobs.assumed_selection(name) for name in suites}
         self.running, self.workers, self.published, self.parts, self.said = {}, {}, {}, {}, []
         self.is_finished = False
-        self.dispatcher = Dispatcher(jobs.our_jobs(list(self.selected.values()), estimates, capacity), self.selected,
-                                     dict(kept), Terms(capacity, True, True, len, allowed), lambda: self.now, count())
+        terms = Terms(capacity, True, True, len, allowed, *filter(None, [claims]))
+        queue = jobs.own_share_first(jobs.our_jobs(list(self.selected.values()), estimates, capacity), *place)
+        self.dispatcher = Dispatcher(queue, self.selected, dict(kept), terms, lambda: self.now, count())
 
     def fails(self, worker, case):
         return False
@@ -89,8 +91,14 @@ class Node:
         """Return True at 'start' to refuse the worker."""
 
     def run(self):
+        for _ in self.ticks():
+            pass
+        return self
+
+    def ticks(self):
         self._carry_out(self.dispatcher.begin())
         while not self.is_finished:
+            yield
             self.now += self.tick
             for worker in self.running.values():
                 self.meddle('tick', worker)
@@ -98,7 +106,6 @@ class Node:
             news = [events.Progressed({number: worker.news() for number, worker in self.running.items()})]
             news += [events.Ended(one.number, self.running.pop(one.number).outcome(self.now)) for one in ended]
             self._carry_out(self._tell(news))
-        return self
 
     def results(self, suite):
         """Each case that the verdict would read, with its outcome."""

@@ -1,11 +1,14 @@
 """Print, log and fail as EasyBuild does. A terminal that has gone away is no reason to fail."""
 from __future__ import annotations
 
+import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from easybuild.tools.build_log import EasyBuildError, print_msg, print_warning
 
@@ -31,6 +34,13 @@ def as_easybuild_errors() -> Iterator[None]:
         converted = EasyBuildError('%s', str(error))
         converted.run_status = status_after(error)
         raise converted from None
+
+
+def leave_no_trace() -> NoReturn:
+    """End eb at once, and remove its temporary folder. At an orderly stop it would make a build folder for its log."""
+    if os.path.basename(own := tempfile.gettempdir()).startswith('eb-'):
+        shutil.rmtree(own, ignore_errors=True)
+    os._exit(0)
 
 
 def say(text: str, log: Any = None) -> None:

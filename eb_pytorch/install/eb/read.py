@@ -15,6 +15,7 @@ from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.run import run_shell_cmd
 from easybuild.tools.version import VERSION as EASYBUILD_VERSION
 
+from eb_pytorch import exchange
 from eb_pytorch import settings as our_settings
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.install.eb import requirements
@@ -35,6 +36,7 @@ def request(block: Any) -> Request:
         dependencies, given = cfg.dependencies(), variables(cfg)
         of_acl = next((one for one in dependencies
                        if acl.NAME in (one['name'], str(one['full_mod_name']).split('/')[0])), None)
+        is_asked = exchange.ANSWER_VARIABLE in os.environ  # its --stop is then ours
         skips_tests = build_option('skip_test_step') or 'test' in cfg['skipsteps']
         return Request(
             name=f'{block.name}-{det_full_ec_version(cfg)}', version=block.version, toolchain=toolchain(cfg),
@@ -55,8 +57,9 @@ def request(block: Any) -> Request:
             is_dry_run=bool(block.dry_run),
             builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
                         or build_option('sanity_check_only')),
-            skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not block.dry_run)),
-            working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()))
+            skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not is_asked)),
+            working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()),
+            order=exchange.read_order(os.environ))
 
 
 def settings(cfg: Any) -> our_settings.Settings:
@@ -86,11 +89,6 @@ def custom_option(cfg: Any, name: str) -> str | None:
 def log_folder(block: Any) -> Path:
     """Return the folder of the installation in which eb leaves its log."""
     return Path(block.installdir, log_path(ec=block.cfg))
-
-
-def outside_the_dry_run(folder: Path) -> Path:
-    """Return the folder for which this one stands. In a dry run, eb puts all below a temporary one."""
-    return Path(str(folder).partition('/__ROOT__')[2] or folder)
 
 
 def downloaded_source(block: Any) -> tuple[Path | None, list[Path]]:

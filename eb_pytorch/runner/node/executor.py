@@ -130,7 +130,7 @@ class Executor:
     def publish(self, order: events.Publish) -> list[Path]:
         # Not before now: PyTorch's own loop, if it has to take over, runs every case.
         reports = [junit.write_kept(self.reports_folder, order.suite, order.reused)] if order.reused else []
-        outputs = []
+        outputs = [protocol.Output(os.devnull, order.reused_failure, '')] if order.reused_failure else []
         for job, part, outcome in (attempt for attempt in order.attempts if attempt.counts):
             workspace = Workspace(self._folders, part.number, job)
             reports += workspace.publish_reports(without=part.cases_run_again or ())

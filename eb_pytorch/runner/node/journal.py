@@ -4,7 +4,7 @@
     ["case", CASE] ... ["listed"]  the cases that the attempt is to run, in their order
     ["spawn", CASE]                with --subprocess: a process is started for it
     ["start", CASE]
-    ["end", CASE, OUTCOME, SECONDS, LACKED_MEMORY, FIRST_FAILURE]
+    ["end", CASE, OUTCOME, SECONDS, LACKED_MEMORY, FIRST_FAILURE, IS_ON_A_SKIP_LIST]
     ["take", CASE]                 our own line: the case goes to another attempt, unless an earlier line has begun it
 
 Any other line belongs to a stack dump.
@@ -120,8 +120,8 @@ class Journal:
             self._taken.add(case)
 
     def _on_end(self, case: str, outcome: str, seconds: float = 0.0, lacked_memory: bool = False,
-                first_failure: str = '') -> None:
-        ended = CaseEnd(case, sys.intern(outcome), seconds, lacked_memory)
+                first_failure: str = '', is_on_a_skip_list: bool = False) -> None:
+        ended = CaseEnd(case, sys.intern(outcome), seconds, lacked_memory, is_on_a_skip_list)
         if outcome == model.FAILED:
             self.failed_processes += not self._has_failed
             self._has_failed = True

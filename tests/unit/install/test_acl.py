@@ -6,7 +6,7 @@ import pytest
 from installs import Heard, request, settled
 
 from eb_pytorch.errors import UserError
-from eb_pytorch.install import acl, acl_proof, configure
+from eb_pytorch.install import acl, acl_proof, choice, configure
 
 ARM, X86 = 'AArch64', 'x86_64'
 PARSED = acl.Parsed('2.9.1', 'foss/2024a', ARM)
@@ -119,11 +119,9 @@ def test_an_old_pytorch_gets_the_source_layout_in_its_build_folder(tmp_path):
     ({'excluded_tests': ['test_a inductor/test_cpu']}, False, False),
     ({'has_acl': False}, False, False)])
 def test_known_failures_are_skipped_only_where_stock_would_not_have_them(tmp_path, changes, is_skipped, is_warned):
-    (file := tmp_path / 'pytorch/test/inductor/test_cpu_select_algorithm.py').parent.mkdir(parents=True)
-    file.write_text(text := "if __name__ == '__main__':\n    run_tests()\n")
-    heard = Heard()
-    skipped = acl.skip_known_failures(settled(with_acl(tmp_path, **changes)), heard.out)
-    assert (bool(skipped), file.read_text() != text, bool(heard.warned)) == (is_skipped, is_skipped, is_warned)
+    heard, decided = Heard(), settled(with_acl(tmp_path, **changes))
+    acl.tell_of_known_failures(decided, heard.out)
+    assert list(map(bool, (choice.choose(decided, {}), heard.said, heard.warned))) == [is_skipped] * 2 + [is_warned]
 
 
 def proof(compiled_in=True, implementation=None, error=None):

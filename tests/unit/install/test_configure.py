@@ -49,7 +49,7 @@ def test_gpus_are_looked_for_only_in_a_build_for_them(tmp_path, changes, environ
 
 def test_the_file_system_is_that_of_the_folder_behind_a_link(tmp_path):
     (tmp_path / 'link').symlink_to('/proc/self')
-    assert configure.filesystem_of(tmp_path / 'link') == 'proc' != configure.filesystem_of(tmp_path)
+    assert configure.mount_of(tmp_path / 'link') == ('/proc', 'proc') != configure.mount_of(tmp_path)
 
 
 def test_a_test_command_of_another_shape_runs_the_stock_way_and_the_user_is_told():
@@ -67,7 +67,7 @@ def test_custom_opts_that_no_hook_has_merged_get_a_warning(custom_opts, warnings
 
 
 @pytest.mark.parametrize('changes, is_refused', [
-    ({}, True), ({'runs_tests': False}, False),
+    ({}, True), ({'skips_tests': True}, False),
     ({'commands': {**installs.COMMANDS, 'runtest': 'python run_test.py'}}, False)])
 def test_an_unknown_excluded_test_is_refused_only_if_the_runner_would_get_it(tmp_path, changes, is_refused):
     (tests := tmp_path / 'pytorch/test').mkdir(parents=True)

@@ -47,7 +47,8 @@ def test_the_shim_goes_between_python_and_the_runner(folder):
 
 def test_eb_gets_the_output_and_the_exit_status_and_we_get_a_copy(folder):
     tested, heard = run(folder, 'echo out; echo error >&2; exit 3')
-    assert tested.returned == ('out\nerror\n', 3) and not heard.warned
+    assert tested.returned == ('out\nerror\n', 3)
+    assert [line.partition(' (')[0] for line in heard.warned] == ['torch: torch cannot import']
     assert next(folder.glob('*/tests-*/output.log')).read_text() == 'out\nerror\n'
 
 

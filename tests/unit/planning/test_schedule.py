@@ -59,8 +59,13 @@ def test_suites_that_cannot_share_run_one_after_another(suites):
 
 
 def test_a_port_that_only_the_tests_for_gpus_open_holds_nothing_up_on_cpus():
-    seconds = {'test_quantization': 50, 'distributed/test_store': 50}
-    assert [plan_of(seconds, Capacity(8, gpus=gpus)).predicted_seconds for gpus in (0, 1)] == [50, 100]
+    seconds = {'test_quantization': 20, 'distributed/test_store': 20}
+    assert [plan_of(seconds, Capacity(8, gpus=gpus)).predicted_seconds for gpus in (0, 1)] == [20, 40]
+
+
+def test_a_suite_whose_lock_is_for_one_class_is_split_and_still_keeps_others_out():
+    first, *pieces = plan_of({'test_quantization': 900, 'distributed/test_store': 20}, Capacity(8, gpus=1)).bookings
+    assert len(pieces) >= 3 and first.end == min(one.start for one in pieces)
 
 
 @pytest.mark.parametrize('suite, seconds, fields, shards', [

@@ -88,10 +88,10 @@ def test_on_a_terminal_tables_fit_its_width_and_names_stay_text(command, tmp_pat
     odd = '[red]:smile:\x1b[2J'
     samples.stored(tmp_path, *(samples.run({'a/' * 50: 9, odd: seconds}, name=odd) for seconds in (50, 900)))
     monkeypatch.setattr(common, 'is_on_screen', lambda arguments: True)
-    monkeypatch.setenv('COLUMNS', '100')
+    monkeypatch.setenv('COLUMNS', '120')
     shown = command(name).out
     assert r'[red]:smile:\x1b[2J' in shown and '\x1b' not in shown
-    assert max(map(len, shown[shown.index('\u2500'):].splitlines())) <= 100
+    assert max(map(len, shown[shown.index('\u2500'):].splitlines())) <= 120
 
 
 def test_the_timeline_zooms_and_short_suites_keep_their_colour(command, runs, browser, tmp_path):

@@ -7,7 +7,7 @@ import rig
 
 from eb_pytorch.records.model import CaseEnd, Part
 from eb_pytorch.resume import identity, kept_cases, preview
-from eb_pytorch.resume.kept import Identity, KeptResults
+from eb_pytorch.resume.kept import Identity, KeptResults, KeptSuite
 
 BUILD = {'options': {'A': '1'}}
 SAME = Identity(BUILD, BUILD, lambda suite: 'sources')
@@ -25,7 +25,7 @@ def kept(tmp_path):
     (report := tmp_path / 'first/python-pytest/test_a/1.xml').parent.mkdir(parents=True)
     report.write_text('<testsuite/>')
     results = opened(tmp_path, 'run1')
-    results.keep([Part(0, 'test_a', status='passed', start=5.0)], [report], tmp_path / 'first')
+    results.keep(KeptSuite([Part(0, 'test_a', status='passed', start=5.0)], [report]), tmp_path / 'first')
     results.add_cases('test_b', [CaseEnd('T::good', 'passed'), CaseEnd('T::bad', 'failed')])
     return results
 

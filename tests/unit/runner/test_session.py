@@ -1,5 +1,6 @@
 """The session, the supervisor and the executor, with this test in the place of the shim."""
 import json
+import math
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,12 +33,12 @@ GOOD = '<testcase classname="T" name="good"/>'
 
 @pytest.fixture(autouse=True)
 def one_build(monkeypatch):
-    monkeypatch.setattr(witness, 'whole_identity', lambda *_: Identity({}, {}, str))
+    monkeypatch.setattr(witness, 'whole_identity', lambda *_: Identity({}, {}, lambda suite: 'sources'))
 
 
 class Shim:
     def __init__(self, folder, suites=('test_a', 'test_b'), environment=(), selection=(), gpus=None,
-                 declared_gpus=None, **given):
+                 declared_gpus=None, role=(), **given):
         self.folder, self.said = folder, []
         self.tests = folder / 'test'
         self.tests.mkdir(parents=True)
@@ -50,7 +51,7 @@ class Shim:
         self.deadline = Deadline(None, {}, pytest.fail)
         context = Context(decided, self.deadline, estimate.rough, SEEN, self.recorder,
                           dict(environment), self.said.append, self.said.append, guard, allowed_failures=10)
-        self.session = Session(context, folder, folder / 'output', self.tests / 'test-reports')
+        self.session = Session(context._replace(**dict(role)), folder, folder / 'output', self.tests / 'test-reports')
         self.session.start()
         self.channel = protocol.connect(str(folder))
         self.channel.send(protocol.Selected(
@@ -361,3 +362,45 @@ def test_the_threads_of_a_suite(folder, environment, threads, workers):
     variables = shim.serve()[0].variables
     shim.end()
     assert (variables['OMP_NUM_THREADS'], variables['TORCHINDUCTOR_COMPILE_THREADS']) == (threads, workers)
+
+
+HELPER, LAST_JOB = {'group': 'g', 'gives_verdict': False, 'allowed_failures': math.inf}, {'group': 'g'}
+BAD = '<testcase classname="T" name="bad"><failure message="planted"/></testcase>'
+
+
+def started_by(shim):
+    started = [order.suite for order in of_kind(protocol.Start, shim.serve())]
+    shim.end()
+    return started
+
+
+def test_helpers_share_the_suites_and_the_last_job_runs_only_what_none_has_ended(tmp_path):
+    suites = ['test_a', 'test_b', 'test_c', 'test_d']
+    unrelated = Shim(tmp_path / 'unrelated', ['test_d'])
+    assert started_by(unrelated) == ['test_d']
+    killed = Shim(tmp_path / 'killed', suites[:2], role=HELPER)
+    killed.run(killed.receive(), 'failed!', cases=BAD, journal=ended('T::bad', 'failed'))
+    assert [type(killed.receive()) for _ in range(2)] == [protocol.Start, protocol.Publish]
+    killed.end()
+    assert started_by(Shim(tmp_path / 'late', suites[:3], role=HELPER)) == ['test_c']
+    assert started_by(last := Shim(tmp_path / 'last', suites, role=LAST_JOB)) == ['test_b', 'test_d']
+    assert findings(last) == [('T.bad', 'failed', 'planted', None)] and not last.record().was_resumed
+
+
+def test_results_from_other_hardware_are_not_mixed_in(tmp_path, monkeypatch):
+    assert started_by(Shim(tmp_path / 'helper', role=HELPER)) == ['test_a', 'test_b']
+    monkeypatch.setattr(witness, 'whole_identity', lambda *_: Identity({'hardware': {'GPU': 'other'}}, {}, str))
+    assert started_by(Shim(tmp_path / 'last', role=LAST_JOB)) == ['test_a', 'test_b']
+
+
+@pytest.mark.parametrize('allowed, started', [(1, []), (0, ['distributed/test_a'] * 2)])
+def test_what_a_helper_has_left_in_doubt_runs_again_only_if_the_verdict_depends_on_it(tmp_path, allowed, started):
+    suites = ['distributed/test_a', 'test_b']
+    helper = Shim(tmp_path / 'helper', suites, role=HELPER)
+    first, other = helper.receive(), helper.receive()
+    helper.run(other)
+    helper.run(first, 'failed!', cases=GOOD + BAD, journal=[*ended('T::good'), *ended('T::bad', 'failed')])
+    assert isinstance(helper.receive(), protocol.Publish)
+    helper.run(helper.receive(), cases='<testcase classname="T" name="bad"/>', journal=ended('T::bad'))
+    assert not started_by(helper)
+    assert started_by(Shim(tmp_path / 'last', suites, role={**LAST_JOB, 'allowed_failures': allowed})) == started

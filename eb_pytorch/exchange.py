@@ -1,0 +1,66 @@
+"""What the command and our easyblock tell each other when the command starts eb. Each goes through a file."""
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from eb_pytorch.records.model import Check
+
+# These name the files.
+ANSWER_VARIABLE, ORDER_VARIABLE = 'EBPYTORCH_ANSWER', 'EBPYTORCH_ORDER'
+# If it is set, the answer has the checks too.
+CHECKS_VARIABLE = 'EBPYTORCH_ANSWER_WITH_CHECKS'
+
+
+class Answer(NamedTuple):
+    """What eb makes of an easyconfig, after a site's hooks."""
+    name: str
+    is_gpu_build: bool
+    excluded: Sequence[str]
+    module: str = ''
+    is_installed: bool = False
+    has_acl: bool = False
+    """Whether the installed module has the Arm Compute Library."""
+    module_path: str = ''
+    build_path: str = ''
+    job_cores: int | None = None
+    checks: Sequence[Check] = ()
+
+
+class Order(NamedTuple):
+    """The order to run the test step and no more, in a folder of its own."""
+    folder: str
+    """It holds eb's build folder, and the installation folder that eb never gets to."""
+    command: str
+    """The command that gives this order again."""
+    eb_arguments: Sequence[str]
+    """Those that the user gave."""
+    suites: Sequence[str] = ()
+    cases: Sequence[str] = ()
+    shows_output: bool = False
+    compiles: bool = False
+    """Whether a torch is built for it, as there is no module."""
+    group: str | None = None
+    """The id that the Slurm jobs of one test step have in common."""
+    gives_verdict: bool = True
+
+    @property
+    def verdict_mark(self) -> Path:
+        """The file that our easyblock makes once the tests have come to a verdict."""
+        return Path(self.folder, 'judged')
+
+
+def write(message: Answer | Order, file: Path) -> None:
+    file.write_text(json.dumps(message._asdict()))
+
+
+def read_answer(file: Path) -> Answer:
+    fields = json.loads(file.read_text())
+    return Answer(**{**fields, 'checks': [Check(*one) for one in fields['checks']]})
+
+
+def read_order(environment: Mapping[str, str]) -> Order | None:
+    file = environment.get(ORDER_VARIABLE)
+    return Order(**json.loads(Path(file).read_text())) if file else None

@@ -1,0 +1,103 @@
+"""eb-pytorch test on a module that stock EasyBuild has installed without its tests, and the skip list."""
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import rig
+from rig import EASYCONFIG, TWO_CPUS
+
+SUITES = ['test_planted_fail', 'test_planted_serial']
+FAILING = 'test_planted_fail::TestPlanted.test_b_fails'
+# Root may then write only to what is its own.
+AS_A_READER = ['setpriv', '--bounding-set=-dac_override,-fowner,-chown']
+
+
+@pytest.fixture(scope='module')
+def prefix(world, tmp_path_factory):
+    stock = rig.Site(world, tmp_path_factory.mktemp('installed'), None)
+    assert stock.eb('--skip-test-step') == 0, stock.output
+    return stock.folder / 'prefix'
+
+
+@pytest.fixture
+def site(site, prefix):
+    site.env.update(TWO_CPUS, EASYBUILD_PREFIX=str(prefix))
+    return site
+
+
+def contents(folder):
+    return {path: path.lstat().st_mtime_ns for path in folder.glob('**/*') if 'build' not in path.parts}
+
+
+def outcomes(site, *run):
+    return {name: [suite[key] for key in ('status', 'tests', 'failed_tests', 'skipped_tests')]
+            for name, suite in site.suites(*run).items()}
+
+
+def verdict(text):
+    return re.findall(r'(?m)^\d+ test failure.*|^\t\S+ \(\d+ failed.*', text)
+
+
+def test_a_reader_gets_the_outcomes_and_the_verdict_of_an_install_and_changes_nothing(site, world, prefix, needs):
+    needs('root', os.geteuid() == 0)
+    install = rig.Site(world, site.folder / 'install', rig.PLUGIN)
+    install.env.update(EB_PYTORCH_STORE=str(site.store), EB_PYTORCH_RUNNER='stock')
+    assert install.eb('--stop=test', suites=' '.join(SUITES)) == 0
+    of_the_install = outcomes(site)
+    rig.check('chown', '-R', 'nobody', prefix)
+    try:
+        before = contents(prefix)
+        assert site.test('--suites', *SUITES, 'cpp/basic', launcher=AS_A_READER) == 0, site.output
+        assert contents(prefix) == before
+    finally:
+        rig.check('chown', '-R', 'root', prefix)
+    assert outcomes(site) == of_the_install and verdict(site.output) == verdict(install.output) != []
+    assert 'Not run, as they need the build folder: cpp/basic' in site.output and '== building [skipped]' in site.output
+    runs = site.command('list')
+    assert [run['kind'] for run in runs] == ['install', 'test']
+    assert [step['name'] for step in site.command('compare', *(run['id'] for run in runs))['steps']] == ['test']
+
+
+def test_the_printed_command_runs_one_case_and_a_skip_list_costs_a_resume_nothing(site):
+    site.allow_no_failure()
+    strict = ('--suites', *SUITES)
+    assert site.test(*strict) == 1, site.output
+    (failure,) = site.command('failures')
+    (skips := site.folder / 'skip.txt').write_bytes(
+        f'\ufeff{site.command_text("failures", "--format=skip")}\n\nno_such_suite::*\n'.replace('\n', '\r\n').encode())
+    assert site.test(*strict, EB_PYTORCH_SKIP=str(skips), EB_PYTORCH_RESUME='1') == 0, site.output
+    assert f'skipped by EB_PYTORCH_SKIP: {FAILING} (AssertionError: planted)' in site.output
+    assert 'match no case of this run: no_such_suite::*' in site.output and FAILING in site.command_text('report')
+    assert len(site.notes()['shared']) == 1 and site.suites()['test_planted_fail']['reused_cases'] == 2
+
+    shutil.rmtree(site.env['TMPDIR'])
+    ended = subprocess.run(failure['command'], shell=True, cwd='/', capture_output=True, text=True,
+                           env={**site.env, 'TMPDIR': str(site.folder)})
+    assert ended.returncode == 1 and "self.fail('planted')" in ended.stdout, ended.stdout + ended.stderr
+    assert outcomes(site) == {'test_planted_fail': ['failed', 1, 1, 0]}
+
+    assert site.test('--failed') == 0 and 'No test failed in the last run' in site.output
+
+
+def test_what_cannot_start_has_exit_status_2(site, tmp_path):
+    assert site.test('--case', 'test_planted_fail::TestPlanted.test_z') == 2 and 'No case is called' in site.output
+    site.env['EASYBUILD_PREFIX'] = str(tmp_path / 'empty')
+    assert site.test() == 2 and f"Install it with 'eb {EASYCONFIG} --skip-test-step'" in site.output
+
+
+def test_after_a_failed_install_one_case_is_built_for_and_ignoring_runs_no_known_failure_again(world, tmp_path):
+    site = rig.Site(world, tmp_path, rig.PLUGIN)
+    given = {'suites': 'test_planted_sleepers', 'PLANTED_CASES': '5', 'PLANTED_FAILS': '1', 'EB_PYTORCH_CPUS': '1'}
+    site.allow_no_failure()
+    assert site.eb(**given) != 0
+    (failure,) = site.command('failures')
+    tries = len(site.notes()['sleeper 0'])
+    assert site.eb('--ignore-test-failure', '--stop=test', EB_PYTORCH_RESUME='1', **given) == 0, site.output
+    assert len(site.notes()['sleeper 0']) == tries and '1 test failure, 0 test errors (out of 5)' in site.output
+    assert [one['message'] for one in site.command('failures')] == [failure['message']]
+
+    assert '--build' in failure['command']
+    assert subprocess.call(failure['command'], shell=True, cwd='/', env={**site.env, 'PLANTED_CASES': '5'}) == 0
+    assert [len(site.notes()[f'sleeper {number}']) for number in (0, 1)] == [tries + 1, 1]
