@@ -112,8 +112,9 @@ class Account:
         counted, unconfirmed = self._counted(), self._names(self._unconfirmed())
         if self._has_run_whole or self.is_cut_short:
             return Standing(len(counted))
-        certain = counted - unconfirmed - {name for attempt in self._counting() for name in attempt.outcome.counted
-                                           if attempt.part.number in self._failed_apart_from_any_case}
+        certain = counted & self._names(self._failed_in_order()).union(*(
+            outcome.counted for job, part, outcome in self._counting()
+            if not (part.cases_run_again or self._is_apart(part.number, job))))
         in_doubt = (counted | unconfirmed | self._names(self._replaced_failures - self._failed_in_order())) - certain
         is_apart = bool(self.ledger.reused) or any(job.tests.cases for job, _, _ in self.attempts)
         return Standing(
