@@ -64,8 +64,8 @@ class Shim:
         return self.channel.receive()
 
     def run(self, order, failure=None, log='', journal=(), cases='<testcase name="a"/>', has_ended=True):
-        reports = self.tests / 'test-reports' / order.variables[protocol.REPORTS_VARIABLE] / order.suite.replace('/', '.')
-        os.makedirs(reports := os.path.normpath(reports))
+        reports = self.tests / 'test-reports' / order.variables[protocol.REPORTS_VARIABLE]
+        os.makedirs(reports := os.path.normpath(reports / order.suite.replace('/', '.')))
         Path(reports, f'{order.number}.xml').write_text(f'<testsuite>{cases}</testsuite>')
         Path(order.log).write_text(log)
         Path(order.arguments[-1].partition('=')[2]).write_text(''.join(
