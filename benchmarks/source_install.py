@@ -1,10 +1,12 @@
 """Compile and test PyTorch from source through the plugin. Then, with the build folder gone, resume and install it.
 
+Last, with the build folder gone again, `eb-pytorch test` tests the module.
+
 usage: python benchmarks/source_install.py FOLDER [--cuda]      (as root, on Debian)
 
 It makes a Debian 13 root in FOLDER. The first compile takes hours of CPU time. The cache and the records stay in
-FOLDER, so a later call starts warm. Exit status 1: eb failed, the module does not import torch, or the second run
-compiled over 1% of the files or ran a suite again.
+FOLDER, so a later call starts warm. Exit status 1: eb failed, the module does not import torch, the second run
+compiled over 1% of the files or ran a suite again, or the module's tests have other outcomes than the install's.
 
 With --cuda it compiles some CUDA files instead, as cuda_kernels.py tells. Exit status 1: the cache was wrong.
 """
@@ -31,6 +33,23 @@ def run_eb(folder, *options, variables=()):
     shutil.rmtree(folder / 'root/site/prefix/build', ignore_errors=True)
     subprocess.run([folder / 'eb', *variables, f'/site/{EASYCONFIG}', '--disable-cleanup-builddir', *EB_OPTIONS,
                     *options], check=True)
+    return last_report(folder)
+
+
+def test_the_module(folder):
+    """Run eb-pytorch test with no build folder, and return the report of the run."""
+    shutil.rmtree(folder / 'root/site/prefix/build', ignore_errors=True)
+    subprocess.run([folder / 'run', 'PYTHONPATH=/site/plugin', 'python', '-m', 'eb_pytorch', 'test',
+                    f'/site/{EASYCONFIG}', '--', '--rpath', '--disable-trace'], check=True)
+    return last_report(folder)
+
+
+def outcomes(report):
+    return {suite['name']: [suite[key] for key in ('status', 'tests', 'failed_tests', 'skipped_tests')]
+            for suite in report['suites']}
+
+
+def last_report(folder):
     return json.loads(subprocess.check_output(
         [folder / 'run', 'PYTHONPATH=/site/plugin', 'python', '-m', 'eb_pytorch', 'report', '--format=json']))
 
@@ -85,6 +104,8 @@ def main(folder, cuda):
         sys.exit('the second run took under 99% of its files from the cache')
     if not resumed['suites'] or not all(suite['reused_from'] for suite in resumed['suites']):
         sys.exit('the second run did not reuse every suite')
+    if (tested := outcomes(test_the_module(folder))) != outcomes(resumed):
+        sys.exit(f'the tests of the module gave {tested}, and those of the install {outcomes(resumed)}')
 
 
 if __name__ == '__main__':

@@ -14,14 +14,15 @@ cp -L /etc/hosts /etc/resolv.conf "$root/etc/"
 cat > "$dest/run" <<RUN
 #!/bin/bash
 exec unshare -m bash -c 'for folder in proc sys dev; do mount --rbind /\$folder "\$0/\$folder"; done; exec chroot "\$0" "\$@"' \\
-  "$root" env -u CI -u TMPDIR PATH=/opt/eb/bin:/usr/bin:/usr/sbin HOME=/site/home LC_ALL=C.UTF-8 "\$@"
+  "$root" env -u CI -u TMPDIR PATH=/opt/eb/bin:/usr/bin:/usr/sbin HOME=/site/home LC_ALL=C.UTF-8 \\
+  LMOD_CMD=/usr/share/lmod/lmod/libexec/lmod MODULEPATH=/site/modules EASYBUILD_PREFIX=/site/prefix \\
+  EASYBUILD_SOURCEPATH=/site/sources EASYBUILD_ROBOT_PATHS=/site EASYBUILD_OUTPUT_STYLE=basic EASYBUILD_IGNORE_CHECKSUMS=1 \\
+  EASYBUILD_ALLOW_USE_AS_ROOT_AND_ACCEPT_CONSEQUENCES=1 "\$@"
 RUN
 cat > "$dest/eb" <<EB
 #!/bin/bash
 variables=(); while [[ \$1 == [A-Z]*=* ]]; do variables+=("\$1"); shift; done
-exec "$dest/run" "\${variables[@]}" LMOD_CMD=/usr/share/lmod/lmod/libexec/lmod MODULEPATH=/site/modules EASYBUILD_PREFIX=/site/prefix \\
-  EASYBUILD_SOURCEPATH=/site/sources EASYBUILD_ROBOT_PATHS=/site EASYBUILD_OUTPUT_STYLE=basic EASYBUILD_IGNORE_CHECKSUMS=1 \\
-  EASYBUILD_ALLOW_USE_AS_ROOT_AND_ACCEPT_CONSEQUENCES=1 eb "\$@"
+exec "$dest/run" "\${variables[@]}" eb "\$@"
 EB
 chmod +x "$dest/run" "$dest/eb"
 mkdir -p "$root"/site/{home,sources,modules/OpenBLAS}

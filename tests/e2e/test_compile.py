@@ -60,6 +60,17 @@ def test_another_cpu_makes_every_file_compile_again(build, needs):
     assert build.build(launcher=machine.with_mount('--bind', build.folder / 'cpuinfo', '/proc/cpuinfo')) == ALL
 
 
+def test_in_a_store_of_a_group_the_second_admin_reads_and_fills_the_cache(build, needs):
+    needs('root', os.geteuid() == 0)
+    build.store.mkdir()
+    build.store.chmod(0o2775)
+    assert build.build() == ALL
+    rig.check('chown', '-R', 'nobody', build.store)
+    build.add_files('new', 8)  # so that some go to folders of the cache that the first has made
+    assert len(build.build(launcher=machine.AS_A_USER)) == 8, build.output
+    assert build.build() == []
+
+
 TWINS = """set(ops ${CMAKE_BINARY_DIR}/aten/src/ATen/ops)
 foreach(name a b)
   file(WRITE ${ops}/${name}_native.h "#pragma once\\nnamespace at {}\\n")

@@ -6,12 +6,16 @@ import subprocess
 
 import pytest
 import rig
+from machine import AS_A_USER
 from rig import EASYCONFIG, TWO_CPUS
 
 SUITES = ['test_planted_fail', 'test_planted_serial']
 FAILING = 'test_planted_fail::TestPlanted.test_b_fails'
-# Root may then write only to what is its own.
-AS_A_READER = ['setpriv', '--bounding-set=-dac_override,-fowner,-chown']
+KEEPS_THE_REPORTS = '''import os, shutil
+def post_test_hook(easyblock):
+    shutil.copytree(os.path.join(easyblock.start_dir, 'test/test-reports'),
+                    os.path.join(os.path.dirname(__file__), 'prefix/build/PyTorch/a/b/c/test/test-reports'))
+'''
 
 
 @pytest.fixture(scope='module')
@@ -40,20 +44,22 @@ def verdict(text):
     return re.findall(r'(?m)^\d+ test failure.*|^\t\S+ \(\d+ failed.*', text)
 
 
-def test_a_reader_gets_the_outcomes_and_the_verdict_of_an_install_and_changes_nothing(site, world, prefix, needs):
+@pytest.mark.parametrize('suites', [SUITES, pytest.param(['test_planted_serial'], marks=pytest.mark.slow)])
+def test_a_reader_gets_the_outcomes_and_the_verdict_of_stock_and_changes_nothing(site, world, prefix, needs, suites):
     needs('root', os.geteuid() == 0)
-    install = rig.Site(world, site.folder / 'install', rig.PLUGIN)
-    install.env.update(EB_PYTORCH_STORE=str(site.store), EB_PYTORCH_RUNNER='stock')
-    assert install.eb('--stop=test', suites=' '.join(SUITES)) == 0
-    of_the_install = outcomes(site)
+    stock = rig.Site(world, site.folder / 'stock', None)
+    assert stock.eb('--stop=test', suites=' '.join(suites)) == 0
+    site.command('import', stock.log_file)
+    (site.folder / 'hooks.py').write_text(KEEPS_THE_REPORTS)
     rig.check('chown', '-R', 'nobody', prefix)
     try:
         before = contents(prefix)
-        assert site.test('--suites', *SUITES, 'cpp/basic', launcher=AS_A_READER) == 0, site.output
+        assert site.test('--suites', *suites, 'cpp/basic', '--', '--hooks=hooks.py', launcher=AS_A_USER) == 0
         assert contents(prefix) == before
     finally:
         rig.check('chown', '-R', 'root', prefix)
-    assert outcomes(site) == of_the_install and verdict(site.output) == verdict(install.output) != []
+    assert site.test_cases() == stock.test_cases() != {}
+    assert verdict(site.output) == verdict(stock.output) and bool(verdict(stock.output)) == (suites == SUITES)
     assert 'Not run, as they need the build folder: cpp/basic' in site.output and '== building [skipped]' in site.output
     runs = site.command('list')
     assert [run['kind'] for run in runs] == ['install', 'test']

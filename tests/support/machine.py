@@ -36,6 +36,10 @@ def cgroup(controller, limit):
         folder.rmdir()
 
 
+# Root is then bound by the permissions of files, as any user is.
+AS_A_USER = ['setpriv', '--bounding-set=-dac_override,-fowner,-chown']
+
+
 def with_mount(*arguments):
     """The words that start a command which alone sees this mount."""
     return ['unshare', '--mount', 'sh', '-c', f'mount {shlex.join(map(str, arguments))} && exec "$@"', 'sh']
