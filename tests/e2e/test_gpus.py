@@ -68,7 +68,7 @@ def test_after_a_memory_skip_or_an_out_of_memory_error_the_cases_are_stocks(worl
 
 
 def test_without_a_gpu_there_is_a_warning_a_mark_and_the_cpu_scheduler(site):
-    assert site.eb(*OPTIONS, suites='test_planted_pass', CUDA_VISIBLE_DEVICES='') == 0, site.output
+    assert site.eb(*OPTIONS, suites='test_planted_pass', CUDA_VISIBLE_DEVICES='', EB_PYTORCH_CHECK='warn') == 0
     assert site.output.index('no GPU is in sight') < site.output.index('== building...')
     facts = site.command('report')['facts']
     assert (facts['gpus'], facts['runner']) == (0, 'parallel') and 'had no GPU' in site.command_text('report')

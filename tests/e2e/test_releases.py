@@ -25,7 +25,7 @@ except SystemExit:
     values = json.loads(sys.argv[1])
     assert cli.__file__.startswith(os.getcwd())
     print(json.dumps(offered + [f'{one.variable} {one.per_build and one.parameter} {one.parse(values[one.name])}'
-                                for one in settings.TABLE]))
+                                for one in settings.TABLE if one.name in values]))
 """
 SUITES = 'test_planted_pass test_planted_fail'
 
@@ -71,4 +71,5 @@ def test_its_record_opens_whole_and_its_kept_passes_are_set_aside(release, site)
     assert site.eb(*options, suites='test_planted_pass', EB_PYTORCH_RESUME='1', **rig.TWO_CPUS) == 0, site.output
     assert 'kept are set aside' in site.output and len(site.notes()['pass']) == 2
     assert '(measured here' in site.output  # the estimate is from its record
-    assert site.command('compare')['suites'][0]['name'] == 'test_planted_pass'
+    both = [run['id'] for run in site.command('list')]
+    assert site.command('compare', *both)['suites'][0]['name'] == 'test_planted_pass'
