@@ -10,7 +10,6 @@ import pytest
 import rig
 
 from eb_pytorch import paths
-from eb_pytorch.errors import UserError
 from eb_pytorch.torchtests import exclusions
 
 
@@ -155,6 +154,6 @@ def test_no_name_that_the_runner_accepts_is_refused(version):
     accepted = rig.check(sys.executable, '-B', '-c', 'from tools.testing.discover_tests import TESTS; print(*TESTS)',
                          cwd=tree).split()
     assert len(accepted) > 500
-    exclusions.check(tree, version, [*accepted, 'cpp/built_later'])
-    with pytest.raises(UserError, match='test_optim'):
-        exclusions.check(tree, version, ['test_optm'])
+    source = exclusions.in_folder(tree)
+    (complaint,) = exclusions.complaints(source, version, [*accepted, 'cpp/built_later', 'test_optm'])
+    assert "Did you mean 'test_optim'?" in complaint
