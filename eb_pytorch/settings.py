@@ -124,6 +124,9 @@ class Setting(NamedTuple):
     def parameter(self) -> str:
         return self.variable.lower()
 
+    def is_path(self, given: object) -> bool:
+        return self.parse in (_path, _python_file, _list_of_cases) or (self.parse is _ccache and '/' in str(given))
+
 
 TABLE = (
     Setting('store', _path, 'Folder of run records', per_build=False),
@@ -145,15 +148,19 @@ TABLE = (
 )
 
 
-def load(environ: Mapping[str, str], parameters: Mapping[str, object] | None = None) -> Settings:
-    """Read the settings from variables and easyconfig parameters. A variable wins, and an empty value is ignored."""
+def load(environ: Mapping[str, str], parameters: Mapping[str, object] | None = None, folder: str = '') -> Settings:
+    """Read the settings from variables and easyconfig parameters. A variable wins, and an empty value is ignored.
+
+    A relative path starts from `folder`, or else from the working folder.
+    """
     state = environ.get('XDG_STATE_HOME', '')
     values: dict[str, Any] = {'store': _path(state if os.path.isabs(state) else '~/.local/state') / 'eb-pytorch'}
     for setting in TABLE:
         for origin, given in ((setting.parameter, (parameters or {}).get(setting.parameter)),
                               (setting.variable, environ.get(setting.variable))):
             if given is not None and str(given).strip():
-                values[setting.name] = parse_named(origin, str(given), setting.parse)
+                text = os.path.join(folder, os.path.expanduser(str(given))) if setting.is_path(given) else str(given)
+                values[setting.name] = parse_named(origin, text, setting.parse)
     return Settings(**values)
 
 

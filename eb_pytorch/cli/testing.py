@@ -50,8 +50,9 @@ def test(arguments: Namespace) -> int:
         if arguments.failed:
             raise UserError('--jobs does not go with --failed. Leave one out.')
         return _in_slurm_jobs(arguments, answer, words, eb_arguments[1:])
-    order = Order('', shlex.join(['eb-pytorch', *words, '--', *repeat.without_secrets(eb_arguments[1:])]), eb_arguments,
-                  suites, cases, bool(arguments.case), arguments.build, arguments.group, not arguments.no_verdict)
+    of_eb = ['--', *repeat.without_secrets(eb_arguments[1:])] if arguments.eb_options else []
+    order = Order('', shlex.join(['eb-pytorch', *words, *of_eb]), eb_arguments, suites, cases, bool(arguments.case),
+                  arguments.build, arguments.group, not arguments.no_verdict)
     status = _run_eb(order, answer, () if asked.is_plugin_active else through_eb.WITH_OURS)
     if not (order.gives_verdict or status):  # no work is left, and the last job would wait for one that never starts
         slurm.cancel_waiting_tasks(os.environ)

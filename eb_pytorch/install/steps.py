@@ -230,7 +230,8 @@ class Install:
         return None
 
     def _settle(self) -> tuple[Settled, Node]:
-        request, settings = read.request(self._block), read.settings(self._block.cfg)
+        request = read.request(self._block)
+        settings = read.settings(self._block.cfg, request.working_folder)
         node = configure.probe(request, settings, os.environ)
         return configure.settle(request, settings, node, self._user_environment), node
 

@@ -73,7 +73,7 @@ def test_the_printed_command_runs_one_case_and_a_skip_list_costs_a_resume_nothin
     (failure,) = site.command('failures')
     (skips := site.folder / 'skip.txt').write_bytes(
         f'\ufeff{site.command_text("failures", "--format=skip")}\n\nno_such_suite::*\n'.replace('\n', '\r\n').encode())
-    assert site.test(*strict, EB_PYTORCH_SKIP=str(skips), EB_PYTORCH_RESUME='1') == 0, site.output
+    assert site.test(*strict, EB_PYTORCH_SKIP=skips.name, EB_PYTORCH_RESUME='1') == 0, site.output
     assert f'skipped by EB_PYTORCH_SKIP: {FAILING} (AssertionError: planted)' in site.output
     assert 'match no case of this run: no_such_suite::*' in site.output and FAILING in site.command_text('report')
     assert len(site.notes()['shared']) == 1 and site.suites()['test_planted_fail']['reused_cases'] == 2

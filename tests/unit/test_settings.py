@@ -44,3 +44,12 @@ def test_options_merge_by_name():
 def test_a_value_stays_text_in_the_shell(value):
     merged = ' '.join(options.merge(options.merge(['A=1'], [options.quoted(f'X={value}')]), ['B=2']))
     assert subprocess.check_output(['bash', '-c', f'{merged} printenv X'], text=True) == f'{value}\n'
+
+
+def test_relative_paths_start_from_the_folder_in_which_eb_began(tmp_path):
+    (tmp_path / 'a file').touch()
+    given = {'EB_PYTORCH_STORE': 'store', 'EB_PYTORCH_CCACHE': './cache', 'EB_PYTORCH_ESTIMATOR': 'a file'}
+    found = settings.load(given, {'eb_pytorch_skip': 'a file'}, str(tmp_path))
+    assert [found.store, found.ccache, found.estimator, found.skip] == [
+        tmp_path / name for name in ('store', 'cache', 'a file', 'a file')]
+    assert settings.load({'EB_PYTORCH_CCACHE': 'off'}, {}, str(tmp_path)).ccache == 'off'

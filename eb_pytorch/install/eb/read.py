@@ -62,10 +62,10 @@ def request(block: Any) -> Request:
             order=exchange.read_order(os.environ))
 
 
-def settings(cfg: Any) -> our_settings.Settings:
+def settings(cfg: Any, first_folder: str = '') -> our_settings.Settings:
     """Return the settings for this easyconfig. One that is parsed for the stock easyblock lacks our parameters."""
     return our_settings.load(os.environ, {name: cfg.get_ref(name) for name in requirements.easyconfig_parameters()
-                                          if name in cfg})
+                                          if name in cfg}, first_folder)
 
 
 def toolchain(cfg: Any) -> str:
