@@ -1,9 +1,10 @@
 """What the plugin itself costs: the command on a large store, import of a large log, and the recorder inside eb.
 
-usage: python benchmarks/costs.py [store] [failures] [ledger] [log] [recorder]
+usage: python benchmarks/costs.py [store] [failures] [ledger] [log] [recorder] [checks]
 """
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -140,8 +141,20 @@ def recorder(folder):
         process.wait()
 
 
+def checks(folder):
+    """What the checks before the compile add to an install of the stock easyconfig. The two kinds take turns."""
+    site, seconds = rig.Site(rig.make_world(folder / 'world'), folder / 'site', rig.PLUGIN), {'off': [], 'warn': []}
+    for mode in [*seconds] * 5:
+        start = time.perf_counter()
+        if site.eb('--stop=configure', EB_PYTORCH_CHECK=mode):
+            sys.exit(site.output)
+        seconds[mode].append(time.perf_counter() - start)
+    off, on = map(statistics.median, seconds.values())
+    print(f'eb up to its compile: {on:.2f} s with {len(site.command("report")["checks"])} checks, {off:.2f} s without')
+
+
 if __name__ == '__main__':
-    for benchmark in (store, failures, ledger, log, recorder):
+    for benchmark in (store, failures, ledger, log, recorder, checks):
         if benchmark.__name__ in (sys.argv[1:] or [benchmark.__name__]):
             with tempfile.TemporaryDirectory() as temporary:
                 benchmark(Path(temporary))
