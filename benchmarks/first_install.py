@@ -26,7 +26,8 @@ for name in set(names) - set(names[::12]):
     delattr(TestInductorOpInfoCPU, name)
 setattr(TestInductorOpInfoCPU, names[12 * 225], lambda self: self.fail('planted'))
 """
-EIGHT_CPUS = {'EASYBUILD_PARALLEL': '8', 'EB_PYTORCH_CPUS': '8', 'EB_PYTORCH_MEMORY': '64G'}
+EIGHT_CPUS = {'EASYBUILD_PARALLEL': '8', 'EASYBUILD_MAX_PARALLEL': '8', 'EB_PYTORCH_CPUS': '8',
+              'EB_PYTORCH_MEMORY': '64G'}
 
 
 def thinned_opinfo():
