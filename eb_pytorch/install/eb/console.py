@@ -1,6 +1,7 @@
 """Print, log and fail as EasyBuild does. A terminal that has gone away is no reason to fail."""
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import sys
@@ -44,19 +45,30 @@ def leave_no_trace() -> NoReturn:
 
 
 def say(text: str, log: Any = None) -> None:
-    with suppress(OSError, ValueError):
+    with _whatever_becomes_of_it():
         print_msg(units.printable(text), log=log)
         sys.stdout.flush()  # to a Slurm output file it would otherwise come hours late
 
 
 def show(lines: str, log: Any = None) -> None:
     """Print lines with no "==" in front, so that they can be pasted."""
-    with suppress(OSError, ValueError):
+    with _whatever_becomes_of_it():
         print_msg(f'\n{lines}', log=log, prefix=False)
         sys.stdout.flush()
 
 
 def warn(text: str, log: Any = None) -> None:
-    with suppress(OSError, ValueError):
+    with _whatever_becomes_of_it():
         sys.stdout.flush()
         print_warning(units.printable(text), log=log)
+
+
+@contextmanager
+def _whatever_becomes_of_it() -> Iterator[None]:
+    """Write without a complaint if that fails. With eb's log on a full disk, logging would print a traceback."""
+    before, logging.raiseExceptions = logging.raiseExceptions, False
+    try:
+        with suppress(OSError, ValueError):
+            yield
+    finally:
+        logging.raiseExceptions = before
