@@ -36,7 +36,7 @@ MUTATIONS = {
     'one for a failure before the split': ('runner/policy.py', '.items() if is_apart', '.items()'),
     'attempts have no cap': ('runner/policy.py', 'job.earlier_attempts + 1 >= MOST_ATTEMPTS', 'False'),
     'a case without a result is forgotten': ('runner/account.py', 'lacks_cases=is_apart and', 'lacks_cases=False and'),
-    'a case is kept before its process has ended': ('runner/node/journal.py', 'self.held.append', 'self._ended.append'),
+    'a case is kept before its process has ended': ('runner/node/journal.py', 'else self.held)', 'else self._certain)'),
     'an abort at the exit is overlooked': ('runner/node/executor.py', 'logged.bad_exits <=', '0 <='),
     'a failure leaves an earlier pass': ('resume/kept_cases.py', 'start not in starts or', 'True or'),
     'none after a memory skip': ('runner/policy.py', 'if lacked_memory or (', 'if False or ('),
