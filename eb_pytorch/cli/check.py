@@ -20,7 +20,7 @@ def check(arguments: Namespace) -> int:
     easyconfig = arguments.easyconfig or next((one.header.name for one in store.newest_first()), USUAL_EASYCONFIG)
     answer, is_active = through_eb.ask(easyconfig, arguments.eb_options, with_checks=True)
     advice = planning.advice_for(store, planning.latest_or_first_run(store, answer), answer.excluded)
-    line = f"{of_plans.advice_data(advice)['sbatch']} --wrap 'eb --max-parallel={advice.max_jobs} ...'"
+    line = of_plans.sbatch_line(advice)
     time = (f'Modelled, it takes {units.duration(advice.chosen.total_seconds)} on '
             f'{units.plural(advice.chosen.cpus, "CPU")}. Build time: {advice.sources["build time"]}. '
             f'Suites: {advice.sources["suites"]}.')

@@ -48,14 +48,15 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
     chosen = choice.choose(settled, listed)
     with out.guard('follow the tests', 'They run the stock way'):
         proof = acl_proof.command(request.python, with_operation=False) if settled.acl.wanted else None
-        files = test_command.write_files(request.build_folder, proof, _first_use(request, settled), chosen, with_shim)
+        use = _first_use(request, settled)
+        files = test_command.write_files(request.build_folder, proof, use, chosen, with_shim)
         changes = test_command.changes(request, files, with_shim)
         context = Context(settled.decisions, limit.deadline, estimates, witness, out.recorder, environment, out.say,
                           out.warn, out.guard, request.allowed_failures)
         session = Session(_as_ordered(context, order) if order else context, files.folder, files.output, reports)
     if not session:
         return _judged(request, result.StepResult(Ending.STOCK_LOOP), run_command(test_command.Changes()), out)
-    tried = checks.FirstUses(files, _first_use(request, settled), out)
+    tried = checks.FirstUses(files, use, out)
     with _on_stop_signals(session.interrupt), checks.repeating(tried.look, 'try the built torch', out):
         session.start()
         try:

@@ -139,6 +139,11 @@ def advice_data(advice: Advice) -> dict[str, Any]:
     }
 
 
+def sbatch_line(advice: Advice) -> str:
+    """Return the command that submits an install as advised, with dots for eb's other arguments."""
+    return f"{advice_data(advice)['sbatch']} --wrap 'eb --max-parallel={advice.max_jobs} ...'"
+
+
 def advice_document(advice: Advice, name: str | None) -> Document:
     chosen, data = advice.chosen, advice_data(advice)
     return Document('', [
@@ -146,7 +151,7 @@ def advice_document(advice: Advice, name: str | None) -> Document:
         + f'{units.plural(data["gpus"], "GPU")}, ' * bool(data['gpus']) +
         f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}. Modelled, the install '
         f'then takes {units.duration(chosen.total_seconds)}, with MAX_JOBS={advice.max_jobs}.',
-        f"    {data['sbatch']} --wrap 'eb --max-parallel={advice.max_jobs} ...'", f'    {data["eb_job"]} ...',
+        f'    {sbatch_line(advice)}', f'    {data["eb_job"]} ...',
         *advice.notes,
     ], [
         Table('What more CPUs would buy', ('CPUs', 'memory', 'build', 'tests', 'total', 'against the advice'), [
