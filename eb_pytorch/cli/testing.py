@@ -26,8 +26,9 @@ COULD_NOT_START = 2
 
 
 def test(arguments: Namespace) -> int:
-    if arguments.jobs and (arguments.case or arguments.build or settings.load(os.environ).runner == 'stock'):
-        raise UserError('--jobs goes with neither --case, --build nor EB_PYTORCH_RUNNER=stock. Leave one out.')
+    has_stock_runner = settings.load(os.environ).runner == 'stock'
+    if arguments.jobs and (arguments.case or arguments.failed or arguments.build or has_stock_runner):
+        raise UserError('--jobs does not go with --case, --failed, --build or EB_PYTORCH_RUNNER=stock. Drop one.')
     if arguments.suites and not arguments.build and all(map(rules.needs_the_build_folder, arguments.suites)):
         raise UserError(f'{units.some_of(arguments.suites)}: not run, as that needs the build folder. Add --build.')
     asked = through_eb.ask(arguments.easyconfig, arguments.eb_options)
@@ -47,8 +48,6 @@ def test(arguments: Namespace) -> int:
              *(f'--case={case}' for case in arguments.case), *['--failed'] * arguments.failed,
              *['--build'] * arguments.build]
     if arguments.jobs:
-        if arguments.failed:
-            raise UserError('--jobs does not go with --failed. Leave one out.')
         return _in_slurm_jobs(arguments, answer, words, eb_arguments[1:])
     of_eb = ['--', *repeat.without_secrets(eb_arguments[1:])] if arguments.eb_options else []
     order = Order('', shlex.join(['eb-pytorch', *words, *of_eb]), eb_arguments, suites, cases, bool(arguments.case),

@@ -160,3 +160,10 @@ def test_clean_leaves_what_other_users_made(command, full_store, monkeypatch):
     monkeypatch.setattr(os, 'getuid', lambda: 4242)
     before = full_store()
     assert 'nothing of yours' in command('clean', '--older-than=0', '--cache', '--yes').out and full_store() == before
+
+
+@pytest.mark.parametrize('option', ['--failed', '--build', '--case=test_a::T.test_b'])
+def test_what_does_not_go_with_several_jobs_is_refused_before_eb_is_asked(command, monkeypatch, option):
+    monkeypatch.setenv('PATH', '')
+    refused = command('test', 'PyTorch-2.9.1-foss-2024a.eb', '--jobs=2', option)
+    assert refused.status == 2 and '--jobs does not go with' in refused.err
