@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     gpus: tuple[int, int] | None = None
     check: str = 'warn'
     skip: Path | None = None
+    resume_ignores: tuple[str, ...] = ()
 
     @property
     def insists_on_ccache(self) -> bool:
@@ -109,6 +110,12 @@ def _options(text: str) -> tuple[str, ...]:
     return options
 
 
+def _names_of_variables(text: str) -> tuple[str, ...]:
+    if not re.fullmatch(r'[\w\s,]*', text):
+        raise ValueError('give the whole names of variables, with spaces or commas between them')
+    return tuple(re.findall(r'\w+', text))
+
+
 class Setting(NamedTuple):
     """The definition of one setting. If it is `per_build`, an easyconfig can set it too."""
     name: str
@@ -143,6 +150,7 @@ TABLE = (
     Setting('idle_timeout', _duration_or_off, 'Time after which an idle test process is stopped, or off'),
     Setting('time_limit', _duration_or_off, "Time that eb may run, in place of the job's limit, or off"),
     Setting('resume', _switch, 'Reuse the tests that passed in an unfinished run of the same build'),
+    Setting('resume_ignores', _names_of_variables, 'More variables whose values do not make it another build'),
     Setting('requeue', _times, 'How many times a Slurm job may queue itself again at its time limit'),
     Setting('estimator', _python_file, "Python file with the site's own estimates of suites", per_build=False),
 )

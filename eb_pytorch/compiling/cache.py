@@ -82,9 +82,14 @@ def in_path() -> Program | None:
     return program if program.works() else None
 
 
+def folder_of(program: Program | None, given: Path | None, default: Path) -> Path:
+    """Return the `given` folder, else that of the site's ccache.conf, else `default`."""
+    return given or Path(_configured(program).get('cache_dir', default) if program else default)
+
+
 def open_cache(program: Program, given: Path | None, default: Path, salt: str = '') -> Cache:
-    """Return the cache in the `given` folder, else in that of the site's ccache.conf, else in `default`."""
-    folder = given or Path(_configured(program).get('cache_dir', default))
+    """Return the cache in the folder that `folder_of` chooses."""
+    folder = folder_of(program, given, default)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if folder == default:

@@ -46,7 +46,7 @@ def for_another_node(check: Check) -> Check:
 
 
 def _of_ccache(settled: Settled, program: cache.Program | None) -> Check:
-    if not build.wants_a_cache(settled):
+    if not settled.wants_a_cache:
         return Check(CCACHE, model.OK, 'The cache is switched off.')
     if program or cache.NAME in settled.request.dependencies:
         return Check(CCACHE, model.OK, f'The compile is cached by {program.path if program else "a dependency"}.')

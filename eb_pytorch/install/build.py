@@ -4,7 +4,6 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from eb_pytorch.compiling import cache
 from eb_pytorch.compiling.session import Session
@@ -27,10 +26,6 @@ LAUNCHER_OPTIONS = ' '.join(f'{name}="${LAUNCHER_VARIABLE}${{{name}:+;${name}}};
 COMMAND_PREFIXES = ('prebuildopts', 'preinstallopts')
 
 
-def wants_a_cache(settled: Settled) -> bool:
-    return settled.decisions.settings.ccache != 'off' and not settled.request.ccache_is_disabled
-
-
 def open_cache(settled: Settled, program: cache.Program | None, earlier: Sequence[Run],
                out: Outputs) -> cache.Cache | None:
     """Return the cache that the compile will use, and tell the user where it is, or why there is none."""
@@ -38,10 +33,8 @@ def open_cache(settled: Settled, program: cache.Program | None, earlier: Sequenc
         out.say('ccache was not found, so a second try would compile every file again, which takes hours instead of '
                 f'minutes. {cache.HOW_TO_GET_IT}.')
         return None
-    settings, of_the_site = settled.decisions.settings, settled.request.ccache_folder
-    folder = settings.ccache if isinstance(settings.ccache, Path) else of_the_site and Path(of_the_site).absolute()
     try:
-        opened = cache.open_cache(program, folder or None, settings.store / 'ccache', salt(settled.request))
+        opened = cache.open_cache(program, *settled.cache_folders, salt(settled.request))
     except UserError as problem:
         out.warn(f'The compile is not cached: {problem}. Set EB_PYTORCH_CCACHE to another folder.')
         return None
@@ -65,7 +58,7 @@ def start(settled: Settled, program: cache.Program | None, earlier: Sequence[Run
     """Return the session that accompanies the compiles. `program` is the ccache that was found."""
     request, opened = settled.request, None
     with out.guard('set up the compile cache', 'Every file is compiled'):
-        opened = open_cache(settled, program, earlier, out) if wants_a_cache(settled) else None
+        opened = open_cache(settled, program, earlier, out) if settled.wants_a_cache else None
     return Session(request.build_folder.resolve(), request.source_folder.resolve(), settled.decisions.budget, opened,
                    leaves_ccache_to_stock=not program, earlier=earlier, recorder=out.recorder, say=out.say)
 
@@ -94,10 +87,11 @@ def look(request: Request, settled: Settled, environment: Mapping[str, str], use
                     host.job_id(environment))
     purpose = model.TEST if request.order else request.install_folder
     sighting = witness.before_the_compile(
-        witness.Subject(request.name, folder, request.source_folder, purpose, places, user_environment),
+        witness.Subject(request.name, folder, request.source_folder, purpose, places, user_environment,
+                        settings.resume_ignores),
         declared(request, settled), Command(request.command_text(*request.commands), environment))
     with out.guard('tell what will be reused', 'The test step says what it reuses'):
-        for line in preview.lines(settings.store, request.name, sighting.identity, request.excluded_suites,
-                                  settings.resume):
+        for line in () if request.skips_tests else preview.lines(
+                settings.store, request.name, sighting.identity, request.excluded_suites, settings.resume):
             out.say(line)
     return sighting

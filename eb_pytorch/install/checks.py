@@ -5,13 +5,14 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Callable
 
 from eb_pytorch import settings as our_settings
 from eb_pytorch.checks import cuda, first_use, running, space
+from eb_pytorch.compiling import cache
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import configure, test_command
 from eb_pytorch.install.values import Outputs, Settled
@@ -26,10 +27,11 @@ MEASURING_SECONDS = 60.0
 
 def folders_of(settled: Settled) -> dict[str, Path]:
     """Return the folders that the install writes to, by the names of their checks."""
-    request, chosen = settled.request, settled.decisions.settings
-    cache = chosen.ccache if isinstance(chosen.ccache, Path) else Path(request.ccache_folder or chosen.store / 'ccache')
+    request, of_the_cache = settled.request, None
+    with suppress(UserError):  # a damaged ccache.conf, of which the configure step tells
+        of_the_cache = settled.wants_a_cache and cache.folder_of(cache.in_path(), *settled.cache_folders)
     return {space.BUILD: request.build_folder, space.TEMPORARY: Path(tempfile.gettempdir()),
-            space.SHARED_MEMORY: Path('/dev/shm'), **({} if chosen.ccache == 'off' else {space.CACHE: cache}),
+            space.SHARED_MEMORY: Path('/dev/shm'), **({space.CACHE: of_the_cache} if of_the_cache else {}),
             **({} if request.order else {space.INSTALL: Path(request.install_folder)})}
 
 

@@ -241,7 +241,7 @@ class Install:
         if not (self._block.dry_run or self._settled.request.tests_a_module):
             program = None
             with out.guard('find ccache', 'Every file is compiled'):
-                program = ccache.find(self._block) if build.wants_a_cache(self._settled) else None
+                program = ccache.find(self._block) if self._settled.wants_a_cache else None
             with out.guard('accompany the compile', 'It is not cached, and MAX_JOBS allows for the largest compiler'):
                 self._compile = build.start(self._settled, program, self._earlier.compiled, out)
             if not self._compile:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eb_pytorch.compiling import cache
 from eb_pytorch.errors import Guard, Say
 from eb_pytorch.exchange import Order
 from eb_pytorch.machine.budget import Parallelism
@@ -111,6 +112,17 @@ class Settled(NamedTuple):
     request: Request
     decisions: Decisions
     acl: Acl
+
+    @property
+    def wants_a_cache(self) -> bool:
+        return self.decisions.settings.ccache != 'off' and not self.request.ccache_is_disabled
+
+    @property
+    def cache_folders(self) -> tuple[Path | None, Path]:
+        """The folder that our setting or CCACHE_DIR gives the cache, and the default one."""
+        settings, of_the_site = self.decisions.settings, self.request.ccache_folder
+        given = settings.ccache if isinstance(settings.ccache, Path) else of_the_site and Path(of_the_site).absolute()
+        return given or None, settings.store / cache.NAME
 
 
 class Built(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from eb_pytorch import units
@@ -19,6 +19,7 @@ Fingerprint = Mapping[str, Mapping[str, str]]
 
 # A fingerprint has FORMAT under this topic. Raise it when the results that were kept so far may be stale.
 FORMAT_TOPIC, FORMAT = 'release', {'format': '2'}
+VARIABLES_TOPIC = 'environment'
 
 WITHOUT_EFFECT = re.compile('|'.join([
     # batch systems and MPI launchers
@@ -68,6 +69,11 @@ def digest(text: str) -> str:
 
 def fingerprint(described: Mapping[str, Mapping[str, str]]) -> Fingerprint:
     return {topic: {name: digest(value) for name, value in values.items()} for topic, values in described.items()}
+
+
+def without_variables(whole: Fingerprint, ignored: Collection[str]) -> Fingerprint:
+    return {topic: {name: value for name, value in values.items() if topic != VARIABLES_TOPIC or name not in ignored}
+            for topic, values in whole.items()}
 
 
 def of_commands(commands: Iterable[Command], places: Places) -> tuple[str, dict[str, str]]:

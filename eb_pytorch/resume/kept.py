@@ -39,6 +39,8 @@ class Identity(NamedTuple):
     before_the_compile: Fingerprint
     """What was known of the build by then."""
     sources_of: Callable[[str], str]
+    ignored_variables: Collection[str] = ()
+    """Those that the user has declared to be without effect. The fingerprints lack them."""
 
 
 class KeptSuite(NamedTuple):
@@ -84,7 +86,10 @@ class KeptResults:
         self._builds = builds_folder(store, name)
         self._folder = self._builds / identity.digest(_text(built.build))
         self._format_1_builds = _format_1_folder(store, name)
-        self.why_new = None if self._folder.exists() else why_none_fits(store, name, BUILD, built.build)
+        if not self._folder.exists():
+            self._take_over(fitting(self._builds, BUILD, built.build, built.ignored_variables))
+        self.why_new = None if self._folder.exists() else why_none_fits(store, name, BUILD, built.build,
+                                                                        built.ignored_variables)
         """Why nothing of this build had been kept, if so."""
         (self._folder / 'runs').mkdir(parents=True, exist_ok=True)
         (self._folder / 'runs' / run_id).write_text(install_folder)
@@ -196,6 +201,14 @@ class KeptResults:
                 if folder in unwanted or time.time() - folder.stat().st_mtime > FORGET_AFTER_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)
 
+    def _take_over(self, folders: Sequence[Path]) -> None:
+        """Take the latest results that differ only in ignored variables.
+
+        They are moved, as a run that does not ignore those must never get what this one adds.
+        """
+        with suppress(IndexError, OSError):  # there are none, or another job of this build was first
+            folders[0].rename(self._folder)
+
     def _folder_of(self, suite: str) -> Path:
         return ended if (ended := self._entry('ended', suite)).exists() else self._entry('suite', suite)
 
@@ -210,19 +223,24 @@ def unwanted(store: Path, before: float, is_running: Callable[[str], bool]) -> I
             yield folder
 
 
-def fingerprints(builds: Path, which: str) -> dict[Path, Fingerprint]:
-    """Return the fingerprint in file `which` of each build that has results, the latest first."""
+def fingerprints(builds: Path, which: str, ignored: Collection[str] = ()) -> dict[Path, Fingerprint]:
+    """Return the fingerprint in file `which` of each build that has results, latest first, less `ignored` variables."""
     found: dict[Path, Fingerprint] = {}
     for file in sorted(builds.glob(f'*/{which}'), key=os.path.getmtime, reverse=True):
         with suppress(OSError, ValueError, TypeError, AttributeError):
             if any(file.parent.glob('*@*')):
-                found[file.parent] = {topic: dict(values) for topic, values in json.loads(file.read_text()).items()}
+                found[file.parent] = identity.without_variables(json.loads(file.read_text()), ignored)
     return found
 
 
-def why_none_fits(store: Path, name: str, which: str, fingerprint: Fingerprint) -> str:
+def fitting(builds: Path, which: str, fingerprint: Fingerprint, ignored: Collection[str]) -> list[Path]:
+    """Return the folders of results that have this fingerprint in file `which`, the latest first."""
+    return [folder for folder, other in fingerprints(builds, which, ignored).items() if other == fingerprint]
+
+
+def why_none_fits(store: Path, name: str, which: str, fingerprint: Fingerprint, ignored: Collection[str] = ()) -> str:
     """Return why no results of this build are kept. `which` is the file that `fingerprint` is compared with."""
-    kept, topic = fingerprints(builds_folder(store, name), which).values(), identity.FORMAT_TOPIC
+    kept, topic = fingerprints(builds_folder(store, name), which, ignored).values(), identity.FORMAT_TOPIC
     for latest in (other for other in kept if other.get(topic) == fingerprint.get(topic)):
         return f'this build differs from the unfinished one in {identity.differences(latest, fingerprint)}'
     if kept or any(_format_1_folder(store, name).glob('*/suite-*')):

@@ -13,9 +13,8 @@ from eb_pytorch.resume.kept import BEFORE_THE_COMPILE, Identity
 
 def lines(store: Path, name: str, built: Identity, excluded: Sequence[str], resume: bool) -> Iterator[str]:
     """Yield what to say. `built.build` is not known yet: it has what the build really ran and read."""
-    builds = kept.builds_folder(store, name)
-    fitting = [folder for folder, fingerprint in kept.fingerprints(builds, BEFORE_THE_COMPILE).items()
-               if fingerprint == built.before_the_compile][:1]
+    wanted = BEFORE_THE_COMPILE, built.before_the_compile, built.ignored_variables
+    fitting = kept.fitting(kept.builds_folder(store, name), *wanted)[:1]
     whole, partial, changed, left_out = set(), {}, set(), set()
     for kind, folder in product(('suite', 'cases'), fitting):
         for suite, sources, entry in kept.entries(folder, kind):
@@ -34,7 +33,7 @@ def lines(store: Path, name: str, built: Identity, excluded: Sequence[str], resu
                f'test results are kept in {store} as they come: after a kill or a failure, EB_PYTORCH_RESUME=1 '
                'reuses them')
     elif not fitting:
-        yield f'every test will run: {kept.why_none_fits(store, name, BEFORE_THE_COMPILE, built.before_the_compile)}'
+        yield f'every test will run: {kept.why_none_fits(store, name, *wanted)}'
     else:
         yield f'the tests will reuse {reusable}, unless the build turns out to run other commands or read other files'
         for what, suites in (('only what failed or was not reached runs in these:', partial.keys()),

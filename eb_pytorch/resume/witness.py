@@ -33,6 +33,7 @@ class Subject(NamedTuple):
     places: Places
     user_environment: Mapping[str, str]
     """The environment before any module was loaded."""
+    ignored_variables: Sequence[str] = ()
 
 
 class Sighting(NamedTuple):
@@ -46,7 +47,7 @@ class Sighting(NamedTuple):
     @property
     def identity(self) -> Identity:
         """The part of the build's identity that is known this early."""
-        return Identity({}, self.fingerprint, self.test_sources.digest_of)
+        return Identity({}, self.fingerprint, self.test_sources.digest_of, self.subject.ignored_variables)
 
 
 class Witness(NamedTuple):
@@ -73,9 +74,9 @@ def before_the_compile(subject: Subject, declared: Description, written: Command
     seen = {identity.FORMAT_TOPIC: identity.FORMAT, **declared, 'source files': source.before_the_build(),
             **_software(subject, written.environment)}
     text, environment = identity.of_commands([_for_any_suites(written)], subject.places)
-    return Sighting(subject, seen, source, test_sources, identity.fingerprint({
+    return Sighting(subject, seen, source, test_sources, _fingerprint(subject, {
         **seen, 'files of all suites': test_sources.common(), 'commands': {'as written': text},
-        'environment': environment, 'hardware': _hardware(written.environment)}))
+        identity.VARIABLES_TOPIC: environment, 'hardware': _hardware(written.environment)}))
 
 
 def kept_results(witness: Witness, runner_environment: Mapping[str, str], store: Path, run_id: str) -> KeptResults:
@@ -101,14 +102,18 @@ def whole_identity(witness: Witness, runner_environment: Mapping[str, str]) -> I
         'files that the compile read': sighting.source.others_read(inputs.files),
         'commands': {'build': build_text, 'test': test_text,
                      'of the compile': '\n'.join(sorted(map(places.removed_from, inputs.commands)))},
-        'environment': {name: f'{build_environment.get(name)}\n{test_environment.get(name)}'
-                        for name in {*build_environment, *test_environment}},
+        identity.VARIABLES_TOPIC: {name: f'{build_environment.get(name)}\n{test_environment.get(name)}'
+                                   for name in {*build_environment, *test_environment}},
         'threads': {**budget.thread_variables(before),
                     'TORCHINDUCTOR_COMPILE_THREADS': before.get('TORCHINDUCTOR_COMPILE_THREADS', '')},
         'hardware': _hardware(runner_environment)}
     seen_now['compilers']['of the compile'] = ' '.join(sorted(inputs.tools))
-    return Identity(identity.fingerprint(identity.joined(sighting.seen, seen_now)), sighting.fingerprint,
-                    cache(test_sources.digest_of))
+    return Identity(_fingerprint(subject, identity.joined(sighting.seen, seen_now)), sighting.fingerprint,
+                    cache(test_sources.digest_of), subject.ignored_variables)
+
+
+def _fingerprint(subject: Subject, described: Description) -> Fingerprint:
+    return identity.without_variables(identity.fingerprint(described), subject.ignored_variables)
 
 
 def _for_any_suites(command: Command) -> Command:

@@ -41,7 +41,7 @@ def run_out_of_time(site, condition, **keywords):
 def test_the_time_limit_and_then_a_resume(site):
     suites = 'test_planted_pass test_planted_pass_too test_planted_serial test_planted_fail test_planted_hang'
     run_out_of_time(site, lambda: site.output.count(': passed') == 2 and 'test_shared' in str(site.kept_cases()),
-                    suites=suites)
+                    suites=suites, RACK='1')
     assert 'The tests need about' in site.output and 'hit its time limit' in site.command('advise')['notes'][-1]
     first = site.command('report')
 
@@ -51,7 +51,8 @@ def test_the_time_limit_and_then_a_resume(site):
     assert 'Run eb again with EB_PYTORCH_RESUME=1' in site.output
     for report in site.store.rglob('test_planted_pass_too-*.xml'):
         report.write_text('<testsuites/>')
-    assert site.eb(f'--buildpath={site.folder}/another', suites=suites, EB_PYTORCH_RESUME='1', EB_PYTORCH_CPUS='1') == 0
+    assert site.eb(f'--buildpath={site.folder}/another', suites=suites, EB_PYTORCH_RESUME='1', EB_PYTORCH_CPUS='1',
+                   RACK='2', EB_PYTORCH_RESUME_IGNORES='ROW, RACK') == 0
     assert {name for name, s in site.suites().items() if s['reused_from'] == first['id']} == {'test_planted_pass'}
     assert (len(site.notes()['pass']), len(site.notes()['pass_too'])) == (1, 2)
     assert (len(site.notes()['shared']), len(site.notes()['marked'])) == (1, 1)

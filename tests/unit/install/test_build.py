@@ -7,7 +7,7 @@ import pytest
 from installs import Heard, request, settled
 
 from eb_pytorch.compiling import cache
-from eb_pytorch.install import build
+from eb_pytorch.install import build, checks
 from eb_pytorch.resume import witness
 from eb_pytorch.resume.identity import Command
 
@@ -48,17 +48,21 @@ def test_the_salt_has_the_modules_but_not_ccache():
 @pytest.mark.parametrize('setting, disabled, wanted', [
     ('auto', False, True), ('off', False, False), ('on', True, False)])
 def test_who_can_switch_the_cache_off(setting, disabled, wanted):
-    assert build.wants_a_cache(settled(request(ccache_is_disabled=disabled), CCACHE=setting)) is wanted
+    assert settled(request(ccache_is_disabled=disabled), CCACHE=setting).wants_a_cache is wanted
 
 
-@pytest.mark.parametrize('setting, of_the_site, expected', [
-    ('auto', '', 'store/ccache'), ('auto', 'site', 'site'), ('ours', 'site', 'ours')])
-def test_which_folder_the_cache_is_in(tmp_path, program, setting, of_the_site, expected):
+@pytest.mark.parametrize('setting, of_the_site, is_configured, expected', [
+    ('auto', '', False, 'store/ccache'), ('auto', '', True, 'configured'), ('auto', 'site', True, 'site'),
+    ('ours', 'site', True, 'ours')])
+def test_which_folder_the_cache_is_in(tmp_path, monkeypatch, program, setting, of_the_site, is_configured, expected):
+    monkeypatch.setenv('CCACHE_CONFIGPATH', str(tmp_path / 'ccache.conf'))
+    (tmp_path / 'ccache.conf').write_text(f'cache_dir = {tmp_path}/configured\n' * is_configured)
     decided = settled(request(ccache_folder=of_the_site and str(tmp_path / of_the_site)), STORE=tmp_path / 'store',
                       CCACHE=tmp_path / setting if setting == 'ours' else setting)
     heard = Heard()
     assert build.open_cache(decided, program, [], heard.out).folder == tmp_path / expected
     assert heard.said[0].startswith(f'the compile is cached in {tmp_path / expected}')
+    assert checks.folders_of(decided)['cache'] == tmp_path / expected
 
 
 def test_no_ccache_or_no_folder_for_it_is_told_and_fails_nothing(program):

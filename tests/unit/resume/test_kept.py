@@ -42,6 +42,25 @@ def test_another_build_gets_nothing_and_is_told_what_differs(kept, tmp_path):
     assert other.why_new.endswith('in environment (DEBUG)')
 
 
+def with_variables(ignored=(), **variables):
+    build = identity.without_variables({**BUILD, 'environment': variables}, ignored)
+    return Identity(build, build, SAME.sources_of, ignored)
+
+
+def test_a_variable_that_the_user_has_listed_does_not_make_it_another_build(tmp_path):
+    opened(tmp_path, 'run1', with_variables(RACK='1', A='1')).add_cases('test_b', [CaseEnd('T::good', 'passed')])
+    assert opened(tmp_path, built=with_variables(['RACK'], RACK='2', A='2')).why_new.endswith('in environment (A)')
+    same = with_variables(['RACK'], RACK='2', A='1')
+    assert 'will reuse 0 passed suites and 1 case' in next(preview.lines(tmp_path, 'PyTorch', same, [], True))
+    assert list(opened(tmp_path, built=same).cases('test_b').done) == ['T::good']
+    # The results may now come from any rack.
+    assert opened(tmp_path, built=with_variables(RACK='1', A='1')).why_new.endswith('in environment (RACK)')
+
+
+def test_only_variables_can_be_ignored():
+    assert identity.without_variables({**BUILD, 'environment': {'A': '1'}}, ['A']) == {**BUILD, 'environment': {}}
+
+
 def test_a_patch_of_one_suite_costs_only_that_suite(kept, tmp_path):
     patched = opened(tmp_path, built=PATCHED)
     assert patched.restore('test_a', tmp_path / 'second') is None and list(patched.cases('test_b').done) == ['T::good']
