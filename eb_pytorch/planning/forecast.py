@@ -128,9 +128,7 @@ def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]
     if step and step.name == 'test' and run.selected is not None:
         left = [one for one in selection_of(run) if one.suite not in done]
         eta = _tests_left(run, now, left, running, _calibrated(run, estimates)) + (later or 0.0)
-        timed = {part.suite for part, _ in running if run.cases and part.number in run.cases.parts}
-        sources = [BY_PACE if one.suite in timed else estimates(one.suite).source for one in left]
-        source = max(set(sources), key=sources.count, default=None)
+        source = _main_source(run, left, running, estimates)
     elif step and step.name == 'build' and run.compile and run.compile.seconds_left:
         eta = time_left(run.compile.seconds_left, max(0.0, now - run.compile.time)) + (later or 0.0)
         source = 'of the compile alone' if later is None else 'the compile so far, and earlier runs'
@@ -193,6 +191,17 @@ def _tests_left(run: Run, now: float, left: list[SelectedSuite], running: list[t
     started = {_key(part.suite, part.shard, part.tests) for part in run.parts_run() if not part.run_again_because}
     waiting = [job for key, job in by_key.items() if key not in started]
     return schedule.makespan(schedule.simulate(waiting, capacity, begun))
+
+
+def _main_source(run: Run, left: list[SelectedSuite], running: list[tuple[Part, float]],
+                 estimates: Estimates) -> str | None:
+    """Return the source of the estimates that stand for most of the work left."""
+    by_pace = dict(zip(run.cases.parts, run.cases.seconds_left)) if run.cases else {}
+    timed = [part for part, _ in running if part.number in by_pace]
+    seconds = {BY_PACE: sum(by_pace[part.number] for part in timed)} if timed else {}
+    for guess in map(estimates, sorted({one.suite for one in left} - {part.suite for part in timed})):
+        seconds[guess.source] = seconds.get(guess.source, 0.0) + guess.seconds
+    return max(seconds, key=seconds.__getitem__, default=None)
 
 
 def _as_sharded(run: Run, selected: list[SelectedSuite]) -> Iterator[SelectedSuite]:

@@ -36,6 +36,14 @@ def test_the_time_left_of_a_running_suite_comes_from_its_cases_and_their_pace():
     assert of_plans.status_data(found)['cases'] == {'done': 15, 'left': 3000}
 
 
+@pytest.mark.parametrize('by_pace, source', [(18000.0, forecast.BY_PACE), (1.0, estimate.ROUGH)])
+def test_the_source_of_the_time_left_is_that_of_most_of_the_work_not_of_most_suites(by_pace, source):
+    run = samples.run({'test_a': 10, 'test_b': 10, 'test_c': 10}, cpus=1)._replace(
+        steps=[Step(0, 'test', start=0.0)], cases=Cases(90, 15, 3000, [0], [3000], [by_pace]),
+        suites=model.gather_suites([Part(0, 'test_a', start=0.0)], {}, live=True))
+    assert forecast.status_of(run, 100, estimate.rough, []).eta_source == source
+
+
 def test_the_time_left_of_the_compile_comes_from_its_files():
     run = samples.run({})._replace(steps=[Step(0, 'build', start=0.0)], compile=Compile(90, 3, 10, seconds_left=500))
     found = forecast.status_of(run, 100, estimate.rough, [samples.run({'a': 50})])
