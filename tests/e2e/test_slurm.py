@@ -1,8 +1,12 @@
-"""eb --job on a real Slurm of one node, in a network namespace of its own."""
+"""eb --job on a real Slurm of one node.
+
+Slurm runs as root and signals whole process trees, so it gets process ids of its own as well as a network.
+"""
 import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -34,29 +38,34 @@ SlurmdPidFile={folder}/slurmd.pid
 NodeName=node NodeAddr=127.0.0.2 CPUs=2 RealMemory=8000
 PartitionName=all Nodes=node Default=YES MaxTime=INFINITE State=UP
 """
+NAMESPACES = ('--net', '--uts', '--pid', '--mount')
+KILL_TREE = '''import psutil, sys
+for process in [top := psutil.Process(int(sys.argv[1])), *top.children(recursive=True)]:
+    process.kill()
+'''
 START = ('hostname node && ip link set lo up && ip addr add 127.0.0.2/8 dev lo && '
          '{ slurmctld -D & slurmd -D -N node & wait; }')
 
 
 @pytest.fixture
 def cluster(site, needs):
-    """The command that enters the cluster's namespace."""
+    """The command that enters the cluster's namespaces."""
     needs('root, Slurm and iproute2', os.geteuid() == 0 and all(
         shutil.which(name, path=site.env['PATH']) for name in ('slurmctld', 'slurmd', 'sbatch', 'ip')))
     (folder := site.folder / 'slurm').mkdir()
     (folder / 'slurm.conf').write_text(CONFIGURATION.format(folder=folder))
     site.env['SLURM_CONF'] = str(folder / 'slurm.conf')
     with (folder / 'log').open('w') as log:
-        holder = psutil.Popen(['unshare', '--net', '--uts', 'sh', '-c', START], env=site.env, stdout=log, stderr=log)
-    enter = ['nsenter', f'--target={holder.pid}', '--net', '--uts']
+        holder = psutil.Popen(['unshare', *NAMESPACES, '--mount-proc', '--kill-child', 'sh', '-c', START],
+                              env=site.env, stdout=log, stderr=log, start_new_session=True)
     try:
-        rig.wait_for(lambda: len(holder.children()) == 2 and 'idle' in subprocess.run(
+        (first,) = rig.wait_for(holder.children, 60)
+        enter = ['nsenter', f'--target={first.pid}', *NAMESPACES, f'--wd={site.folder}']
+        rig.wait_for(lambda: len(first.children()) == 2 and 'idle' in subprocess.run(
             [*enter, 'sinfo'], env=site.env, capture_output=True, text=True).stdout, 60)
         yield enter
     finally:
-        subprocess.run([*enter, 'scancel', '--user=root'], env=site.env, timeout=30)
-        for process in [*holder.children(recursive=True), holder]:
-            process.kill()
+        holder.kill()  # which ends the namespace's first process, and with it all the others
         holder.wait()
 
 
@@ -118,8 +127,7 @@ def test_three_jobs_share_a_test_step_and_count_each_case_once(site, cluster, is
         if is_one_killed:
             store = Store(site.store, pytest.fail)
             (run,) = (run for run in store.runs(store.summaries()) if 'test_planted_sleepers' in run.suites)
-            for child in [eb := psutil.Process(run.header.pid), *eb.children(recursive=True)]:
-                child.kill()
+            subprocess.run([*cluster, sys.executable, '-c', KILL_TREE, str(run.header.pid)])
         assert process.wait(400) == 0, site.output + ''.join(map(Path.read_text, site.folder.glob('slurm-*.out')))
     finally:
         process.kill()
