@@ -43,7 +43,7 @@ def next_piece(pieces: Iterable[Job], queue: Sequence[Job], running: Collection[
     next job of a lock will need. It goes before the waiting jobs if its file would else still run when they have ended:
     then the step ends on short suites, and not on a slow case.
     """
-    waiting = next((job for job in waiting_for_room(queue, running, capacity) if not job.empties_something), None)
+    waiting = next(waiting_for_room((job for job in queue if not job.empties_something), running, capacity), None)
     if waiting and waiting.needs.gpu_use is GpuUse.EVERY and any(
             one.job.needs.gpu_use is GpuUse.WHOLE for one in running):
         # It waits for every GPU, and a piece on an empty one shortens that wait.
@@ -131,10 +131,10 @@ def simulate(queued: Iterable[Job], capacity: Capacity, begun: Iterable[Placed] 
         left = [Placed(Job(job.suite, end - now, needs=job.needs), gpu)
                 for job, _, end, gpu in map(bookings.__getitem__, running)]
         # Until it is chosen, a piece has the number of the booking that gives it up.
-        offers = (bookings[number].job._replace(seconds=spare, piece=number)
+        offers = [bookings[number].job._replace(seconds=spare, piece=number)
                   for number in running if bookings[number].job.may_split
-                  and (spare := jobs.seconds_to_spare(bookings[number].end - now, jobs.START_SECONDS)))
-        if piece := next_piece(offers, queue, left, capacity):
+                  and (spare := jobs.seconds_to_spare(bookings[number].end - now, jobs.START_SECONDS))]
+        if offers and (piece := next_piece(offers, queue, left, capacity)):
             job, start, end, gpu = bookings[piece.piece]
             end -= piece.seconds
             bookings[piece.piece] = Booking(job._replace(seconds=end - start), start, end, gpu)
