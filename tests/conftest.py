@@ -21,8 +21,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    # Those that mostly wait for Slurm go first, and others run beside them.
-    items.sort(key=lambda item: item.path.name != 'test_slurm.py')
+    # Else the run would end with one long test and idle CPUs.
+    items.sort(key=lambda item: not item.get_closest_marker('first'))
     for item in items:
         if item.get_closest_marker('slow') and not config.getoption('slow'):
             item.add_marker(pytest.mark.skip(reason='needs --slow'))

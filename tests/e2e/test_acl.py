@@ -155,6 +155,7 @@ def test_on_x86_a_dependency_on_acl_gets_a_warning_and_does_not_reach_the_build(
     assert not [word for word in build_saw(site) if 'ACL' in word] and 'is added' not in site.output
 
 
+@pytest.mark.first
 def test_the_proof_of_the_sanity_check_on_real_torches(site, needs):
     """The same install is checked twice: with the x86 torch, and with the aarch64 wheel as its Python."""
     needs('Debian 12, for its arm64 packages', aarch64.is_possible())

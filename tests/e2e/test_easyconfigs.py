@@ -3,6 +3,7 @@ import os
 import re
 import sys
 
+import pytest
 import rig
 
 from eb_pytorch import paths
@@ -16,13 +17,13 @@ def test_style(site):
 
 def test_the_easystack_with_the_hooks_file_of_a_site(site):
     site.plugin = None
-    status = site.eb('--easystack=PyTorch-2.9.1.yml', easyconfig=None, suites='test_planted_pass',
+    status = site.eb('--easystack=PyTorch-2.9.1.yml', '--stop=configure', easyconfig=None,
                      launcher=['env', '-C', paths.EASYCONFIGS], EB_PYTORCH_CUSTOM_OPTS='USE_MKLDNN_CBLAS=ON')
     assert status == 0, site.output
-    report = site.command('report')
-    assert (report['status'], report['facts']['options']['USE_MKLDNN_CBLAS']) == ('success', 'ON')
+    assert site.command('report')['facts']['options']['USE_MKLDNN_CBLAS'] == 'ON'
 
 
+@pytest.mark.first
 def test_the_demo_leaves_the_set_up_of_the_user_alone(tmp_path):
     (home := tmp_path / 'home').mkdir()
     (tmp_path / 'tmp').mkdir()

@@ -5,7 +5,18 @@ import shutil
 import pytest
 import rig
 
+from eb_pytorch import paths
+
 PREFIX_MAP = 'set_source_files_properties(src/mapped.cpp PROPERTIES COMPILE_OPTIONS -fmacro-prefix-map=..={})\n'
+HOOKS = """
+def pre_build_hook(block):
+    block.cfg.update('prebuildopts', 'DEBUG=1 ')
+    open(f'{block.start_dir}/first/README', 'w').write('edited')
+
+def pre_run_shell_cmd_hook(cmd, **_):
+    if 'run_test.py' in cmd:
+        return 'export ATEN_CPU_CAPABILITY=default && ' + cmd
+"""
 
 
 def marked(name, before, text):
@@ -61,10 +72,13 @@ def test_passes_are_reused_only_while_all_that_went_into_the_build_is_the_same(b
     install('old')
     assert [is_reused(), is_reused()] == [False, True], build.output
     install('new')
+    (build.folder / 'hooks.py').write_text(HOOKS)
+    build.plugin, build.env['CUDA_VISIBLE_DEVICES'] = (paths.EASYBLOCK, build.folder / 'hooks.py'), '0,1'
     assert not is_reused()
     why = re.search('so every suite runs: this build differs.*', build.output)[0]
-    for difference in ('installed dependencies (BLAS)', 'compilers (g++, of the compile)', 'source files (torch)',
-                       f'files that the compile read ({build.folder}/headers)', 'hardware (GPU driver)'):
+    for difference in ('installed dependencies (BLAS)', 'compilers (g++, of the compile)', 'commands (build, test)',
+                       f'files that the compile read ({build.folder}/headers)', 'hardware (GPU, GPU driver)',
+                       'source files (first, torch)', 'environment (ATEN_CPU_CAPABILITY)'):
         assert difference in why
 
 

@@ -1,5 +1,4 @@
 """Time limits, and what a resume may reuse."""
-import re
 import signal
 
 import rig
@@ -10,17 +9,6 @@ from eb_pytorch import paths
 # The job always has a little time left, until the test ends it. So no test depends on how fast the machine is.
 SQUEUE = '#!/bin/sh\nif [ -e "$PLANTED_NOTES/time-is-up" ]; then echo 0:02; else echo 0:14; fi\n'
 WITH_TEE = ['bash', '-c', 'exec "$@" > >(tee job.out)', 'bash']
-HOOKS = """
-from pathlib import Path
-
-def pre_build_hook(block):
-    block.cfg.update('prebuildopts', 'DEBUG=1 ')
-    Path(block.start_dir, 'third_party/cutlass/README').write_text('edited')
-
-def pre_run_shell_cmd_hook(cmd, **_):
-    if 'run_test.py' in cmd:
-        return 'export ATEN_CPU_CAPABILITY=default && ' + cmd
-"""
 
 
 def run_out_of_time(site, condition, **keywords):
@@ -70,18 +58,6 @@ def test_a_limit_that_a_hook_of_the_site_sets_holds_also_if_it_is_over_before_th
     site.plugin = (paths.EASYBLOCK, site.folder / 'hooks.py')
     assert site.eb(suites='test_planted_pass') != 0
     assert 'just before the end of EB_PYTORCH_TIME_LIMIT' in site.output and not site.notes()
-
-
-def test_what_the_hooks_of_a_site_change_makes_it_another_build(site):
-    assert site.eb('--stop=test', suites='test_planted_pass') == 0, site.output
-    (site.folder / 'hooks.py').write_text(HOOKS)
-    site.plugin = (paths.EASYBLOCK, site.folder / 'hooks.py')
-    assert site.eb('--stop=test', suites='test_planted_pass', EB_PYTORCH_RESUME='1', CUDA_VISIBLE_DEVICES='0,1') == 0
-    why = re.search('so every suite runs: this build differs.*', site.output)[0]
-    for difference in ('commands (build, test)', 'source files (third_party)', 'environment (ATEN_CPU_CAPABILITY)',
-                       'hardware (GPU)'):
-        assert difference in why
-    assert len(site.notes()['pass']) == 2
 
 
 def test_killed_twice_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path):

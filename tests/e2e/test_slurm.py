@@ -16,6 +16,7 @@ import rig
 from eb_pytorch import paths
 from eb_pytorch.records.store import Store
 
+pytestmark = pytest.mark.first
 CONFIGURATION = """ClusterName=test
 SlurmctldHost=node(127.0.0.2)
 AuthType=auth/none

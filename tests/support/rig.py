@@ -43,6 +43,9 @@ BORROWED_TESTS = {'2.9.1': '2.8.0'}
 VERSIONS = [*BORROWED_TESTS, *RUNNER_PATCHES]
 # The real suites that the tests run.
 REAL_SUITES = ('test_type_info', 'test_type_promotion', 'distributed/test_fake_pg')
+# Collecting garbage is a quarter of an import of torch. The tests save that, and the benchmarks do not.
+LAZY_COLLECTOR = ('import atexit, gc, os; '
+                  'os.getenv("RIG_LAZY_COLLECTOR") and (gc.set_threshold(200_000), atexit.register(gc.freeze))\n')
 TEST_CASE = '#!/bin/sh\necho "CASE-ENV MAX_JOBS=$MAX_JOBS"\n'
 DESCRIBE = """
 import json, sys
@@ -91,6 +94,7 @@ def _patched_torch(version, cuda, lender):
                 target = found.site_packages if diff.startswith('diff --git a/torch/') else found.tree
                 if not (lender and target == found.tree):  # a borrowed tree has the patches already
                     check(found.env / 'bin/patch', '-p1', '--no-backup-if-mismatch', '-d', target, input=diff)
+        (found.site_packages / 'lazy_collector.pth').write_text(LAZY_COLLECTOR)
         (found.folder / 'patched').touch()
     return found
 
@@ -150,7 +154,7 @@ def easybuild(version):
     folder = CACHE / f'easybuild-{version}'
     if not (folder / 'finished').exists():
         check(sys.executable, '-m', 'venv', '--clear', folder)
-        check(folder / 'bin/pip', 'install', 'psutil', 'setuptools<81', 'wheel',
+        check(folder / 'bin/pip', 'install', '--no-compile', 'psutil', 'setuptools<81', 'wheel',
               f'easybuild-framework=={version}', f'easybuild-easyblocks=={version}')
         (folder / 'finished').touch()
     return folder / 'bin'
@@ -221,7 +225,8 @@ class Site:
         self.env = world.environment(folder)
         self.env.update(PATH=f'{self.eb_bin}:{self.env["PATH"]}', EASYBUILD_IGNORE_CHECKSUMS='1',
                         EASYBUILD_ROBOT_PATHS=f'{world.folder}/easyconfigs:{STOCK_EASYCONFIGS}',
-                        PLANTED_NOTES=str(folder / 'notes'), EB_PYTORCH_CHECK='off')  # which saves an import of torch
+                        PLANTED_NOTES=str(folder / 'notes'), RIG_LAZY_COLLECTOR=os.getenv('PYTEST_VERSION', ''),
+                        EB_PYTORCH_CHECK='off')  # which saves an import of torch
         self.store = Path(self.env['EB_PYTORCH_STORE'])
         self.output_file = folder / 'eb.out'
         (folder / 'notes').mkdir(exist_ok=True)

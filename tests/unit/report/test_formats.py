@@ -76,7 +76,8 @@ def test_the_trace_has_every_suite_and_no_overlap_in_a_row(command, runs):
     assert all(a['ts'] + a['dur'] <= b['ts'] for a, b in zip(spans, spans[1:]) if a['tid'] == b['tid'])
 
 
-def test_the_command_starts_without_easybuild(runs):
+def test_the_command_starts_without_easybuild(tmp_path):
+    samples.stored(tmp_path, *(samples.run({'a': 9, 'b': seconds}) for seconds in (50, 900)))
     code = ('import sys; from eb_pytorch.cli import main\n'
             'for name in "list report compare plan advise status history budget".split(): assert main([name]) == 0\n'
             'assert not {"easybuild", "psutil", "matplotlib"} & set(sys.modules)')
