@@ -48,3 +48,15 @@ def test_an_installation_changes_when_a_file_is_written_but_not_when_it_is_used(
         write(tmp_path, {'lib/a.so': 'new'})
         os.utime(tmp_path / 'lib/a.so', ns=(times.st_atime_ns, times.st_mtime_ns))
     assert contents.of_installation(str(tmp_path)) != first
+
+
+def test_an_installation_includes_the_folders_that_it_links_to_but_not_the_software_beside_it(tmp_path):
+    write(tmp_path, {'software/blas/README': '', 'vendor/lib/a.so': 'old'})
+    for link, target in {'software/blas/lib': '../../vendor/lib', 'software/blas/lib64': 'lib', 'vendor/lib/loop': '.',
+                         'software/blas/all': '..', 'vendor/lib/back': '../../software/blas'}.items():
+        (tmp_path / link).symlink_to(target)
+    first = contents.of_installation(str(tmp_path / 'software/blas'))
+    write(tmp_path, {'software/other/b.so': ''})
+    assert contents.of_installation(str(tmp_path / 'software/blas')) == first
+    write(tmp_path, {'vendor/lib/a.so': 'newer'})
+    assert contents.of_installation(str(tmp_path / 'software/blas')) != first
