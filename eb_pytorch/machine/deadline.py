@@ -33,7 +33,11 @@ class Deadline:
 
     def seconds_left(self) -> float:
         """Return the time until we stop, which is infinite without a limit."""
-        return self._end - self._margin - time.monotonic()
+        return self.seconds_to_the_end() - self._margin
+
+    def seconds_to_the_end(self) -> float:
+        """Return the time until the limit itself."""
+        return self._end - time.monotonic()
 
     def reached(self) -> bool:
         if self.seconds_left() > 0:

@@ -1,6 +1,7 @@
 """Time limits, and what a resume may reuse."""
 import signal
 
+import pytest
 import rig
 from rig import TWO_CPUS
 
@@ -60,14 +61,17 @@ def test_a_limit_that_a_hook_of_the_site_sets_holds_also_if_it_is_over_before_th
     assert 'just before the end of EB_PYTORCH_TIME_LIMIT' in site.output and not site.notes()
 
 
-def test_killed_twice_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path):
+@pytest.mark.parametrize('suite, cases, before_a_stop', [
+    ('test_planted_sleepers', 24, 2), pytest.param('test_type_promotion', 423, 20, marks=pytest.mark.slow)])
+def test_killed_twice_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path, suite, cases,
+                                                                                   before_a_stop):
     stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', rig.PLUGIN)
-    given = {'suites': 'test_type_promotion test_planted_serial', **TWO_CPUS,
-             'EB_PYTORCH_ESTIMATOR': rig.as_if_long(tmp_path, ['test_type_promotion'])}
+    given = {'suites': f'{suite} test_planted_serial', 'PLANTED_CASES': str(cases), **TWO_CPUS,
+             'EB_PYTORCH_ESTIMATOR': rig.as_if_long(tmp_path, [suite])}
     assert stock.eb('--stop=test', **given) == 0
     for stop in (signal.SIGTERM, signal.SIGKILL):
-        ours.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=stop, after_cases=20, **given)
-        assert ours.suites()['test_type_promotion']['status'] == 'unfinished'
+        ours.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=stop, after_cases=before_a_stop, **given)
+        assert ours.suites()[suite]['status'] == 'unfinished'
     assert ours.eb('--stop=test', '--ignore-locks', EB_PYTORCH_RESUME='1', **given) == 0, ours.output
-    assert ours.test_cases() == stock.test_cases() and len(ours.test_cases()) > 300
-    assert ours.suites()['test_type_promotion']['reused_cases'] >= 20  # of the processes that SIGTERM let exit
+    assert ours.test_cases() == stock.test_cases() and len(ours.test_cases()) == cases + 2
+    assert ours.suites()[suite]['reused_cases'] >= before_a_stop  # of the processes that SIGTERM let exit

@@ -29,7 +29,7 @@ from eb_pytorch.runner.node.link import POLL_SECONDS, Link
 from eb_pytorch.runner.node.restarts import WHY_GIVEN_UP, RestartWatch
 from eb_pytorch.runner.node.scratch import Scratch
 from eb_pytorch.runner.node.watch import SuiteWatch
-from eb_pytorch.runner.node.wind_down import WindDown
+from eb_pytorch.runner.node.wind_down import WindDown, patience
 from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, FromTheLog, Workspace
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
@@ -174,10 +174,10 @@ class Executor:
             self._scratch.leave(watched.job.suite)
 
     def _wind_down(self) -> None:
-        keepers, waiting = self._keepers(), []
+        keepers, waiting, seconds = self._keepers(), [], patience(self._context.deadline.seconds_to_the_end())
         for watched in self._watched.values():
             if keeper := keepers.get(watched.keeper_pid):
-                waiting.append(WindDown(self._observe(watched, keeper), watched.journal, watched.watch))
+                waiting.append(WindDown(self._observe(watched, keeper), watched.journal, watched.watch, seconds))
         while waiting := [one for one in waiting if not one.is_over()]:
             time.sleep(POLL_SECONDS)
 

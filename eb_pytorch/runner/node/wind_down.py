@@ -10,20 +10,26 @@ from eb_pytorch.machine.proctree import Process
 from eb_pytorch.runner.node.journal import Journal
 from eb_pytorch.runner.node.watch import SuiteWatch
 
-LONGEST_WAIT = 10.0
+# A process with torch takes up to 3 s of CPU time to exit, and on a crowded node has only a part of a core.
+SHORTEST_PATIENCE, LONGEST_PATIENCE = 10.0, 30.0
 # For the runner to log the exit status of a process that has gone.
 LOG_SECONDS = 1.0
 PYTEST_INTERRUPTED = 2
 
 
+def patience(seconds_to_the_end: float) -> float:
+    """Return how long to wait for the exits. eb needs the other half of what is left of the job."""
+    return min(max(seconds_to_the_end / 2, SHORTEST_PATIENCE), LONGEST_PATIENCE)
+
+
 class WindDown:
     """Interrupts the test process of one attempt. Make it right after a sample of that attempt."""
 
-    def __init__(self, test_processes: Sequence[Process], journal: Journal, watch: SuiteWatch) -> None:
+    def __init__(self, test_processes: Sequence[Process], journal: Journal, watch: SuiteWatch, seconds: float) -> None:
         self._processes, self._journal, self._watch = test_processes, journal, watch
         self._exits_before = len(watch.bad_exits)
         self._passes = list(journal.held) if self._exits_before <= journal.failed_processes else []
-        self._give_up = time.monotonic() + LONGEST_WAIT
+        self._give_up = time.monotonic() + seconds
         if self._passes:
             watch.expect_signals()
             proctree.send(test_processes, signal.SIGINT)

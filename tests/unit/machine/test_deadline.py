@@ -7,6 +7,7 @@ import pytest
 from eb_pytorch import settings
 from eb_pytorch.machine import host
 from eb_pytorch.machine.deadline import Deadline
+from eb_pytorch.runner.node import wind_down
 
 
 @pytest.fixture
@@ -42,6 +43,14 @@ def test_when_the_limit_is_reached(slurm, now, answer, reached):
 def test_the_limit_of_a_job_with_several_lines(slurm, monkeypatch, environ, answers):
     monkeypatch.setattr(host, 'output_of', lambda *command: answers[command[2]])
     assert Deadline(None, {'SLURM_JOB_ID': '7', **environ}, pytest.fail).seconds_left() == 3600 - 180
+
+
+@pytest.mark.parametrize('limit, seconds', [('UNLIMITED', 30), ('12:00:00', 30), ('15:00', 22.5), ('2:00', 10)])
+def test_stopped_test_processes_get_time_to_exit_but_not_all_that_a_requeue_needs(slurm, limit, seconds):
+    slurm['answer'] = limit
+    deadline = Deadline(None, {'SLURM_JOB_ID': '7'}, pytest.fail, will_requeue=True)
+    slurm['now'] = min(deadline.seconds_left(), 1e6)
+    assert wind_down.patience(deadline.seconds_to_the_end()) == seconds < deadline.seconds_to_the_end()
 
 
 def test_the_limit_can_be_switched_off(slurm):
