@@ -75,22 +75,24 @@ class Source:
 
 def of_installation(folder: str) -> str:
     """Return a digest that changes when any file below `folder` is written. To read them all would take too long."""
-    tops, own = [folder], Path(os.path.realpath(folder))
-
-    def follow(link: str) -> None:
-        target = Path(link).resolve()
-        # A folder above this one holds all the other software too.
-        if target not in own.parents and not any(map(target.is_relative_to, [str(own), *tops[1:]])):
-            tops.append(str(target))
-
-    return _digest(repr([(path, _stamp(path)) for top in tops for path in _walk(top, follow)]).encode())
+    return _digest(repr([(path, _stamp(path)) for path in _walk(folder)]).encode())
 
 
-def _walk(top: str | Path, on_linked_folder: Callable[[str], None] = lambda link: None) -> Iterator[str]:
-    for folder, subfolders, names in os.walk(top):
-        subfolders[:] = sorted(name for name in subfolders if name not in NO_INPUT)
-        for link in filter(os.path.islink, (f'{folder}/{name}' for name in subfolders)):
-            on_linked_folder(link)
+def _walk(top: str | Path) -> Iterator[str]:
+    """Yield the files below `top`, and once those of each folder elsewhere that it links to."""
+    walked = [Path(os.path.realpath(top))]
+
+    def is_entered(subfolder: str) -> bool:
+        if not os.path.islink(subfolder):
+            return True
+        target = Path(subfolder).resolve()
+        # A folder above `top` holds all the other software too.
+        if is_new := target not in walked[0].parents and not any(map(target.is_relative_to, walked)):
+            walked.append(target)
+        return is_new
+
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        subfolders[:] = [name for name in sorted(subfolders) if name not in NO_INPUT and is_entered(f'{folder}/{name}')]
         yield from (f'{folder}/{name}' for name in sorted(names))
 
 

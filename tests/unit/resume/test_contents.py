@@ -39,6 +39,16 @@ def test_a_change_shows_under_its_folder(tmp_path, change, differing):
     assert {name for name in {*first, *second} if first.get(name) != second.get(name)} == differing
 
 
+def test_the_source_includes_a_folder_that_it_links_to(tmp_path):
+    def digests(name, text):
+        write(tmp_path, {'vendor/eigen/Core': text, f'{name}/pytorch/third_party/README': ''})
+        (tmp_path / name / 'pytorch/third_party/eigen').symlink_to(tmp_path / 'vendor/eigen')
+        return built(tmp_path / name)
+
+    first, second = digests('first', 'old'), digests('second', 'new')
+    assert {name for name in first if first[name] != second[name]} == {'before third_party', 'third_party'}
+
+
 def test_an_installation_changes_when_a_file_is_written_but_not_when_it_is_used(tmp_path):
     write(tmp_path, {'lib/a.so': 'old'})
     first, times = contents.of_installation(str(tmp_path)), (tmp_path / 'lib/a.so').stat()
