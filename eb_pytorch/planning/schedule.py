@@ -35,7 +35,7 @@ def next_job(queue: Iterable[Job], running: Collection[Placed], capacity: Capaci
     return job and _place(job, running, capacity)
 
 
-def next_piece(pieces: Iterable[Job], queue: Sequence[Job], running: Collection[Placed],
+def next_piece(pieces: Sequence[Job], queue: Sequence[Job], running: Collection[Placed],
                capacity: Capacity) -> Job | None:
     """Return the first of the `pieces` that should start now. The `running` jobs have the seconds that they have left.
 
@@ -43,11 +43,13 @@ def next_piece(pieces: Iterable[Job], queue: Sequence[Job], running: Collection[
     next job of a lock will need. It goes before the waiting jobs if its file would else still run when they have ended:
     then the step ends on short suites, and not on a slow case.
     """
+    if not pieces:
+        return None
     waiting = next(waiting_for_room((job for job in queue if not job.empties_something), running, capacity), None)
     if waiting and waiting.needs.gpu_use is GpuUse.EVERY and any(
             one.job.needs.gpu_use is GpuUse.WHOLE for one in running):
         # It waits for every GPU, and a piece on an empty one shortens that wait.
-        waiting, pieces = None, (piece for piece in pieces if piece.needs.gpu_use is GpuUse.WHOLE)
+        waiting, pieces = None, [piece for piece in pieces if piece.needs.gpu_use is GpuUse.WHOLE]
     if waiting and (not waiting.may_split or waiting.piece or waiting.needs.gpu_use is GpuUse.WHOLE):
         return None
     with_successors, too_large = None, set()
@@ -134,7 +136,7 @@ def simulate(queued: Iterable[Job], capacity: Capacity, begun: Iterable[Placed] 
         offers = [bookings[number].job._replace(seconds=spare, piece=number)
                   for number in running if bookings[number].job.may_split
                   and (spare := jobs.seconds_to_spare(bookings[number].end - now, jobs.START_SECONDS))]
-        if offers and (piece := next_piece(offers, queue, left, capacity)):
+        if piece := next_piece(offers, queue, left, capacity):
             job, start, end, gpu = bookings[piece.piece]
             end -= piece.seconds
             bookings[piece.piece] = Booking(job._replace(seconds=end - start), start, end, gpu)

@@ -127,7 +127,7 @@ class Dispatcher:
         while self._awaits_cases_of is None and len(self._running) < self._most_at_once:
             placed, capacity = list(map(self._as_it_stands, self._running.values())), self._sharing.capacity
             self._claim_the_next(placed)
-            if piece := schedule.next_piece(self._pieces_on_offer(), self._queue, placed, capacity):
+            if piece := schedule.next_piece(list(self._pieces_on_offer()), self._queue, placed, capacity):
                 yield self._ask_for_cases(piece.piece)
             elif chosen := schedule.next_job(self._queue, placed, capacity):
                 self._queue.remove(chosen.job)
