@@ -104,6 +104,9 @@ def _trying(use: FirstUse, files: Files) -> str:
         file = shlex.quote(str(files.first_use(check)))
         return f'{{ tried=0; {program} || tried=$?; echo "{first_use.STATUS}$tried"; }} > {file} 2>&1 < /dev/null || :'
 
+    if not (use.gpus or use.must_work):
+        # Nothing waits for its answer or its GPU, so it runs while the runner starts.
+        return f'{{ {once(first_use.BEFORE)}; }} &\ntrap "wait $! || :" EXIT\n'
     lines = [once(first_use.BEFORE)]
     if use.must_work:
         lines.append(f'case $tried in 0|{first_use.HUNG}) ;; *) exit 1; esac')

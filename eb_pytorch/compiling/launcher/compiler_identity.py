@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 NATIVE_FLAGS = ('-march=native', '-mcpu=native')
@@ -42,15 +43,26 @@ def behind_wrappers(program: str) -> Path:
 
 
 def _evidence(compiler: Path) -> Iterator[bytes]:
-    yield compiler.read_bytes()
+    yield _digest_of(compiler)
     yield _answer(compiler, '--version')
     for helper in HELPERS:
         if path := shutil.which(os.fsdecode(_answer(compiler, f'-print-prog-name={helper}').strip())):
-            yield behind_wrappers(path).read_bytes()
+            yield _digest_of(behind_wrappers(path))
     for flag in NATIVE_FLAGS:
         # The indented lines are the commands that the driver would run, with "native" spelt out.
         lines = _answer(compiler, flag, '-###', '-E', '-x', 'c', os.devnull).splitlines()
         yield from (line for line in lines if line.startswith(b' '))
+
+
+def _digest_of(program: Path) -> bytes:
+    """Return the digest of a program. gcc and g++ share 60 MB of helpers, so each is read once unless it changes."""
+    status = program.stat()
+    return _read(program, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@cache
+def _read(program: Path, stamp: tuple[int, ...]) -> bytes:
+    return hashlib.sha256(program.read_bytes()).digest()
 
 
 def _answer(compiler: Path, *arguments: str) -> bytes:

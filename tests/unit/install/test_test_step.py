@@ -19,8 +19,8 @@ def folder(tmp_path):
     return found
 
 
-def run(folder, runtest, acl=False, **settings):
-    asked, heard = request(folder, commands={**installs.COMMANDS, 'runtest': runtest}), Heard()
+def run(folder, runtest, acl=False, python='python', **settings):
+    asked, heard = request(folder, commands={**installs.COMMANDS, 'runtest': runtest}, python=python), Heard()
     decided = settled(asked, **settings)._replace(acl=values.Acl(acl))
 
     def run_command(changes):
@@ -50,6 +50,14 @@ def test_eb_gets_the_output_and_the_exit_status_and_we_get_a_copy(folder):
     assert tested.returned == ('out\nerror\n', 3)
     assert [line.partition(' (')[0] for line in heard.warned] == ['torch: torch cannot import']
     assert next(folder.glob('*/tests-*/output.log')).read_text() == 'out\nerror\n'
+
+
+def test_without_a_gpu_the_runner_does_not_wait_for_the_check_of_torch_whose_answer_still_comes(folder):
+    (python := folder / 'python').write_text(
+        '#!/bin/sh\ntimeout 60 sh -c "until [ -e ran ]; do sleep 0.1; done" && sleep 1 && echo "FIRST-USE: import"\n')
+    python.chmod(0o755)
+    tested, heard = run(folder, 'touch ran; exit 3', python=str(python))
+    assert tested.returned == ('', 3) and 'torch cannot import' in heard.warned[0]
 
 
 def test_where_our_files_cannot_be_written_the_command_runs_as_it_is(folder):
