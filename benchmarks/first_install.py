@@ -44,7 +44,7 @@ def install(world, folder, kind, by):
     found['cases'] = {'/'.join(case): sorted(outcomes) for case, outcomes in site.test_cases().items()}
     if by != 'stock':
         report = site.command('report')
-        found['floor'] = sum(suite['cpu_seconds'] for suite in report['suites']) / report['facts']['cpus']
+        found['floor'] = side_by_side.floor_of(report)
         found['pieces'] = max(suite['shards'] for suite in report['suites'])
     return found
 

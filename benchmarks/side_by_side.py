@@ -67,12 +67,25 @@ def run_stock(world, folder, suites, described):
     return json.loads(kept.read_text()), site.test_cases()
 
 
+def floor_of(report):
+    return sum(suite['cpu_seconds'] for suite in report['suites']) / report['facts']['cpus']
+
+
+def run_release(world, folder, suites, commit):
+    shutil.rmtree(folder / commit, ignore_errors=True)
+    site = make_site(world, folder / commit, rig.released_plugin(commit))
+    seconds = install(site, suites)['seconds']
+    print(f'{commit}: {seconds:.1f} s, with a floor of {floor_of(site.command("report")):.1f} s', flush=True)
+    return seconds
+
+
 def one_round(arguments, world, folder):
-    """Stock's seconds, ours, the floor, and whether the two disagree."""
+    """The seconds of each run and of the floor, and whether ours disagrees with stock."""
     default = GPU_SUITES if arguments.gpu else SHORT_SUITES
     suites = (arguments.suites.read_text() if arguments.suites else default).split()
     stock, theirs = run_stock(world, folder, suites, [arguments.torch, arguments.gpu, suites])
     print(f'stock: {stock["seconds"]:.1f} s, verdict {stock["verdict"]}', flush=True)
+    of_releases = {commit: run_release(world, folder, suites, commit) for commit in arguments.beside}
 
     shutil.rmtree(folder / 'ours', ignore_errors=True)
     site, env = make_site(world, folder / 'ours', rig.PLUGIN), {}
@@ -83,7 +96,7 @@ def one_round(arguments, world, folder):
         print('killed in', *(name for name, suite in site.suites().items() if suite['status'] == 'unfinished'))
     ours = install(site, suites, EB_PYTORCH_RESUME=str(bool(arguments.kills)), **env)
     report = site.command('report')
-    floor = sum(suite['cpu_seconds'] for suite in report['suites']) / report['facts']['cpus']
+    floor = floor_of(report)
     print(f'ours:  {ours["seconds"]:.1f} s, verdict {ours["verdict"]}, with an empty store')
     print(f"floor: {floor:.1f} s, the suites' CPU time divided by the CPUs")
 
@@ -101,7 +114,8 @@ def one_round(arguments, world, folder):
         predicted = site.command('plan', report['id'])['predicted_seconds']
         measured = install(site, suites, **env)['seconds']
         print(f'plan predicted {predicted:.1f} s; the next run took {measured:.1f} s ({predicted / measured - 1:+.1%})')
-    return stock['seconds'], ours['seconds'], floor, bool(different) or stock['verdict'] != ours['verdict']
+    times = {'stock': stock['seconds'], **of_releases, 'ours': ours['seconds'], 'floor': floor}
+    return times, bool(different) or stock['verdict'] != ours['verdict']
 
 
 def main(arguments, folder):
@@ -111,10 +125,10 @@ def main(arguments, folder):
         sees_one = [world.prebuilt.env / 'bin/python', '-Ic', 'import torch; exit(not torch.cuda.is_available())']
         if subprocess.run(sees_one).returncode:
             sys.exit('PyTorch sees no GPU, so no test would use one. Check nvidia-smi and CUDA_VISIBLE_DEVICES.')
-    *times, disagreements = zip(*(one_round(arguments, world, folder / str(n)) for n in range(arguments.runs)))
-    stock, ours, floor = map(median, times)
-    print(f'median of {arguments.runs}: stock {stock:.1f} s, ours {ours:.1f} s ({stock / ours:.2f} times faster), '
-          f'floor {floor:.1f} s')
+    rounds, disagreements = zip(*(one_round(arguments, world, folder / str(n)) for n in range(arguments.runs)))
+    medians = {name: median(times[name] for times in rounds) for name in rounds[0]}
+    print(f'median of {arguments.runs}:', *(f'{name} {seconds:.1f} s,' for name, seconds in medians.items()),
+          f'so ours is {medians["stock"] / medians["ours"]:.2f} times faster')
     return int(any(disagreements))
 
 
@@ -125,6 +139,7 @@ if __name__ == '__main__':
     parser.add_argument('--gpu', action='store_true', help="a CUDA build, with PyPI's torch (a download of 4 GB)")
     parser.add_argument('--without-a-device', action='store_true', help='go on with --gpu where there is none')
     parser.add_argument('--runs', type=int, default=1, help='how often to run both; the medians are given')
+    parser.add_argument('--beside', nargs='+', default=[], metavar='COMMIT', help='also time these earlier releases')
     parser.add_argument('--again', action='store_true', help='also check the prediction of plan against a next run')
     parser.add_argument('--split', nargs='+', default=[], metavar='SUITE', help='make our run split these suites')
     parser.add_argument('--kills', type=int, default=0, help='kill and resume our run so often, which spoils its time')
