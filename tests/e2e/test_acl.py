@@ -115,7 +115,7 @@ def test_the_hooks_add_nothing_that_eb_would_filter_out(site):
     assert 'is not added to PyTorch 2.9.1: it is in --filter-deps' in site.output
 
 
-@pytest.mark.parametrize('version', ['5.2.0', '5.4.1'])
+@pytest.mark.parametrize('version', ['5.2.0', pytest.param('5.4.1', marks=pytest.mark.slow)])
 def test_the_flags_reach_the_build_and_a_torch_without_acl_fails_before_any_suite(world, tmp_path, version):
     site = pretend_aarch64(rig.Site(world, tmp_path, None, rig.easybuild(version)))
     root = install_acl(site)
@@ -157,7 +157,7 @@ def test_on_x86_a_dependency_on_acl_gets_a_warning_and_does_not_reach_the_build(
 
 @pytest.mark.first
 def test_the_proof_of_the_sanity_check_on_real_torches(site, needs):
-    """The same install is checked twice: with the x86 torch, and with the aarch64 wheel as its Python."""
+    """The same install is checked twice: with the x86 torch, and with the aarch64 wheel for the proof."""
     needs('Debian 12, for its arm64 packages', aarch64.is_possible())
     options = ('--skip-test-step', '--try-amend=sanity_pip_check=False')
     assert site.eb(*options) == 0, site.output
@@ -167,8 +167,11 @@ def test_the_proof_of_the_sanity_check_on_real_torches(site, needs):
 
     (python,) = (site.world.folder / 'modules/Python').iterdir()
     shutil.copytree(python.parent, site.folder / 'modules/Python')
+    rig.write_program(site.folder / 'tools/python',
+                      f'#!/bin/sh\ncase $2 in *acl_proof.py) exec {aarch64.python()} "$@"; esac\n'
+                      f'exec {site.world.prebuilt.env}/bin/python "$@"\n')
     with (site.folder / 'modules/Python' / python.name).open('a') as module:
-        module.write(f'prepend_path("PATH", "{aarch64.python().parent}")\n')
+        module.write(f'prepend_path("PATH", "{site.folder}/tools")\n')
     assert site.eb('--sanity-check-only', *options) == 0, site.output
     assert 'ACL is compiled into the installed torch, and oneDNN hands it a linear layer' in site.output
 

@@ -50,13 +50,10 @@ def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
 def test_a_patch_of_a_test_file_runs_only_that_suite_again(build):
     build.add_tests()
     build.easyconfig += "testopts = '-i test_planted_pass test_planted_fail'\nmax_failed_tests = 0\n"
-    assert build.eb(stop='test', EB_PYTORCH_RUNNER='stock') != 0
-    (failed,) = build.command('failures')
-    assert failed['case'] == 'TestPlanted.test_b_fails' and 'Retrying single test' in Path(failed['log']).read_text()
     assert build.eb(stop='test') != 0
     name = 'test/test_planted_fail.py'
     build.files[name] = build.files[name].replace("self.fail('planted')", 'pass')
-    assert build.build(stop='test', EB_PYTORCH_RESUME='1') == [] and len(build.notes()['pass']) == 2
+    assert build.build(stop='test', EB_PYTORCH_RESUME='1') == [] and len(build.notes()['pass']) == 1
     assert 'their test files have changed, so these run again: test_planted_fail' in build.output
     compared = build.command('compare', *(run['id'] for run in build.command('list')[-2:]))
     assert [one['case'] for one in compared['newly_passing_cases']] == ['TestPlanted.test_b_fails']

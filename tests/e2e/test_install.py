@@ -18,7 +18,8 @@ def build_environment(site):
     return re.search(r'BUILD-ENV (.*)', site.log_file.read_text())[1].split()
 
 
-@pytest.mark.parametrize('version, options', [('5.2.0', ['--read-only-installdir']), ('5.4.1', [])])
+@pytest.mark.parametrize('version, options', [('5.2.0', ['--read-only-installdir']),
+                                              pytest.param('5.4.1', [], marks=pytest.mark.slow)])
 def test_from_a_wheel(world, tmp_path, distributions, version, options):
     target = tmp_path / 'outside the checkout'
     rig.check(sys.executable, '-m', 'pip', 'install', '--no-deps', '--target', target, *distributions.glob('*.whl'))

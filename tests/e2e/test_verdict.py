@@ -1,6 +1,7 @@
 """Our runner against stock's: the same test cases, the same outcomes, the same verdict."""
 import ast
 import re
+from pathlib import Path
 
 import pytest
 import rig
@@ -81,6 +82,8 @@ def test_a_runner_that_dies_after_a_tolerated_failure_fails_the_install(site, ru
     assert go_on_after(site, process, 'test_planted_fail: failed') != 0
     assert 'runner died, and 1 selected suite did not run to the end (test_planted_runner_killer)' in site.output
     assert site.command('report')['status'] == 'failed'
+    (failed,) = (one for one in site.command('failures') if one['suite'] == 'test_planted_fail')
+    assert failed['case'] == 'TestPlanted.test_b_fails' and 'Retrying single test' in Path(failed['log']).read_text()
     rig.wait_for(lambda: not rig.processes_in(site.folder), 30)
 
 

@@ -15,19 +15,18 @@ def is_possible():
 
 def python():
     folder = rig.CACHE / 'aarch64'
-    program = folder / 'env/bin/python'
+    program, packages = folder / 'env/bin/python', folder / f'env/lib/python{PYTHON}/site-packages'
     if not program.exists():
         shutil.rmtree(folder, ignore_errors=True)
         _unpack_debian_packages(folder)
-        pip = [sys.executable, '-m', 'pip', 'install', '--no-compile', '--target',
-               folder / f'env/lib/python{PYTHON}/site-packages', '--python-version', PYTHON, '--only-binary=:all:',
-               '--platform=manylinux_2_28_aarch64', '--platform=manylinux2014_aarch64']
-        # pip would read the markers of torch's dependencies for x86, so they are listed here.
-        rig.check(*pip, '--no-deps', 'torch==2.9.1')
-        rig.check(*pip, 'filelock', 'fsspec', 'jinja2', 'networkx', 'sympy', 'typing-extensions', 'setuptools')
+        pip = [sys.executable, '-m', 'pip', 'install', '--no-compile', '--target', packages, '--python-version', PYTHON,
+               '--only-binary=:all:', '--platform=manylinux_2_28_aarch64', '--platform=manylinux2014_aarch64']
+        # pip would read the markers of torch's dependencies for x86. An import needs only this one.
+        rig.check(*pip, '--no-deps', 'torch==2.9.1', 'typing-extensions')
         # What an import of torch needs is compiled here, which is far faster than under qemu.
-        rig.check(sys.executable, '-m', 'compileall', '-q', '-x', '/(testing|_inductor|_dynamo|onnx)/',
-                  folder / f'env/lib/python{PYTHON}/site-packages/torch')
+        rig.check(sys.executable, '-m', 'compileall', '-q', '-x', '/(testing|_inductor|_dynamo|onnx|distributed)/',
+                  packages / 'torch', folder / f'root/usr/lib/python{PYTHON}')
+        (packages / 'lazy_collector.pth').write_text(rig.LAZY_COLLECTOR)
         (folder / 'env/pyvenv.cfg').write_text(f'home = {folder}/root/usr/bin\ninclude-system-site-packages = false\n')
         program.parent.mkdir()
         rig.write_program(program, f'#!/bin/sh\nexec "{folder}/qemu/usr/bin/qemu-aarch64-static" -L "{folder}/root" '
