@@ -8,6 +8,7 @@ that cannot work, or has failed, PyTorch's own loop does the work.
 from __future__ import annotations
 
 import copy
+import gc
 import glob
 import importlib.util
 import json
@@ -237,6 +238,7 @@ def main() -> None:
     spec: Any = importlib.util.spec_from_file_location('run_test', script)
     runner: Any = importlib.util.module_from_spec(spec)
     sys.modules['run_test'] = runner
+    gc.disable()  # collecting is a quarter of the import of torch, while all CPUs wait
     try:
         spec.loader.exec_module(runner)
         reason = fitness.lacking_interface(runner)
@@ -244,6 +246,8 @@ def main() -> None:
         reason = f'run_test.py cannot be imported ({error!r})'
     if reason:
         start_again_the_stock_way(reason)
+    gc.freeze()  # the forks then share these pages, and the exit is quick
+    gc.enable()
     stock_loop, runner.run_tests = runner.run_tests, run_tests
     runner.main()
 
