@@ -332,10 +332,11 @@ class Site:
 
 
 def wait_for(condition, seconds=180):
-    give_up = time.monotonic() + seconds
+    give_up = (asked := time.monotonic()) + seconds
     while not (result := condition()):
         assert time.monotonic() < give_up, 'waited in vain'
-        time.sleep(0.1)
+        time.sleep(min(1, 0.1 + 3 * (time.monotonic() - asked)))  # asking may start a process, and the CPUs are few
+        asked = time.monotonic()
     return result
 
 
