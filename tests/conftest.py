@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason='needs --slow'))
         if item.path.parent.name == 'e2e':
             item.add_marker(pytest.mark.e2e)
+        if 'browser' in item.fixturenames:
+            item.add_marker(pytest.mark.browser)
         if item.get_closest_marker('quiet') and hasattr(config, 'workerinput'):
             item.add_marker(pytest.mark.skip(reason='needs the machine to itself: run pytest -m quiet -n0'))
 

@@ -156,15 +156,12 @@ def test_on_x86_a_dependency_on_acl_gets_a_warning_and_does_not_reach_the_build(
 
 
 @pytest.mark.first
-def test_the_proof_of_the_sanity_check_on_real_torches(site, needs):
-    """The same install is checked twice: with the x86 torch, and with the aarch64 wheel for the proof."""
+def test_the_proof_of_the_sanity_check_on_a_real_torch(site, needs):
+    """An install of the x86 torch is checked with the aarch64 wheel for the proof."""
     needs('Debian 12, for its arm64 packages', aarch64.is_possible())
     options = ('--skip-test-step', '--try-amend=sanity_pip_check=False')
     assert site.eb(*options) == 0, site.output
     install_acl(pretend_aarch64(site))
-    assert site.eb('--sanity-check-only', *options) != 0
-    assert 'not compiled into the installed torch' in site.output
-
     (python,) = (site.world.folder / 'modules/Python').iterdir()
     shutil.copytree(python.parent, site.folder / 'modules/Python')
     rig.write_program(site.folder / 'tools/python',

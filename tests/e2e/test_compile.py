@@ -87,20 +87,17 @@ def test_the_second_in_which_twin_headers_were_generated_does_not_cost_a_hit(bui
 
 
 def test_light_files_run_eight_at_once_while_heavy_ones_keep_within_the_memory(build):
-    """The first build knows nothing of the files. The second knows what each took."""
+    """Nothing is known of the files. The test of the links has a second build, which knows what each took."""
     build.add_files('heavy', 5, 'holds 1126 for 0.5')
     build.add_files('light', 8, 'waits for go')
-    for is_first in (True, False):
-        (build.folder / 'notes/go').unlink(missing_ok=True)
-        process, most_memory = build.start(EB_PYTORCH_MEMORY='4G', EB_PYTORCH_CCACHE='off', **EIGHT_CPUS), 0
-        for _ in rig.polling(lambda: process.poll() is None, 400):  # noqa: B023
-            most_memory = max(most_memory, rig.private_memory(psutil.Process(process.pid)))
-            if sum(name.startswith('light') for name in build.noted('start')) - sum(
-                    name.startswith('light') for name in build.noted('end')) >= 8 and len(build.noted('end')) >= 5:
-                (build.folder / 'notes/go').touch()
-        assert process.returncode == 0, build.output
-        assert build.most_at_once('light') == 8 and 2 * GIB < most_memory < 4 * GIB
-        assert is_first or (build.compile()['stopped'], build.most_at_once('heavy')) == ([], 2)
+    process, most_memory = build.start(EB_PYTORCH_MEMORY='4G', EB_PYTORCH_CCACHE='off', **EIGHT_CPUS), 0
+    for _ in rig.polling(lambda: process.poll() is None, 400):
+        most_memory = max(most_memory, rig.private_memory(psutil.Process(process.pid)))
+        if sum(name.startswith('light') for name in build.noted('start')) - sum(
+                name.startswith('light') for name in build.noted('end')) >= 8 and len(build.noted('end')) >= 5:
+            (build.folder / 'notes/go').touch()
+    assert process.returncode == 0, build.output
+    assert build.most_at_once('light') == 8 and 2 * GIB < most_memory < 4 * GIB
     heaviest = max(file['peak_memory_bytes'] for file in build.compile()['files'])
     assert heaviest == pytest.approx(1140 * MIB, rel=0.05) and 'MAX_JOBS=8 for the build' in build.output
 

@@ -1,6 +1,4 @@
 import os
-import re
-import subprocess
 
 import machine
 from rig import TWO_CPUS
@@ -58,13 +56,3 @@ def test_after_a_fault_of_our_scheduler_the_rest_runs_the_stock_way(site):
     assert '1 test failure, 0 test errors (out of 6)' in site.output
     assert {name: suite['status'] for name, suite in site.suites().items()} == {
         'test_planted_fail': 'failed', 'test_planted_pass': 'passed', 'test_planted_serial': 'passed'}
-
-
-def test_the_test_command_can_be_replayed_from_cmd_sh(site):
-    assert site.eb('--stop=test', '--disable-cleanup-tmpdir', suites='test_planted_pass') == 0, site.output
-    (script,) = (file for file in site.folder.glob('tmp/eb-*/run-shell-cmd-output/*/cmd.sh')
-                 if 'run_test.py' in file.read_text())
-    (command,) = re.findall(r'Running shell command in .*:\n\t(.*run_test\.py.*)', site.log_file.read_text())
-    replayed = subprocess.run([script, '-c', command], env=site.env, capture_output=True, text=True)
-    assert replayed.returncode == 0 and 'Traceback' not in replayed.stdout and len(site.notes()['pass']) == 2
-    assert "'-m', 'serial'" in replayed.stdout

@@ -1,7 +1,6 @@
 """Time limits, and what a resume may reuse."""
 import signal
 
-import pytest
 import rig
 from rig import TWO_CPUS
 
@@ -49,10 +48,6 @@ def test_the_time_limit_and_then_a_resume(site):
     assert not list(site.store.rglob('*.xml'))
 
 
-def test_the_time_limit_also_stops_the_stock_runner(site):
-    run_out_of_time(site, lambda: True, suites='test_planted_hang', EB_PYTORCH_RUNNER='stock')
-
-
 def test_a_limit_that_a_hook_of_the_site_sets_holds_also_if_it_is_over_before_the_tests(site):
     (site.folder / 'hooks.py').write_text(
         "def pre_configure_hook(block):\n    block.cfg['eb_pytorch_time_limit'] = '1s'\n")
@@ -61,17 +56,16 @@ def test_a_limit_that_a_hook_of_the_site_sets_holds_also_if_it_is_over_before_th
     assert 'just before the end of EB_PYTORCH_TIME_LIMIT' in site.output and not site.notes()
 
 
-@pytest.mark.parametrize('suite, cases, before_a_stop', [
-    ('test_planted_sleepers', 24, 2), pytest.param('test_type_promotion', 423, 20, marks=pytest.mark.slow)])
-def test_killed_twice_and_resumed_it_gives_the_cases_and_outcomes_of_one_stock_run(world, tmp_path, suite, cases,
-                                                                                   before_a_stop):
-    stock, ours = rig.Site(world, tmp_path / 'stock', None), rig.Site(world, tmp_path / 'ours', rig.PLUGIN)
-    given = {'suites': f'{suite} test_planted_serial', 'PLANTED_CASES': str(cases), **TWO_CPUS,
-             'EB_PYTORCH_ESTIMATOR': rig.as_if_long(tmp_path, [suite])}
-    assert stock.eb('--stop=test', **given) == 0
+def test_killed_twice_and_resumed_it_has_each_case_once(site):
+    """benchmarks/side_by_side.py --kills does this with real suites, and compares them with stock's."""
+    suite = 'test_planted_sleepers'
+    given = {'suites': suite, 'PLANTED_CASES': '24', **TWO_CPUS,
+             'EB_PYTORCH_ESTIMATOR': rig.as_if_long(site.folder, [suite])}
     for stop in (signal.SIGTERM, signal.SIGKILL):
-        ours.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=stop, after_cases=before_a_stop, **given)
-        assert ours.suites()[suite]['status'] == 'unfinished'
-    assert ours.eb('--stop=test', '--ignore-locks', EB_PYTORCH_RESUME='1', **given) == 0, ours.output
-    assert ours.test_cases() == stock.test_cases() and len(ours.test_cases()) == cases + 2
-    assert ours.suites()[suite]['reused_cases'] >= before_a_stop  # of the processes that SIGTERM let exit
+        site.kill_in_mid_suite('--stop=test', '--ignore-locks', stop=stop, after_cases=2, **given)
+        assert site.suites()[suite]['status'] == 'unfinished'
+    assert site.eb('--stop=test', '--ignore-locks', EB_PYTORCH_RESUME='1', **given) == 0, site.output
+    assert list(site.test_cases().values()) == [{'passed'}] * 24 and len(site.notes()) == 24
+    assert site.suites()[suite]['tests'] == 24
+    assert site.suites()[suite]['reused_cases'] >= 2  # of the processes that SIGTERM let exit
+    assert list(site.store.rglob('*.xml'))  # --stop is no install

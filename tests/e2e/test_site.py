@@ -83,7 +83,8 @@ def test_the_module_alone_gives_the_whole_product_and_the_site_loses_nothing(wor
     site.env['PATH'] = site.env['PATH'].replace(str(site.eb_bin), str(only_eb))
     pips_settings = {name: value for name, value in os.environ.items() if name.startswith(('PIP_', 'SSL_'))
                      or name == 'HOME' or name.lower().endswith(('_proxy', '_ca_bundle'))}
-    assert site.eb(f'--sourcepath={distributions}', easyconfig=MODULE, **pips_settings) == 0, site.output
+    assert site.eb(f'--sourcepath={distributions}', easyconfig=MODULE, PIP_COMPILE='0',
+                   **pips_settings) == 0, site.output
 
     configure(site)
     site.env['MODULEPATH'] += f':{tmp_path}/prefix/modules/all'

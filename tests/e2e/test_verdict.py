@@ -1,6 +1,7 @@
 """Our runner against stock's: the same test cases, the same outcomes, the same verdict."""
 import ast
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -87,12 +88,19 @@ def test_a_runner_that_dies_after_a_tolerated_failure_fails_the_install(site, ru
     rig.wait_for(lambda: not rig.processes_in(site.folder), 30)
 
 
-def test_a_runner_without_our_interface_runs_the_stock_way(site):
+def test_a_runner_without_our_interface_runs_the_stock_way_as_does_a_replay_from_cmd_sh(site):
     rename = "sed -i 's/must_serial(/runs_alone(/; s/=must_serial/=runs_alone/' test/run_test.py && "
-    assert site.eb('--stop=test', f'--try-amend=pretestopts={rename}', suites='test_planted_serial') == 0, site.output
+    assert site.eb('--stop=test', '--disable-cleanup-tmpdir', f'--try-amend=pretestopts={rename}',
+                   suites='test_planted_serial') == 0, site.output
     assert re.search(r'the tests run the stock way, .*: run_test.py has no must_serial', site.output)
     assert site.command('report')['facts']['runner'] == 'stock'
     assert [(suite['status'], suite['tests']) for suite in site.suites().values()] == [('passed', 2)]
+
+    (script,) = (file for file in site.folder.glob('tmp/eb-*/run-shell-cmd-output/*/cmd.sh')
+                 if 'run_test.py' in file.read_text())
+    (command,) = re.findall(r'Running shell command in .*:\n\t(.*run_test\.py.*)', site.log_file.read_text())
+    replayed = subprocess.run([script, '-c', command], env=site.env, capture_output=True, text=True)
+    assert replayed.returncode == 0 and 'Traceback' not in replayed.stdout and len(site.notes()['marked']) == 2
 
 
 def test_a_torch_for_rocm_is_known_by_what_it_says_and_keeps_its_own_pool(site):

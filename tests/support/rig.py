@@ -42,7 +42,7 @@ RUNNER_PATCHES = {
 BORROWED_TESTS = {'2.9.1': '2.8.0'}
 VERSIONS = [*BORROWED_TESTS, *RUNNER_PATCHES]
 # The real suites that the tests run.
-REAL_SUITES = ('test_type_info', 'test_type_promotion', 'distributed/test_fake_pg')
+REAL_SUITES = ('test_type_info', 'distributed/test_fake_pg')
 # Collecting garbage is a quarter of an import of torch. The tests save that, and the benchmarks do not.
 LAZY_COLLECTOR = ('import atexit, gc, os; '
                   'os.getenv("RIG_LAZY_COLLECTOR") and (gc.set_threshold(200_000), atexit.register(gc.freeze))\n')
