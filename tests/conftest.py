@@ -12,6 +12,7 @@ from eb_pytorch import cli
 
 settings.register_profile('seeded', derandomize=True, deadline=None, database=None, max_examples=100,
                           suppress_health_check=list(HealthCheck))
+settings.register_profile('few', settings.get_profile('seeded'), max_examples=10)
 settings.load_profile('seeded')
 
 

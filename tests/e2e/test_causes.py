@@ -13,11 +13,13 @@ GIVEN = {'suites': 'test_planted_pass test_planted_pass_too', 'PLANTED_BURN': '4
 @pytest.mark.quiet
 def test_a_cpu_hog(site):
     assert site.eb('--stop=test', **GIVEN) == 0, site.output
+    process = site.start('--stop=test', **GIVEN)
+    rig.wait_for(lambda: 'running 2 suites' in site.output)
     # Each in a session of its own: the kernel may share out the CPUs by session.
     hogs = [subprocess.Popen([sys.executable, '-c', 'while True: pass'], start_new_session=True)
             for _ in range(len(os.sched_getaffinity(0)) * 3 // 2)]
     try:
-        assert site.eb('--stop=test', **GIVEN) == 0, site.output
+        assert process.wait(300) == 0, site.output
     finally:
         for hog in hogs:
             hog.kill()

@@ -6,7 +6,7 @@ import sys
 import pytest
 import rig
 
-from eb_pytorch import paths
+from eb_pytorch import demo, paths
 
 
 def test_style(site):
@@ -24,12 +24,17 @@ def test_the_easystack_with_the_hooks_file_of_a_site(site):
 
 
 @pytest.mark.first
-def test_the_demo_leaves_the_set_up_of_the_user_alone(tmp_path):
+@pytest.mark.parametrize('is_downloaded', [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_demo_leaves_the_set_up_of_the_user_alone(tmp_path, is_downloaded):
+    """The rig gets its torch as the demo does, and a --folder that has one spares the second download."""
+    (kept := tmp_path / 'kept').mkdir()
+    (kept / 'torch').symlink_to(rig.torch(demo.VERSION).folder)
     (home := tmp_path / 'home').mkdir()
     (tmp_path / 'tmp').mkdir()
     env = {**os.environ, 'HOME': str(home), 'TMPDIR': str(tmp_path / 'tmp'), 'EASYBUILD_PREFIX': str(home / 'eb'),
            'EASYBUILD_HOOKS': '/no/such/hooks.py', 'EB_PYTORCH_STORE': str(home / 'store')}
-    output = rig.check(sys.executable, '-m', 'eb_pytorch', 'demo', env=env, cwd=home)
+    output = rig.check(sys.executable, '-m', 'eb_pytorch', 'demo', *[f'--folder={kept}'] * is_downloaded, env=env,
+                       cwd=home)
     assert 'The compile is skipped' in output and '4 suites: 4 passed' in output
     assert 'The test runner changed from stock to parallel' in output
     assert {path.name for path in home.iterdir()} <= {'.cache', '.rustup'}  # pip asks rustc for its version

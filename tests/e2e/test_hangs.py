@@ -8,9 +8,10 @@ import rig
 from rig import TWO_CPUS
 
 # On a crowded machine, a process that is only starting can look idle for seconds.
-pytestmark = pytest.mark.quiet
+with_short_idle_periods = pytest.mark.quiet
 
 
+@with_short_idle_periods
 def test_a_one_off_hang_a_leftover_child_and_a_busy_silence_all_pass(site):
     status = site.eb('--stop=test', suites='test_planted_hang test_planted_leftover test_planted_pass_too',
                      EB_PYTORCH_IDLE_TIMEOUT='4s', PLANTED_BURN='9', PLANTED_DEAF='1', **TWO_CPUS)
@@ -23,6 +24,7 @@ def test_a_one_off_hang_a_leftover_child_and_a_busy_silence_all_pass(site):
     assert len(site.hung_processes()) == 2 and not any(map(psutil.pid_exists, site.hung_processes()))
 
 
+@with_short_idle_periods
 def test_a_case_that_always_hangs_gets_short_retries_and_the_rest_of_its_file_runs(site):
     status = site.eb('--stop=test', suites='test_planted_hang test_planted_pass', EB_PYTORCH_IDLE_TIMEOUT='3s',
                      PLANTED_HANGS='99', EB_PYTORCH_CPUS='1')

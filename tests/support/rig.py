@@ -100,7 +100,16 @@ def _patched_torch(version, cuda, lender):
 
 
 class Slim(prebuilt.Prebuilt):
-    """The same torch and runner, with a tree that eb unpacks, reads and removes several times faster."""
+    """The same torch and runner, with folders that eb unpacks, reads and removes several times faster."""
+
+    @property
+    def env(self):
+        """Only links to the programs. Each install looks at every file of its Python module."""
+        return self.folder / 'slim-env'
+
+    @property
+    def lmod(self):
+        return prebuilt.Prebuilt(self.folder).lmod
 
     @property
     def tree(self):
@@ -111,7 +120,11 @@ def slim_torch(version):
     """Of the test folder it has only the Python files, and all suites but REAL_SUITES are empty."""
     whole = torch(version)
     with lock(f'torch-{version}'):
-        if not (slim := Slim(whole.folder)).tree.exists():
+        if not (slim := Slim(whole.folder)).env.exists():
+            (slim.env / 'bin').mkdir(parents=True)
+            for program in (whole.env / 'bin').iterdir():
+                (slim.env / 'bin' / program.name).symlink_to(program)
+        if not slim.tree.exists():
             draft = shutil.copytree(whole.tree, whole.folder / 'draft', dirs_exist_ok=True,
                                     ignore=lambda folder, names: ['test'] * (Path(folder) == whole.tree))
             for file in (*whole.tree.glob('test/**/*.py'), *whole.tree.glob('test/.*.json')):
