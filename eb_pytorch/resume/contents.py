@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -79,7 +80,7 @@ def of_installation(folder: str) -> str:
 
 
 def _walk(top: str | Path) -> Iterator[str]:
-    """Yield the files below `top`, and once those of each folder elsewhere that it links to."""
+    """Yield the files and links below `top`, and once those of each folder elsewhere that it links to."""
     walked = [Path(os.path.realpath(top))]
 
     def is_entered(subfolder: str) -> bool:
@@ -92,20 +93,29 @@ def _walk(top: str | Path) -> Iterator[str]:
         return is_new
 
     for folder, subfolders, names in os.walk(top, followlinks=True):
+        links = [name for name in subfolders if os.path.islink(f'{folder}/{name}')]
         subfolders[:] = [name for name in sorted(subfolders) if name not in NO_INPUT and is_entered(f'{folder}/{name}')]
-        yield from (f'{folder}/{name}' for name in sorted(names))
+        yield from (f'{folder}/{name}' for name in sorted(names + links))
 
 
-def _stamp(path: str | Path) -> tuple[int, ...]:
-    """Return the size and the times of a file. An installer can set its mtime, but not its ctime."""
+def _stamp(path: str | Path) -> tuple[int | str, ...]:
+    """Return the size and the times of a file, or where a link to a folder leads.
+
+    An installer can set a file's mtime, but not its ctime.
+    """
     with suppress(OSError):
         status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            return (os.readlink(path),)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return (0,)
 
 
 def _content(path: Path) -> bytes:
-    return path.read_bytes() if path.is_file() else b''
+    """Return the bytes of a file, or where a link to something else leads."""
+    if path.is_file():
+        return path.read_bytes()
+    return os.fsencode(os.readlink(path)) if path.is_symlink() else b''
 
 
 def _is_compiled_code(path: Path) -> bool:

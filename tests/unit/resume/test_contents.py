@@ -1,5 +1,6 @@
 """Two builds are the same if the same files went into them, wherever they were built and whatever they compiled."""
 import os
+import shutil
 
 import pytest
 
@@ -70,3 +71,15 @@ def test_an_installation_includes_the_folders_that_it_links_to_but_not_the_softw
     assert contents.of_installation(str(tmp_path / 'software/blas')) == first
     write(tmp_path, {'vendor/lib/a.so': 'newer'})
     assert contents.of_installation(str(tmp_path / 'software/blas')) != first
+
+
+def test_a_link_that_now_leads_to_another_folder_of_the_same_tree_is_a_change(tmp_path):
+    def digests(target):
+        shutil.rmtree(tmp_path / 'first/pytorch/build', ignore_errors=True)
+        (link := tmp_path / 'first/pytorch/third_party/current').unlink(missing_ok=True)
+        link.symlink_to(target)
+        return contents.of_installation(str(link.parent)), built(tmp_path / 'first')['third_party']
+
+    write(tmp_path / 'first/pytorch/third_party', {'v1/a.h': 'old', 'v2/a.h': 'new'})
+    first, second, again = map(digests, ('v1', 'v2', 'v1'))
+    assert first == again and first[0] != second[0] and first[1] != second[1]
