@@ -83,19 +83,18 @@ def _walk(top: str | Path) -> Iterator[str]:
     """Yield the files and links below `top`, and once those of each folder elsewhere that it links to."""
     walked = [Path(os.path.realpath(top))]
 
-    def is_entered(subfolder: str) -> bool:
-        if not os.path.islink(subfolder):
-            return True
-        target = Path(subfolder).resolve()
+    def is_followed(link: str) -> bool:
+        target = Path(link).resolve()
         # A folder above `top` holds all the other software too.
         if is_new := target not in walked[0].parents and not any(map(target.is_relative_to, walked)):
             walked.append(target)
         return is_new
 
     for folder, subfolders, names in os.walk(top, followlinks=True):
-        links = [name for name in subfolders if os.path.islink(f'{folder}/{name}')]
-        subfolders[:] = [name for name in sorted(subfolders) if name not in NO_INPUT and is_entered(f'{folder}/{name}')]
-        yield from (f'{folder}/{name}' for name in sorted(names + links))
+        links = {name for name in subfolders if os.path.islink(f'{folder}/{name}')}
+        subfolders[:] = [name for name in sorted(subfolders)
+                         if name not in NO_INPUT and (name not in links or is_followed(f'{folder}/{name}'))]
+        yield from (f'{folder}/{name}' for name in sorted([*names, *links]))
 
 
 def _stamp(path: str | Path) -> tuple[int | str, ...]:
