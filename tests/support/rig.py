@@ -173,9 +173,9 @@ def easybuild(version):
     return folder / 'bin'
 
 
-def make_world(folder, version='2.8.0', extra_files=None, cuda=False, with_all_suites=False):
-    """What the stock easyconfig needs, around the runner of PyTorch `version`."""
-    world = Sandbox(folder, torch(version, cuda) if with_all_suites else slim_torch(version))
+def make_world(folder, version='2.8.0', extra_files=None, cuda=False, with_all_suites=False, around=None):
+    """What the stock easyconfig needs, around the runner of PyTorch `version`, or `around` another prebuilt torch."""
+    world = Sandbox(folder, around or (torch(version, cuda) if with_all_suites else slim_torch(version)))
     stock = STOCK_EASYCONFIGS / 'p/PyTorch' / EASYCONFIG
     env = {**world.environment(folder), 'EASYBUILD_ROBOT_PATHS': str(STOCK_EASYCONFIGS)}
     needs = json.loads(check(sys.executable, '-c', DESCRIBE, stock, env=env).splitlines()[-1])
@@ -331,6 +331,14 @@ class Site:
     def hung_processes(self):
         return [int(file.stem) for file in (self.folder / 'notes').glob('*.pid')]
 
+    @property
+    def reports(self):
+        """The folder of the XML reports, which --stop=test leaves behind."""
+        return next(self.folder.glob('prefix/build/PyTorch/*/*/*/test')) / 'test-reports'
+
+    def outcomes(self):
+        return outcomes_in(self.reports)
+
     def test_cases(self):
         """{(suite, class, test): outcomes} from the XML in the build folder, which --stop=test leaves behind."""
         cases = {}
@@ -342,6 +350,13 @@ class Site:
                     key = ('/'.join(report.parts[-3:-1]), owner, case.get('name'))
                     cases.setdefault(key, set()).add('+'.join(marks) or 'passed')
         return cases
+
+
+def outcomes_in(reports):
+    """The outcome of each case as the stock easyblock reads it, by `suite::Class.test`."""
+    from easybuild.easyblocks import pytorch as stock_easyblock  # half a second, which most tests can save
+    return {f'{name}::{case.name}': case.state.value
+            for name, suite in stock_easyblock.get_test_results(reports).items() for case in suite.get_tests()}
 
 
 def wait_for(condition, seconds=180):
