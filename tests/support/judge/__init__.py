@@ -1,5 +1,6 @@
 """The judge: it runs a scenario through real `eb` with the plugin and without, and names each difference."""
 import os
+import re
 import shutil
 import signal
 import time
@@ -76,8 +77,7 @@ def run(scenario, folder, plugin):
         for note in (folder / 'notes').iterdir():
             note.unlink()
     verdict, cases = install(site, EB_PYTORCH_RESUME=str(is_a_resume)), None
-    assert '== testing' in site.output, site.output
-    assert not ('eb-pytorch could not' in site.output or 'the stock way' in site.output), site.output
+    assert '== testing' in site.output and not re.search('xmlrunner|eb-pytorch could not|the stock way', site.output), site.output
     with suppress(ValueError):
         cases = None if verdict == ENDLESS else site.outcomes()
     is_mixed = plugin and cases and {'failure', 'error'} & set(cases.values())

@@ -11,7 +11,7 @@ from eb_pytorch.demo import prebuilt, sandbox
 
 VERSION, PYTHON = '2.8.0', '3.11'
 PACKAGES = ('pytest*', '_pytest', 'py.py', 'pluggy*', 'iniconfig*', 'packaging*', 'attr*', 'xdist', 'execnet*', 'pip*',
-            'pkg_resources', 'setuptools*', '_distutils_hack', 'yaml', 'psutil*')
+            'pkg_resources', 'setuptools*', '_distutils_hack', 'yaml', 'psutil*', 'xmlrunner', 'lxml')
 TORCH = {
     '__init__.py': f"from torch import _C, cuda, version\n__version__ = '{VERSION}'\nmanual_seed = id\n",
     '_C.py': 'has_lapack = True\n',
@@ -97,7 +97,7 @@ def make_site(folder, plugin, files, suites, allowed=10):
     world.add_module('FlexiBLAS/3.4.4', '3.4.4')
     world.add_source(VERSION, PYTHON, files)
     site = rig.Site(world, folder, plugin)
-    site.env.update(PLANTED_TIMEOUT='600', PLANTED_PAUSE='0')
+    site.env.update(PLANTED_TIMEOUT='600', PLANTED_PAUSE='0', PYTHONUNBUFFERED='1')
     site.easyconfig = f'PyTorch-{VERSION}.eb'
     (folder / site.easyconfig).write_text(
         f"{EASYCONFIG}testopts = '-i {' '.join(suites)}'\nmax_failed_tests = {allowed}\n")
