@@ -37,7 +37,7 @@ SHORTER_TIMEOUT = ('timeout = 60 * 120', 'timeout = 60 * 10')
 SAMPLING = f"""
 
 class Sample:
-    \"\"\"Keeps five cases of a file, and one `serial` case if it has any, before anything else chooses among them.\"\"\"
+    \"\"\"Keeps five cases of a file, and one `serial` case if it has any, before anything else chooses.\"\"\"
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items):
@@ -75,7 +75,8 @@ def build_test_library(torch, name, source):
     package = torch.site_packages / 'torch'
     includes = (torch.tree, package / 'include', package / 'include/torch/csrc/api/include', torch.env / 'include')
     rig.check('g++', '-std=c++17', '-shared', '-fPIC', *(f'-I{folder}' for folder in includes),
-              torch.tree / 'test' / source, f'-L{torch.env}/lib', '-ltorch_cpu', '-lc10', '-o', package / f'lib/lib{name}.so')
+              torch.tree / 'test' / source, f'-L{torch.env}/lib', '-ltorch_cpu', '-lc10',
+              '-o', package / f'lib/lib{name}.so')
 
 
 def complete_torch():

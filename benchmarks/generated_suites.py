@@ -32,7 +32,7 @@ def main(arguments, folder):
 
     def try_one(seed):
         def judged(scenario):
-            return judge.judge(scenario, folder / str(seed), plugin)
+            return judge.judge(scenario, folder / str(seed), plugin, arguments.stock_results)
 
         scenario = scenarios.draw(seed)
         verdict, found = judged(scenario)
@@ -44,8 +44,9 @@ def main(arguments, folder):
             print(f'seed {seed}, shrunk:', judge.shrink(scenario, lambda one: judged(one)[1]), flush=True)
         return verdict, bool(found), len(scenario.suites)
 
+    seeds = arguments.seeds or seeds_for(arguments.suites, arguments.first)
     with ThreadPoolExecutor(arguments.at_once) as pool:
-        verdicts, differing, suites = zip(*pool.map(try_one, arguments.seeds or seeds_for(arguments.suites, arguments.first)))
+        verdicts, differing, suites = zip(*pool.map(try_one, seeds))
     print(f'{sum(suites)} suites in {len(verdicts)} installs, of which {sum(differing)} differ. Under stock:',
           ', '.join(f'{number} {verdict}' for verdict, number in Counter(verdicts).most_common()))
     return int(any(differing))
@@ -60,6 +61,7 @@ if __name__ == '__main__':
     parser.add_argument('--shrink', action='store_true', help='make each scenario that differs as small as it can be')
     parser.add_argument('--at-once', type=int, default=4)
     parser.add_argument('--folder', type=Path, help='keep the installs that differ here')
+    parser.add_argument('--stock-results', type=Path, metavar='FOLDER', help="keep and reuse stock's results")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         sys.exit(main(given, (given.folder or Path(temporary)).resolve()))

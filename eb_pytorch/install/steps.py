@@ -160,7 +160,7 @@ class Install:
         # This is what PyTorch's own loop gets. Ours sets each job's own.
         self._limit_compiles(self._settled.decisions.budget.suite_max_jobs(parallel_runner=False), environment)
         self._tested = test.run(read.request(self._block), self._settled, self._limit, self._earlier.estimates,
-                                witness, environment, run_command, self._out)
+                                witness, environment, run_command, loading.count_failures, self._out)
         return self._tested.returned
 
     def install(self, stock: Stock) -> None:

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any, Callable
 
@@ -36,7 +37,8 @@ def compile_variables(settled: Settled, max_jobs: int, user_environment: Mapping
 
 
 def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimates, witness: Witness | None,
-        environment: Mapping[str, str], run_command: RunCommand, out: Outputs) -> Tested:
+        environment: Mapping[str, str], run_command: RunCommand, count_failures: Callable[[Path], int],
+        out: Outputs) -> Tested:
     """Run the tests. `environment` is that from before the stock test step set its own variables.
 
     It raises UserError for what is no test failure, so that --ignore-test-failure does not swallow it.
@@ -52,7 +54,7 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
         files = test_command.write_files(request.build_folder, proof, use, chosen, with_shim)
         changes = test_command.changes(request, files, with_shim)
         context = Context(settled.decisions, limit.deadline, estimates, witness, out.recorder, environment, out.say,
-                          out.warn, out.guard, request.allowed_failures)
+                          out.warn, out.guard, count_failures, request.allowed_failures)
         session = Session(_as_ordered(context, order) if order else context, files.folder, files.output, reports)
     if not session:
         return _judged(request, result.StepResult(Ending.STOCK_LOOP), run_command(test_command.Changes()), out)

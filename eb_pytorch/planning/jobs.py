@@ -82,9 +82,11 @@ class Job(NamedTuple):
     is_guessed: bool = False
     """Whether `seconds` is only a rough figure."""
     checks_our_sharing: bool = False
-    """Whether it repeats, under stock's conditions, what had less than those."""
+    """Whether it reruns cases that had less GPU or memory than stock gives."""
     is_whole_run: bool = False
     """Whether it runs its file as stock does, in place of all that ran of it before."""
+    hands_on_its_files: bool = False
+    """Whether the suite's next job starts with the files that this one leaves."""
 
     def __str__(self) -> str:
         return f'{self.suite} {self.tests.shard}/{self.tests.shards}'
@@ -178,8 +180,9 @@ def _whole_job(selected: SelectedSuite, expected: Estimate, capacity: Capacity) 
     needs = Needs(cpus, min(memory, capacity.memory_bytes), locks=traits.locks, alone=traits.alone)
     if capacity.gpus and not needs.alone:
         needs = _with_a_gpu(needs, selected, expected, capacity)
+    takes_all = needs.alone and not selected.has_serial_pass
     return Job(selected.suite, expected.seconds / selected.shards,
-               Tests(selected.shard, selected.shards, model.ALL_TESTS if traits.alone else model.OTHER_TESTS), needs,
+               Tests(selected.shard, selected.shards, model.ALL_TESTS if takes_all else model.OTHER_TESTS), needs,
                may_split=expected.may_split and selected.is_divisible and traits.may_split and not needs.alone,
                is_guessed=expected.source == estimate.ROUGH)
 
@@ -211,6 +214,8 @@ def stock_jobs(selected: Sequence[SelectedSuite], estimates: Estimates) -> list[
         if one.stock_alone:
             alone.append(Job(one.suite, seconds + expected.serial_seconds, Tests(one.shard, one.shards),
                              Needs(alone=True)))
+        elif one.is_pooled_whole:
+            pooled.append(Job(one.suite, seconds + expected.serial_seconds, Tests(one.shard, one.shards)))
         else:
             serial_seconds = expected.serial_seconds or min(START_SECONDS, expected.seconds)
             serial.append(serial_job(one.suite, serial_seconds, one.shard, one.shards))

@@ -187,6 +187,8 @@ class Part(NamedTuple):
     """Its number, from 1, among the parts of its suite that took their cases from running ones."""
     needed_its_whole_file: bool = False
     """Whether it ran the file whole, and cases then ended otherwise than apart from it."""
+    left_behind: list[str] | None = None
+    """Some of the files that it made, changed or removed in the test folder or in its TMPDIR."""
 
 
 class Cases(NamedTuple):
@@ -385,8 +387,9 @@ class Suite(NamedTuple):
 
     @property
     def needs_its_whole_file(self) -> bool:
-        """Whether running it whole, after its pieces, made a difference."""
-        return any(part.needed_its_whole_file for part in self.parts) or (self._was_unsharded and self.status == PASSED)
+        """Whether it leaves files behind, or running it whole made a difference after its pieces."""
+        is_known = any(part.needed_its_whole_file or part.left_behind for part in self.parts)
+        return is_known or (self._was_unsharded and self.status == PASSED)
 
     @property
     def _run_again(self) -> Part | None:

@@ -18,7 +18,7 @@ Fingerprint = Mapping[str, Mapping[str, str]]
 """Digests by topic and name. Only equality matters, and a value may be a secret."""
 
 # A fingerprint has FORMAT under this topic. Raise it when the results that were kept so far may be stale.
-FORMAT_TOPIC, FORMAT = 'release', {'format': '2'}
+FORMAT_TOPIC, FORMAT = 'release', {'format': '3'}
 VARIABLES_TOPIC = 'environment'
 
 WITHOUT_EFFECT = re.compile('|'.join([

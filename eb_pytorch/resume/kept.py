@@ -8,7 +8,7 @@
         claims/GROUP/NAME                        the run that has taken a suite, of the jobs that share a test step
 
 SOURCES is the digest of the test files that can affect the suite. What earlier releases kept, here or in passed/, is
-under a fingerprint that leaves out too much. It is set aside: never reused, and removed when it is old.
+under a fingerprint of another FORMAT. It is set aside: never reused, and removed when it is old.
 """
 from __future__ import annotations
 
@@ -245,7 +245,7 @@ def why_none_fits(store: Path, name: str, which: str, fingerprint: Fingerprint, 
         return f'this build differs from the unfinished one in {identity.differences(latest, fingerprint)}'
     if kept or any(_format_1_folder(store, name).glob('*/suite-*')):
         return ('the results that an earlier release of easybuild-pytorch kept are set aside, because it did not note '
-                'enough of a build to show that this is the same')
+                'enough to show that they still hold')
     return 'the store has no results of an unfinished run of this build'
 
 

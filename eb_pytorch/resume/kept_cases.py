@@ -28,7 +28,7 @@ class KeptCases(NamedTuple):
     seconds: float = 0.0
     """The time that the `done` ones took."""
     are_failures_ours: bool = False
-    """Whether the `failed` ones have failed in this same test step, so that a pass now leaves them in doubt."""
+    """Whether the `failed` ones have failed in this same test step, and not in an earlier run."""
 
 
 def is_reusable(ended: CaseEnd) -> bool:

@@ -2,7 +2,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Callable, NamedTuple
 
 from eb_pytorch.errors import Guard, Say
 from eb_pytorch.machine.deadline import Deadline
@@ -25,6 +26,8 @@ class Context(NamedTuple):
     say: Say
     warn: Say
     guard: Guard
+    count_failures: Callable[[Path], int]
+    """Counts the failed tests in a folder of reports as the stock easyblock does. It raises ValueError as that does."""
     allowed_failures: float = 0
     """How many tests may fail in an install that passes. It is infinite if failures are ignored."""
     has_every_case: bool = True

@@ -2,11 +2,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
 from eb_pytorch.planning.jobs import Job
+from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Part
-from eb_pytorch.runner.whole_runs import Standing
 
 
 class Usage(NamedTuple):
@@ -17,6 +18,8 @@ class Usage(NamedTuple):
     is_idle: bool = False
     hangs: int = 0
     is_given_up: bool = False
+    frees_its_cpus: bool = False
+    """Whether it has been idle for so long that others may have its CPUs."""
 
 
 class Outcome(NamedTuple):
@@ -33,21 +36,76 @@ class Outcome(NamedTuple):
     oom_killer_struck: bool = False
     lacked_resources: bool = False
     """It could not get a process, a thread or a file descriptor."""
-    serial_cases: int | None = None
-    """How many the whole file has. None if pytest never got as far as collecting."""
-    is_explained: bool = True
-    """Whether it has run to its end, and has failed for nothing but its failed cases."""
-    counted: frozenset[str] = frozenset()
-    """The names of the tests that its reports show as failed, which is what the verdict counts."""
+    has_collected: bool = True
+    """Whether pytest got as far as collecting the cases."""
+    died_at_an_exit: bool = False
+    """Whether a test process crashed or hung after pytest had finished."""
+    counted: int | None = 0
+    """The number of failed tests that the stock easyblock finds in its reports. None if it refuses them."""
+
+    @property
+    def status(self) -> str:
+        if not self.failure:
+            return model.PASSED
+        return model.TIMEOUT if self.hangs else model.KILLED if self.was_signalled else model.FAILED
 
 
 class Progress(NamedTuple):
     """What an attempt has told since the last time."""
-    listed: Sequence[str] | None = None
-    """The cases that it is to run, in their order. It tells them once."""
+    listed: dict[str, bool] | None = None
+    """The cases that stock would run in its place, in order, each with whether it will. It tells them once."""
     ended: Sequence[CaseEnd] = ()
     """Each try at a case."""
-    serial_cases: int | None = None
+    has_serial_cases: bool | None = None
+    left_behind: Sequence[str] = ()
+    """Some of the files that it has made, changed or removed."""
+
+
+class Conditions(NamedTuple):
+    """What our scheduling did to an attempt that stock's would not have."""
+    most_at_once: int = 1
+    """How many suites ran, itself among them, by our choice."""
+    evicted: bool = False
+    """We stopped it for its memory."""
+    unlike_neighbour: bool = False
+    """Whether its GPU also had a suite that stock's pool would not have put there."""
+    had_sibling: bool = False
+    """Whether another piece of its file ran at the same time."""
+
+
+@dataclass
+class Attempt:
+    """One run of one job."""
+    job: Job
+    part: Part
+    is_in_order: bool
+    """Whether it has just the cases that one start of the file has in stock."""
+    conditions: Conditions = Conditions()
+    outcome: Outcome = Outcome(0.0)
+    has_given_a_piece: bool = False
+    has_twins: bool = False
+    """Whether two of its cases have one name. Stock refuses a report with both."""
+    is_countable: bool = False
+    short_of_memory: set[str] = field(default_factory=set)
+    """The cases that were skipped, or failed, for lack of memory."""
+
+    @property
+    def needs_its_order(self) -> bool:
+        return bool(self.part.left_behind) or self.has_twins
+
+
+class Standing(NamedTuple):
+    """What one suite adds to the verdict."""
+    confirmed: int = 0
+    """The number of failed tests that stock would count too."""
+    unconfirmed: int = 0
+    is_uncountable: bool = False
+    """Whether it ran outside stock's order, and failed in a way that its reports do not show."""
+    lacks_results: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self.unconfirmed or self.is_uncountable or self.lacks_results)
 
 
 class Started(NamedTuple):
@@ -80,17 +138,6 @@ class Ended(NamedTuple):
     outcome: Outcome
 
 
-class Attempt(NamedTuple):
-    """One run of one job, once it has ended."""
-    job: Job
-    part: Part
-    outcome: Outcome
-
-    @property
-    def counts(self) -> bool:
-        return not self.part.run_again_because
-
-
 class Start(NamedTuple):
     number: int
     job: Job
@@ -115,14 +162,14 @@ class Publish(NamedTuple):
     attempts: Sequence[Attempt]
     is_whole: bool
     """Whether every test of the suite ran to its end."""
+    parts: Sequence[Part] = ()
+    """The record of all its attempts, also of those that do not count."""
     reused: Mapping[str, str] = {}
     """The outcome of each case that counts from an earlier run."""
     unconfirmed: Collection[str] = ()
-    """The cases that count as failed, though they have failed only apart from their file."""
+    """The cases that count as failed, though they have failed only outside stock's order."""
     failed_in_order: Collection[str] = ()
     """The other failed cases."""
-    doubtful_passes: Collection[str] = ()
-    """The cases that have failed, and then passed apart from their file."""
     standing: Standing = Standing()
     reused_failure: str | None = None
     """What PyTorch's runner said of it in the run from which all of it is taken, if it failed there."""

@@ -11,7 +11,7 @@ from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Facts, Finding, Part
 from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.resume.kept import KeptResults, KeptSuite
-from eb_pytorch.runner.whole_runs import Standing
+from eb_pytorch.runner.events import Standing
 from eb_pytorch.torchtests import junit
 
 SILENCE_SECONDS = 600
@@ -24,7 +24,7 @@ class AttemptEnd(NamedTuple):
     tracebacks: str
     logs: Sequence[Path]
     suspects: Collection[str] = ()
-    """The cases that it ran, if it has failed with none to blame."""
+    """The cases that it ran, if it has failed with none to blame, or stock cannot read its reports."""
 
 
 class SuiteEnd(NamedTuple):
@@ -34,11 +34,10 @@ class SuiteEnd(NamedTuple):
     reports_folder: Path
     passed_on_resume: Sequence[str | None] = ()
     unconfirmed: Collection[str] = ()
-    """The cases that count as failed, though they have failed only apart from their file."""
+    """The cases that count as failed, though they have failed only outside stock's order."""
     failed_in_order: Collection[str] = ()
     failure: str | None = None
     is_whole: bool = True
-    doubtful_passes: Collection[str] = ()
     standing: Standing = Standing()
 
     @property
@@ -159,23 +158,29 @@ class ForAResume(Listener):
         """A run that gives no verdict leaves what is in doubt to the one that does."""
         self._kept, self._with_own_handler, self._gives_verdict = kept, with_own_handler, gives_verdict
         self._with_listed_skips: set[str] = set()
+        self._leaving_files: set[str] = set()
+
+    def attempt_changed(self, part: Part) -> None:
+        if part.left_behind and part.suite not in self._leaving_files:  # a resume would have to run it whole anyway
+            self._leaving_files.add(part.suite)
+            self._kept.add_cases(part.suite, [], suspects=self._kept.cases(part.suite).done)
 
     def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
         if any(one.is_on_a_skip_list for one in ended):
             self._with_listed_skips.add(suite)
         if suite not in self._with_own_handler:
-            self._kept.add_cases(suite, ended)
+            self._kept.add_cases(suite, [one for one in ended
+                                         if one.outcome == model.FAILED or suite not in self._leaving_files])
 
     def attempt_ended(self, end: AttemptEnd) -> None:
-        if any(finding.case is None for finding in end.findings):
+        if end.suspects or any(finding.case is None for finding in end.findings):
             self._kept.add_cases(end.suite, [CaseEnd(None, model.FAILED)], suspects=end.suspects)
 
     def suite_ended(self, end: SuiteEnd) -> None:
         if end.is_reused:
             return
         is_left_open = end.standing.is_in_doubt and not self._gives_verdict
-        failed = [*(CaseEnd(case, model.FAILED, in_order=True) for case in end.failed_in_order),
-                  *(CaseEnd(case, model.FAILED) for case in end.doubtful_passes if is_left_open)]
+        failed = [CaseEnd(case, model.FAILED, in_order=True) for case in end.failed_in_order]
         has_own_handler = end.suite in self._with_own_handler
         if failed := [CaseEnd(None, model.FAILED)] * bool(end.failure) if has_own_handler else failed:
             self._kept.add_cases(end.suite, failed)

@@ -11,9 +11,9 @@ from eb_pytorch.records.model import SuiteFindings
 from eb_pytorch.records.store import Store
 from eb_pytorch.resume.kept import KeptResults, KeptSuite
 from eb_pytorch.resume.kept_cases import KeptCases
-from eb_pytorch.runner import whole_runs
+from eb_pytorch.runner import rule
 from eb_pytorch.runner.context import Context
-from eb_pytorch.runner.whole_runs import Standing
+from eb_pytorch.runner.events import Standing
 from eb_pytorch.torchtests import junit
 
 
@@ -42,10 +42,11 @@ def gather(context: Context, kept: KeptResults, suites: Iterable[str], reports_f
                  for case in junit.read(one.reports).values())
     in_doubt = {suite: Standing(*one.open_standing) for suite, one in ended.items() if one and one.open_standing}
     # What a helper has left in doubt stands, if nothing is missing and the verdict does not depend on it.
-    if len(whole) + len(in_doubt) == len(ended) and not whole_runs.wanted(in_doubt, context.allowed_failures - failed):
+    is_complete = len(whole) + len(in_doubt) == len(ended)
+    if is_complete and not rule.files_to_run_whole(in_doubt, context.allowed_failures - failed, are_all_in=True):
         for suite, standing in in_doubt.items():
             if restored := kept.restore(suite, reports_folder):
-                whole[suite], failed = restored, failed + standing.certain + standing.doubtful
+                whole[suite], failed = restored, failed + standing.confirmed + standing.unconfirmed
     # To those who read the record, a helper's work is this run's own.
     return Reusable({suite: one._replace(parts=[part._replace(reused_from=None) for part in one.parts])
                      if one.run in helpers else one for suite, one in whole.items()}, failed,

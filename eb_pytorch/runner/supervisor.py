@@ -9,7 +9,7 @@ from typing import Callable, Protocol
 
 from eb_pytorch import units
 from eb_pytorch.machine import host, slurm
-from eb_pytorch.machine.gpus import VARIABLE, Gpus
+from eb_pytorch.machine.gpus import STOCK_POOL_SIZE, VARIABLE, Gpus
 from eb_pytorch.planning import jobs, schedule
 from eb_pytorch.planning.estimate import Estimate, Estimates
 from eb_pytorch.planning.jobs import Capacity
@@ -17,13 +17,14 @@ from eb_pytorch.records import model
 from eb_pytorch.resume import witness
 from eb_pytorch.resume.kept import KeptResults, KeptSuite
 from eb_pytorch.resume.kept_cases import KeptCases
-from eb_pytorch.runner import events, listeners, policy, reuse
+from eb_pytorch.runner import events, listeners, reuse
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Event, Order
 from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.recoveries import Recoveries
 from eb_pytorch.runner.result import Ending, StepResult
+from eb_pytorch.runner.rule import Reason
 from eb_pytorch.torch_side.eb_pytorch_protocol import OWN_HANDLER, SUBPROCESS, Selected, SelectedSuite
 from eb_pytorch.torchtests import rules
 
@@ -57,7 +58,15 @@ class Executor(Protocol):
 
 
 def _why_stock_order(context: Context, selection: Selected) -> str | None:
-    return policy.why_stock_order(selection, context.decisions.budget.is_gpu_build, context.environment.get(VARIABLE))
+    """Return why the suites cannot be reordered, or None."""
+    on_gpus = context.decisions.budget.is_gpu_build
+    if selection.all_alone:
+        return 'run_test.py is set to run every suite alone'
+    if on_gpus and selection.variables.get(VARIABLE) != context.environment.get(VARIABLE):
+        return 'the test command chooses its own GPUs'
+    if on_gpus and selection.pool_size != STOCK_POOL_SIZE:
+        return f'run_test.py is set to a pool of {selection.pool_size}'
+    return None
 
 
 def terms_for(context: Context, selection: Selected) -> Terms:
@@ -150,10 +159,10 @@ class Supervisor:
         return False
 
     def _publish(self, order: events.Publish, executor: Executor) -> None:
-        failure = next((one.outcome.failure for one in order.attempts if one.counts and one.outcome.failure), None)
-        end = SuiteEnd(order.suite, [attempt.part for attempt in order.attempts], executor.publish(order),
-                       executor.reports_folder, (), order.unconfirmed, order.failed_in_order, failure, order.is_whole,
-                       order.doubtful_passes, order.standing)
+        failure = next((one.outcome.failure for one in order.attempts if one.outcome.failure), None)
+        end = SuiteEnd(order.suite, order.parts, executor.publish(order), executor.reports_folder, failure=failure,
+                       unconfirmed=order.unconfirmed, failed_in_order=order.failed_in_order, is_whole=order.is_whole,
+                       standing=order.standing)
         self._end_suite(end._replace(passed_on_resume=self._recoveries.of(end.suite, end.passed)))
 
     def _record(self, part: model.Part) -> None:
@@ -164,7 +173,8 @@ class Supervisor:
         self._published[end.suite] = end.is_whole
         if end.is_whole or not end.passed:
             self.listeners.tell(lambda listener: listener.suite_ended(end))
-        if end.is_whole and (suite := end.as_suite()).second_chance and end.passed:
+        suite = end.as_suite()
+        if end.is_whole and end.passed and suite.second_chance not in (None, Reason.LEFT_FILES.words):
             self._second_attempts.setdefault(suite.how_run_again, []).append(f'{end.suite} ({suite.second_chance})')
 
     def _prepare(self, terms: Terms, executor: Executor) -> Dispatcher:
@@ -172,9 +182,6 @@ class Supervisor:
         if context.decisions.mode == model.PARALLEL and not terms.is_our_order:
             context.say(f"the suites keep stock's order, with MAX_JOBS={terms.max_jobs_of('')} for a suite: "
                         f'{_why_stock_order(context, selection)}')
-        if selection.unknown_runner:
-            context.say(f'eb-pytorch has not been run with {selection.unknown_runner}, whose run_tests() it replaces '
-                        'and which may do more there. EB_PYTORCH_RUNNER=stock keeps it.')
         mode = model.PARALLEL if terms.is_our_order else model.STOCK_ORDER
         self.listeners.tell(lambda listener: listener.began(mode))
         stock_alone = {suite: one.stock_alone for suite, one in self._selected.items()}

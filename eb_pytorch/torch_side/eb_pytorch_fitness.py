@@ -1,32 +1,56 @@
-"""Whether the shim can stand in for the loop of this run_test.py, and whether that loop is one that we know."""
+"""Whether the shim can stand in for the loop of this run_test.py, and which calls that loop would make.
+
+The loop is asked, by a dry run. So whatever a newer one adds to a suite's options or environment, we add too.
+"""
 from __future__ import annotations
 
 import ast
-import hashlib
 import inspect
 import os
-import re
 import sys
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+from unittest import mock
 
-if TYPE_CHECKING:
-    from eb_pytorch.torch_side.eb_pytorch_protocol import CUDA, REPORTS_VARIABLE, ROCM
+if TYPE_CHECKING or __package__:
+    from eb_pytorch.torch_side.eb_pytorch_journal import UTILITIES
+    from eb_pytorch.torch_side.eb_pytorch_protocol import CUDA, ROCM
 else:
-    from eb_pytorch_protocol import CUDA, REPORTS_VARIABLE, ROCM
+    from eb_pytorch_journal import UTILITIES
+    from eb_pytorch_protocol import CUDA, ROCM
 
 FUNCTIONS = {
     'main': [],
     'run_tests': ['selected_tests', 'test_directory', 'options', 'failures'],
     'run_test_module': ['test', 'test_directory', 'options'],
     'must_serial': ['file'],
-    'can_run_in_pytest': ['test'],
 }
-OTHER_NAMES = ('CUSTOM_HANDLERS', 'NUM_PROCS', 'TestFailure', 'torch')
-# The `loop_digest` of each run_tests() that has been compared with ours.
-KNOWN_LOOPS = (
-    '20c4d982d735',  # 2.6.0 and 2.7.1
-    '0852f61f3818',  # 2.8.0, and the one after it
-)
+OTHER_NAMES = ('CUSTOM_HANDLERS', 'NUM_PROCS', 'REPO_ROOT', 'TestFailure', 'get_context', 'retry_shell')
+
+
+class Unfit(Exception):
+    """The news that PyTorch's own loop must run the suites. Its text says why."""
+
+
+class Call(NamedTuple):
+    """One call of run_test_module() by PyTorch's loop."""
+    test: Any
+    options: Any
+    variables: dict[str, str]
+    """The variables that the loop has set by then."""
+    is_pooled: bool
+
+    def is_only_for(self, marker: str) -> bool:
+        """Return whether its -m, such as `serial and not periodic`, lets only tests through that `marker` does."""
+        words = self.options.additional_args
+        expressions = [following for word, following in zip(words, words[1:]) if word == '-m']
+        return bool(expressions) and marker in _terms(ast.parse(expressions[-1].strip(), mode='eval').body)
+
+
+def _terms(node: ast.expr) -> list[str]:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return [term for value in node.values for term in _terms(value)]
+    return [ast.unparse(node)]
 
 
 def built_for() -> str | None:
@@ -42,52 +66,46 @@ def lacking_interface(runner: Any) -> str | None:
     for name, parameters in FUNCTIONS.items():
         if list(inspect.signature(getattr(runner, name)).parameters) != parameters:
             return f'{name}() in run_test.py takes other arguments than we know'
-    common_utils = sys.modules.get('torch.testing._internal.common_utils')
-    if common_utils is None or REPORTS_VARIABLE not in inspect.getsource(common_utils):
-        return f'this PyTorch does not know {REPORTS_VARIABLE}'
+    if runner.retry_shell.__module__ != UTILITIES or 'shell' not in runner.retry_shell.__code__.co_names:
+        return 'run_test.py starts its test processes in a way that we do not know'
     if built_for() == ROCM:
         return "on ROCm, PyTorch's own pool gives each worker its GPU"
     return None
 
 
-def unsupported_use(tests: list[Any], options: Any) -> str | None:
-    for name in ('additional_args', 'continue_through_error'):
-        if not hasattr(options, name):
-            return f'the options of run_test.py have no {name}'
-    if not all(hasattr(test, name) for test in tests for name in ('name', 'test', 'shard', 'num_shards', '__dict__')):
-        return 'run_test.py describes its suites in a way that we do not know'
-    if len({(test.name, test.shard) for test in tests}) < len(tests):
-        return 'the test command selects a suite twice'
-    if getattr(options, 'cpp', False) or os.environ.get('PYTORCH_TEST_RERUN_DISABLED_TESTS') == '1':
-        return 'the test command is for C++ tests or disabled tests'
-    return None
+def calls_of_the_loop(runner: Any, tests: list[Any], folder: str, options: Any) -> dict[str, list[Call]]:
+    """Return the calls for each suite: one, or one for its `serial` tests and then one in the pool for the others."""
+    if len({test.name for test in tests}) < len(tests) or any(test.num_shards > 1 for test in tests):
+        raise Unfit('the test command selects a suite twice, or a shard of one')
+    if options.cpp or options.coverage or os.environ.get('PYTORCH_TEST_RERUN_DISABLED_TESTS') == '1':
+        raise Unfit('the test command is for C++ tests, coverage or disabled tests')
+    calls = _dry_run(runner, tests, folder, options)
+    for suite, own in calls.items():
+        is_in_two = ([call.is_pooled for call in own] == [False, True] and own[0].is_only_for('serial')
+                     and own[1].is_only_for('not serial'))
+        if len(own) != 1 and not is_in_two:
+            raise Unfit(f'run_tests() in run_test.py starts {suite} in a way that we do not know')
+    return calls
 
 
-def why_unknown(runner: Any) -> str | None:
-    """Return a name for this runner if its run_tests(), which we replace, may do more than those that we know."""
-    if loop_digest(inspect.getsource(runner.run_tests)) in KNOWN_LOOPS:
-        return None
-    return f'this test runner of PyTorch {str(runner.torch.__version__).partition("+")[0]}'
+def _dry_run(runner: Any, tests: list[Any], folder: str, options: Any) -> dict[str, list[Call]]:
+    calls: dict[str, list[Call]] = {test.name: [] for test in tests}
+    before = dict(os.environ)
 
+    def note(test: Any, test_directory: str, options: Any, is_pooled: bool = False) -> None:
+        if test_directory != folder or before.keys() - os.environ.keys() - {'NUM_PARALLEL_PROCS'}:
+            raise Unfit(f'run_tests() in run_test.py runs {test.name} in another folder, or with fewer variables')
+        calls[test.name].append(Call(test, options, dict(os.environ.items() - before.items()), is_pooled))
 
-class _WithoutTheHarmless(ast.NodeTransformer):
-    """Removes from a loop what cannot change a result: types, what it does in PyTorch's CI, and a guard of its pool."""
+    def apply_async(function: Callable[..., None], args: tuple[Any, ...], callback: Any = None) -> None:
+        function(*args, is_pooled=True)
 
-    def visit_arg(self, node: ast.arg) -> ast.AST:
-        return ast.arg(node.arg)
+    def do_nothing() -> None:
+        pass
 
-    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
-        return None if ast.unparse(node) == 'pool = None' else node
-
-    def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
-        self.generic_visit(node)
-        condition = ast.unparse(node.test)
-        is_a_conjunction = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
-        if condition == 'IS_CI' or (is_a_conjunction and condition.startswith('IS_CI and ')):
-            return node.orelse
-        return node.body if condition in ('pool', 'pool is not None') and not node.orelse else node
-
-
-def loop_digest(source: str) -> str:
-    text = ast.unparse(_WithoutTheHarmless().visit(ast.parse(source)))
-    return hashlib.sha256(re.sub(r"""[\s()'"]""", '', text).encode()).hexdigest()[:12]  # Pythons differ in these
+    # A loop that asks any more of its pool fails here, and so is used itself.
+    pool = SimpleNamespace(apply_async=apply_async, close=do_nothing, join=do_nothing, terminate=do_nothing)
+    context = SimpleNamespace(Pool=lambda processes, maxtasksperchild=None: pool)
+    with mock.patch.dict(os.environ), mock.patch.multiple(runner, run_test_module=note, get_context=lambda _: context):
+        runner.run_tests(tests, folder, options, [])
+    return calls

@@ -6,20 +6,24 @@ collection can tell which cases a file has, and whether some are `serial`: many 
 from __future__ import annotations
 
 import faulthandler
-import json
 import os
 import re
 import signal
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING or __package__:
     from eb_pytorch.torch_side import eb_pytorch_choice as choice
+    from eb_pytorch.torch_side.eb_pytorch_copy import Copy
+    from eb_pytorch.torch_side.eb_pytorch_journal import SharedJournal
+    from eb_pytorch.torch_side.eb_pytorch_protocol import Assignment
 else:
     import eb_pytorch_choice as choice
+    from eb_pytorch_copy import Copy
+    from eb_pytorch_journal import SharedJournal
+    from eb_pytorch_protocol import Assignment
 
 # How tests skip, and how CUDA and its libraries fail, when there is too little.
 LACK_OF_MEMORY = re.compile(r'(?i)(insufficient|not enough|out of|requires|needs).{0,40}\b(memory|RAM)\b|'
@@ -28,14 +32,15 @@ LONGEST_MESSAGE = 500
 
 
 def pytest_addoption(parser: Any) -> None:
-    parser.addoption('--eb-pytorch-journal', help='file that gets a line as each case starts and ends')
-    parser.addoption('--eb-pytorch-cases', help='file with "only" or "without", and then a case on each line, in JSON')
+    parser.addoption('--eb-pytorch-assignment', help='JSON file with the cases to run, and the journal to keep of them')
 
 
 def pytest_configure(config: Any) -> None:
-    if path := config.getoption('eb_pytorch_journal'):
-        journal = SharedJournal(path)
-        config.pluginmanager.register(Selection(journal, config.getoption('eb_pytorch_cases')))
+    if file := config.getoption('eb_pytorch_assignment'):
+        assignment = Assignment.read(file)
+        path = assignment.journal
+        journal = SharedJournal(path, Copy(assignment.copy, assignment.temporary_folder))
+        config.pluginmanager.register(Selection(journal, assignment))
         config.pluginmanager.register(Results(journal))
         # For the stack of a hung test. SIGURG does no harm to a process that has no handler for it.
         faulthandler.register(signal.SIGURG, file=os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT))
@@ -54,45 +59,8 @@ def is_skip(report: Any) -> bool:
     return bool(report.skipped and not hasattr(report, 'wasxfail'))
 
 
-class SharedJournal:
-    """The test processes' end of the journal. eb appends to it too, to take cases for another process.
-
-    A case belongs to whoever names it first. Both sides append and then read, so they agree without a lock or a wait.
-    """
-
-    def __init__(self, path: str) -> None:
-        self._path, self._bytes_read = path, 0
-        self._is_ours: dict[str, bool] = {}
-        self.has_the_list = False
-        self._catch_up()
-
-    def note(self, *lines: Sequence[object]) -> None:
-        """Append lines in one write. The file is opened each time, because a test may close any descriptor."""
-        with suppress(OSError), open(self._path, 'ab', buffering=0) as file:
-            file.write(''.join(json.dumps(line) + '\n' for line in lines).encode())
-
-    def claim(self, kind: str, case: str) -> bool:
-        """Name the case in a line of this kind, and return whether it is ours to run."""
-        if self.is_ours(case):
-            self.note([kind, case])
-            self._catch_up()
-        return self.is_ours(case)
-
-    def is_ours(self, case: str) -> bool:
-        return self._is_ours.get(case, True)
-
-    def _catch_up(self) -> None:
-        with suppress(OSError), open(self._path, 'rb') as file:
-            file.seek(self._bytes_read)
-            for line in file:
-                if not line.endswith(b'\n'):
-                    return
-                self._bytes_read += len(line)
-                self.has_the_list |= line.startswith(b'["listed"')
-                if line.startswith((b'["take"', b'["start"', b'["spawn"')):
-                    with suppress(ValueError):
-                        kind, case = json.loads(line)
-                        self._is_ours.setdefault(case, kind != 'take')
+def is_serial(item: Any) -> bool:
+    return item.get_closest_marker('serial') is not None
 
 
 class CasesToSpawn(list[str]):
@@ -103,38 +71,53 @@ class CasesToSpawn(list[str]):
         self._journal = journal
 
     def __iter__(self) -> Iterator[str]:
-        return (node_id for node_id in super().__iter__() if self._journal.claim('spawn', case_id(node_id)))
+        return (node_id for node_id in super().__iter__() if self._journal.claim(case_id(node_id)))
 
 
 class Selection:
     """Lets pytest run only the cases that are this attempt's."""
 
-    def __init__(self, journal: SharedJournal, cases: str | None) -> None:
-        self._journal, self._cases = journal, cases
+    def __init__(self, journal: SharedJournal, assignment: Assignment) -> None:
+        self._journal, self._assignment = journal, assignment
+        self._before_a_gap: set[str] = set()
+        """The node ids that stock would follow with one that we leave out."""
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None, Any, None]:
-        if self._cases:
-            with open(self._cases) as file:
-                rule, *named = map(json.loads, file)
-            cases = set(named)
-            items[:] = [item for item in items if (case_id(item.nodeid) in cases) == (rule == 'only')]
-        # Before -m and the shard take their share.
-        self._journal.note(['collected', sum(item.get_closest_marker('serial') is not None for item in items)])
-        yield
+        self._journal.note(['collected', any(map(is_serial, items))])
+        yield  # to -m, -k and the runner's retry, which leave the list that stock would run
+        only, without, serial = set(self._assignment.only), set(self._assignment.without), self._assignment.serial
+        is_ours = {item: (case in only if only else case not in without and serial in (None, is_serial(item)))
+                   and self._journal.is_ours(case) for item in items for case in [case_id(item.nodeid)]}
+        if not self._journal.has_the_list:  # later processes of the attempt have only a part of it
+            self._journal.note(*(['case', case_id(item.nodeid), is_ours[item]] for item in items
+                                 if is_ours[item] or not only), ['listed'])
+        self._before_a_gap = {item.nodeid for item, following in zip(items, items[1:]) if not is_ours[following]}
+        items[:] = filter(is_ours.get, items)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: Any) -> None:
-        if not self._journal.has_the_list:  # later processes of the attempt have only a part of it
-            self._journal.note(*(['case', case_id(item.nodeid)] for item in session.items), ['listed'])
         for plugin in session.config.pluginmanager.get_plugins():
             if type(plugin).__name__ == 'TestCollectorPlugin' and isinstance(getattr(plugin, 'tests', None), list):
                 plugin.tests = CasesToSpawn(plugin.tests, self._journal)
+                self._journal.note_exits(is_for_one_case=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: Any) -> bool | None:
         """Begin a case, or tell pytest that it is dealt with."""
-        return None if self._journal.claim('start', case_id(item.nodeid)) else True
+        return None if self._journal.claim(case_id(item.nodeid), 'start') else True
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        """Note the files that the next case would find in stock, before a tearDownClass can remove them."""
+        if report.nodeid in self._before_a_gap and (report.when == 'call' or not report.passed):
+            self._journal.note_what_is_left()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_teardown(self, item: Any, nextitem: Any) -> None:
+        """Make this case the last if eb has taken the next. Else a failing tearDownClass has no case to blame."""
+        if nextitem and not self._journal.claim(case_id(nextitem.nodeid)):
+            self._journal.note_what_is_left()
+            item.config.pluginmanager.get_plugin('runner').pytest_runtest_teardown(item, None)
 
 
 class Results:
@@ -151,13 +134,19 @@ class Results:
         if not (yield).excinfo and self._journal.is_ours(case := case_id(item.nodeid)):
             reasons = [message_of(one) for one in reports if one.failed or is_skip(one)]
             is_listed = any(choice.REASON in reason for reason in reasons)
+            lacked_memory = any(map(LACK_OF_MEMORY.search, reasons)) and not is_listed
             first_failure = next((message_of(one) for one in reports if one.failed or one.outcome == 'rerun'), '')
+            if lacked_memory or is_listed:  # it may run later, without the files that it would find now
+                self._journal.note_what_is_left()
             self._journal.note(['end', case, outcome_of(reports), round(sum(one.duration for one in reports), 3),
-                                any(map(LACK_OF_MEMORY.search, reasons)) and not is_listed,
-                                first_failure[:LONGEST_MESSAGE], is_listed])
+                                lacked_memory, first_failure[:LONGEST_MESSAGE], is_listed])
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         self._reports.append(report)
+
+    def pytest_unconfigure(self, config: Any) -> None:
+        if not config.getoption('collectonly'):
+            self._journal.note(['finished'])
 
 
 def outcome_of(reports: Sequence[Any]) -> str:

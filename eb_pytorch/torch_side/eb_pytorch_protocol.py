@@ -11,14 +11,14 @@ from __future__ import annotations
 import json
 import os
 import socket
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Union
 
 # The plugin may be upgraded between eb's start and the test step, when the shim is copied.
-VERSION = 7
+VERSION = 8
 # The file, beside the shim, that has the address of eb's socket.
 ADDRESS = 'address'
-REPORTS_VARIABLE = 'TEST_REPORT_SOURCE_OVERRIDE'
 CUDA, ROCM = 'CUDA', 'ROCm'
 # How the runner starts a suite: as a plain file, with --subprocess, or through a function that does more.
 PLAIN, SUBPROCESS, OWN_HANDLER = 'plain', 'subprocess', 'own'
@@ -31,6 +31,13 @@ class SelectedSuite(NamedTuple):
     handler: str
     shard: int = 1
     shards: int = 1
+    is_pooled_whole: bool = False
+    """Whether it runs in the pool with its `serial` tests, as before PyTorch 2.4."""
+
+    @property
+    def has_serial_pass(self) -> bool:
+        """Whether stock starts the file twice: for its `serial` tests, and then for the others."""
+        return not (self.stock_alone or self.is_pooled_whole)
 
     @property
     def is_divisible(self) -> bool:
@@ -46,11 +53,8 @@ class Selected(NamedTuple):
     pool_size: int
     keep_going: bool
     all_alone: bool
-    own_marker: bool
     variables: dict[str, str]
     """The variables that we would set, as the test command has left them."""
-    unknown_runner: str | None
-    """Why this is not a runner that we know, if so."""
     built_for: str | None = None
     """CUDA or ROCM, if torch says that it is built for one."""
     environment: dict[str, str] = {}
@@ -63,7 +67,7 @@ class Started(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """The system had no process or file descriptor left."""
+    """The system had no process, file descriptor or disk space left."""
     number: int
     reason: str
 
@@ -89,11 +93,32 @@ class Unfit(NamedTuple):
 class Start(NamedTuple):
     number: int
     suite: str
-    shard: int
-    shards: int
-    arguments: list[str]
+    is_serial_pass: bool
+    assignment: str
+    """The file of its Assignment."""
     variables: dict[str, str]
     log: str
+
+
+class Assignment(NamedTuple):
+    """What one attempt is to run, and where. eb writes it to a file, for the shim and each test process."""
+    journal: str
+    reports: str
+    copy: str
+    """The folder of its copy of the test folder."""
+    temporary_folder: str
+    is_a_spare_copy: bool = False
+    keeps_the_files: bool = False
+    """Whether it starts with what the last attempt in that copy has left."""
+    only: Sequence[str] = ()
+    without: Sequence[str] = ()
+    serial: bool | None = None
+    """Whether it runs only the `serial` cases, only the others, or (None) both."""
+
+    @classmethod
+    def read(cls, path: str) -> Assignment:
+        with open(path) as file:
+            return cls(*json.load(file))
 
 
 class Stop(NamedTuple):

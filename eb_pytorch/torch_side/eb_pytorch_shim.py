@@ -7,7 +7,6 @@ that cannot work, or has failed, PyTorch's own loop does the work.
 """
 from __future__ import annotations
 
-import copy
 import gc
 import glob
 import importlib.util
@@ -17,11 +16,13 @@ import resource
 import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
 import warnings
 from contextlib import suppress
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 if TYPE_CHECKING:
@@ -29,16 +30,20 @@ if TYPE_CHECKING:
     from eb_pytorch.torch_side import eb_pytorch_fitness as fitness
     from eb_pytorch.torch_side import eb_pytorch_keeper as keeper
     from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
+    from eb_pytorch.torch_side.eb_pytorch_copy import Copy, Original
+    from eb_pytorch.torch_side.eb_pytorch_journal import SharedJournal
 else:
     import eb_pytorch_choice as choice
     import eb_pytorch_fitness as fitness
     import eb_pytorch_keeper as keeper
     import eb_pytorch_protocol as protocol
+    from eb_pytorch_copy import Copy, Original
+    from eb_pytorch_journal import SharedJournal
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 # The test command may have set these, out of eb's sight.
-TOLD_VARIABLES = (protocol.REPORTS_VARIABLE, 'MAX_JOBS', 'TORCHINDUCTOR_COMPILE_THREADS', 'OMP_NUM_THREADS',
-                  'OMP_WAIT_POLICY', 'CUDA_VISIBLE_DEVICES', 'TMPDIR', 'TORCHINDUCTOR_CACHE_DIR')
+TOLD_VARIABLES = ('MAX_JOBS', 'TORCHINDUCTOR_COMPILE_THREADS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY',
+                  'CUDA_VISIBLE_DEVICES', 'TORCHINDUCTOR_CACHE_DIR')
 
 
 class Fork(NamedTuple):
@@ -49,13 +54,12 @@ class Fork(NamedTuple):
 
 
 class Loop:
-    """Stands in for run_tests(), with the same arguments, and carries out eb's orders."""
+    """Stands in for run_tests(): it makes the calls that this would make, when eb orders them."""
 
-    def __init__(self, channel: protocol.Channel, runner: Any, tests: list[Any], folder: str, options: Any,
+    def __init__(self, channel: protocol.Channel, runner: Any, calls: dict[str, list[fitness.Call]], folder: str,
                  failures: list[Any]) -> None:
-        self._channel, self._runner, self._folder = channel, runner, folder
-        self._options, self._failures = options, failures
-        self._tests = {(test.name, test.shard): test for test in tests}
+        self._channel, self._runner, self._calls, self._failures = channel, runner, calls, failures
+        self._original = Original.read(Path(folder))
         self._forks: dict[int, Fork] = {}  # by the pipe on which the result comes
         self._published: set[str] = set()
 
@@ -87,11 +91,10 @@ class Loop:
 
     def take_back_the_rest(self) -> list[Any]:
         """Return the suites that were not published, and remove their reports: the verdict lets any success win."""
-        rest = [test for test in self._tests.values() if test.name not in self._published]
+        rest = [own[0].test for suite, own in self._calls.items() if suite not in self._published]
         for test in rest:
-            name = glob.escape(test.name.replace('/', '.'))
-            for report in glob.glob(f'{glob.escape(self._folder)}/test-reports/*/{name}/*.xml'):
-                os.unlink(report)
+            for report in self._original.tests.glob(f'test-reports/*/{glob.escape(test.name.replace("/", "."))}/*.xml'):
+                report.unlink()
         return rest
 
     def _receive(self) -> protocol.Message:
@@ -116,9 +119,6 @@ class Loop:
         else:
             raise TypeError(order)
 
-    def _test(self, suite: str, shard: int = 1) -> Any:
-        return self._tests.get((suite, shard)) or next(test for test in self._tests.values() if test.name == suite)
-
     def _start(self, order: protocol.Start) -> None:
         pipe: tuple[int, ...] = ()
         try:
@@ -135,15 +135,26 @@ class Loop:
             self._send(protocol.Started(order.number, pid))
 
     def _work(self, order: protocol.Start, result: int) -> None:
-        """Run one job. This is in the fork, so changes to the options and the environment stay here."""
-        os.environ.update(order.variables)
+        """Run one job as PyTorch's loop would. This is in the fork, so changes to the runner stay here."""
+        assignment = protocol.Assignment.read(order.assignment)
+        own = Copy(assignment.copy, assignment.temporary_folder)
+        try:
+            tests = own.prepare(self._original, assignment.reports, assignment.is_a_spare_copy,
+                                assignment.keeps_the_files)
+        except OSError as error:
+            os.write(result, json.dumps({'refused': error.strerror or repr(error)}).encode())
+            return
+        with suppress(ValueError, OSError):  # the command may have started anywhere
+            os.chdir(tests.parent / Path.cwd().relative_to(self._original.tests.parent))
+        self._runner.REPO_ROOT = tests.parent
+        call = self._calls[order.suite][0 if order.is_serial_pass else -1]
+        call.options.additional_args.extend(['-p', 'eb_pytorch_probe', f'--eb-pytorch-assignment={order.assignment}'])
+        os.environ.update({**call.variables, **order.variables})
         os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, [os.environ.get('PYTHONPATH'), HERE]))
-        test = copy.copy(self._test(order.suite, order.shard))
-        test.shard, test.num_shards = order.shard, order.shards
-        if self._runner.can_run_in_pytest(test):
-            self._options.pytest = True
-        self._options.additional_args.extend(order.arguments)
-        failure = self._runner.run_test_module(test, self._folder, self._options)
+        journal = SharedJournal(assignment.journal, own)
+        journal.note_exits(is_for_one_case=False)
+        failure = self._runner.run_test_module(call.test, str(tests), call.options)
+        journal.note_what_is_left()
         os.write(result, json.dumps({'failure': failure and failure.message[:2000]}).encode())
 
     def _collect(self, pipe: int) -> None:
@@ -173,7 +184,7 @@ class Loop:
                 if file.read() != b'\n':  # the verdict looks for "X failed!" at the start of a line
                     sys.stderr.buffer.write(b'\n')
             if output.failure:
-                self._failures.append(self._runner.TestFailure(self._test(order.suite).test, output.failure))
+                self._failures.append(self._runner.TestFailure(self._calls[order.suite][0].test.test, output.failure))
                 print(output.failure, file=sys.stderr)
             print(output.last_line, file=sys.stderr, flush=True)
         self._published.add(order.suite)
@@ -186,16 +197,14 @@ def handler_of(runner: Any, suite: str) -> str:
     return protocol.SUBPROCESS if only_adds_subprocess else protocol.OWN_HANDLER
 
 
-def selection(runner: Any, tests: list[Any], folder: str, options: Any) -> protocol.Selected:
+def selection(runner: Any, calls: dict[str, list[fitness.Call]], folder: str, options: Any) -> protocol.Selected:
+    variables = {name: os.environ[name] for name in TOLD_VARIABLES if name in os.environ}
     return protocol.Selected(
         protocol.VERSION, os.getpid(), folder, pool_size=runner.NUM_PROCS,
-        suites=[protocol.SelectedSuite(test.name, stock_alone=bool(runner.must_serial(test)), shard=test.shard,
-                                       handler=handler_of(runner, test.name), shards=test.num_shards)
-                for test in tests],
+        suites=[protocol.SelectedSuite(suite, not own[-1].is_pooled, handler_of(runner, suite),
+                                       is_pooled_whole=own[0].is_pooled) for suite, own in calls.items()],
         keep_going=bool(options.continue_through_error), all_alone=bool(runner.must_serial('')),
-        own_marker=any(argument.startswith('-m') for argument in options.additional_args),
-        variables={name: os.environ[name] for name in TOLD_VARIABLES if name in os.environ},
-        unknown_runner=fitness.why_unknown(runner), built_for=fitness.built_for())
+        variables={**variables, 'TMPDIR': tempfile.gettempdir()}, built_for=fitness.built_for())
 
 
 def main() -> None:
@@ -215,15 +224,13 @@ def main() -> None:
     def run_tests(selected_tests: list[Any], test_directory: str, options: Any, failures: list[Any]) -> None:
         runner.run_tests = stock_loop
         try:
-            reason = fitness.unsupported_use(selected_tests, options)
-            if not reason:
-                channel.send(selection(runner, selected_tests, test_directory, options)._replace(
-                    environment=environment))
+            calls = fitness.calls_of_the_loop(runner, selected_tests, test_directory, options)
+            loop = Loop(channel, runner, calls, test_directory, failures)
+            channel.send(selection(runner, calls, test_directory, options)._replace(environment=environment))
+        except fitness.Unfit as error:
+            start_again_the_stock_way(str(error))
         except Exception as error:
-            reason = f'run_test.py does not answer as we know it ({error!r})'
-        if reason:
-            start_again_the_stock_way(reason)
-        loop = Loop(channel, runner, selected_tests, test_directory, options, failures)
+            start_again_the_stock_way(f'run_test.py does not answer as we know it ({error!r})')
         if reason := loop.serve():
             rest = loop.take_back_the_rest()
             channel.send(protocol.Unfit(reason))

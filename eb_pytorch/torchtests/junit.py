@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import glob
+import re
 import xml.etree.ElementTree as ET
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,8 @@ from eb_pytorch.torch_side.eb_pytorch_choice import name_in_reports
 # As in the stock verdict, a test that passed on any try has passed.
 _BEST_FIRST = (PASSED, FAILED, ERROR, SKIPPED)
 _OUTCOME_OF_TAG = {'failure': FAILED, 'error': ERROR, 'skipped': SKIPPED}
+# pytest writes these characters as #x1B and the like.
+_NOT_IN_XML = re.compile('[^\t\n\r -~\x80-\ud7ff\ue000-\ufffd]')
 
 
 class Case(NamedTuple):
@@ -75,7 +78,8 @@ def class_and_test(suite: str, case_id: str) -> tuple[str, str]:
 
 
 def name_of(suite: str, case_id: str) -> str:
-    return name_in_reports(case_id, suite.rpartition('/')[2])
+    name = name_in_reports(case_id, suite.rpartition('/')[2])
+    return _NOT_IN_XML.sub(lambda found: f'#x{ord(found[0]):0{2 if found[0] <= chr(0xFF) else 4}X}', name)
 
 
 def remove_cases(file: Path, suite: str, case_ids: Iterable[str]) -> None:

@@ -44,7 +44,7 @@ RULES = (
     Rule('they wipe and build in test/cpp_extensions', """
          test_cpp_extensions_aot_ninja test_cpp_extensions_aot_no_ninja test_autoload_enable test_autoload_disable
          cpp_extensions/libtorch_agnostic_extension/test/test_libtorch_agnostic
-         cpp_extensions/python_agnostic_extension/test/test_python_agnostic
+         cpp_extensions/python_agnostic_extension/test/test_python_agnostic cpp_extensions/test_libtorch_agnostic
          """, lock='cpp_extensions', builds_extensions=True),
     Rule('they wipe and build the same open registration extension', """
          test_openreg test_cpp_extensions_open_device_registration test_transformers_privateuse1
@@ -67,8 +67,6 @@ RULES = (
 
 # The runner's name for the folder of C++ tests, which are programs in the build folder.
 PROGRAMS = 'cpp/'
-# Its handler deletes the suite's reports from their usual place, because the suite is meant to fail.
-DELETES_ITS_REPORTS = 'test_ci_sanity_check_fail'
 
 # A real run asks the runner, and records its answer. These are those of 2.8.0, for a plan with no such record.
 WITH_SUBPROCESS = frozenset("""

@@ -9,24 +9,25 @@ from eb_pytorch.records.model import CaseEnd
 from eb_pytorch.runner import events
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Outcome, Progress
-from eb_pytorch.torchtests import junit
 from eb_pytorch.units import GIB
 
-PASSED = Outcome(1.0, serial_cases=0)
-FAILED = PASSED._replace(failure='failed!', is_explained=False)
+PASSED = Outcome(1.0)
+FAILED = PASSED._replace(failure='failed!')
 KILLED = FAILED._replace(failure='failed! Received signal: SIGKILL', ran_to_its_end=False, was_signalled=True)
 
 
 class WithCases(NamedTuple):
     """How an attempt ends whose cases can be told apart."""
     outcome: Outcome
-    tries: list
+    tries: list = []
+    has_serial_cases: bool = False
+    left_behind: list = []
 
 
 def with_cases(passed=(), failed=(), short=(), **changes):
     """Those that are `short` of memory and have not failed were skipped."""
     outcomes = {**dict.fromkeys(passed, 'passed'), **dict.fromkeys(short, 'skipped'), **dict.fromkeys(failed, 'failed')}
-    return WithCases((FAILED if failed else PASSED)._replace(is_explained=True, **changes),
+    return WithCases((FAILED if failed else PASSED)._replace(counted=len(failed), **changes),
                      [CaseEnd(case, outcome, 0.0, case in short) for case, outcome in outcomes.items()])
 
 
@@ -51,19 +52,20 @@ class Bench:
         self.started, self.said, self.is_finished = [], [], False
         self._carry_out(self.dispatcher.begin())
 
-    def tell(self, event):
+    def tell(self, event, has_ended=None):
         self.now += 1
-        self._carry_out(self.dispatcher.handle(event))
+        self._carry_out(order for order in self.dispatcher.handle(event) if order != events.Stop(has_ended))
 
     def end(self, which, outcome=PASSED):
         """`which` is a number, or the start of a job's name."""
         number = which if isinstance(which, int) else self.number_of(which)
-        suite = self.running.pop(number).job.suite
+        del self.running[number]
         self.tell(events.Started(number))
-        outcome, tries = outcome if isinstance(outcome, WithCases) else (outcome, [])
-        counted = frozenset(junit.name_of(suite, one.case) for one in tries if one.outcome == 'failed')
-        self.tell(events.Progressed({number: Progress([one.case for one in tries], tries, outcome.serial_cases)}))
-        self.tell(events.Ended(number, outcome._replace(counted=counted)))
+        outcome, tries, has_serial, left = outcome if isinstance(outcome, WithCases) else WithCases(outcome)
+        if outcome.has_collected:
+            self.tell(events.Progressed({number: Progress({one.case: True for one in tries}, tries, has_serial, left)}),
+                      has_ended=number)
+        self.tell(events.Ended(number, outcome))
 
     def refuse(self, number):
         del self.running[number]
@@ -83,8 +85,7 @@ class Bench:
         return sorted(str(order.job) for order in self.running.values())
 
     def counted(self, suite):
-        return [(str(one.job), one.job.tests.marker, one.part.status)
-                for one in self.published[suite].attempts if one.counts]
+        return [(str(one.job), one.job.tests.marker, one.part.status) for one in self.published[suite].attempts]
 
     def _carry_out(self, orders):
         for order in orders:

@@ -9,7 +9,6 @@ from eb_pytorch.runner import events
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Outcome, Progress
 from eb_pytorch.torch_side.eb_pytorch_protocol import OWN_HANDLER, SUBPROCESS
-from eb_pytorch.torchtests import junit
 
 # pytest tries a failed case three times in a process, and PyTorch's runner gives it three processes.
 TRIES, PROCESSES = 3, 3
@@ -19,16 +18,24 @@ class Suite(NamedTuple):
     seconds: dict
     """Of each case, in the order of the file."""
     start_seconds: float = jobs.START_SECONDS
+    serial: frozenset = frozenset()
+    leaving: frozenset = frozenset()
+    """The cases that leave a file behind, which has their name."""
 
 
 class Worker:
-    """One attempt."""
+    """One attempt. test_probe.py checks what it tells against the real probe."""
 
-    def __init__(self, order, suite, now):
+    def __init__(self, order, suite, selected, now):
         self.number, self.job, self.suite, self.start = order.number, order.job, suite, now
-        cases = () if order.job.tests.marker == 'serial' else order.job.tests.cases or suite.seconds
-        self.left = deque(case for case in cases if case not in order.without)
-        self.results, self.progress = {}, Progress(ended=[])
+        tests = order.job.tests
+        marked = {case: tests.marker in ('all', 'serial' if case in suite.serial else 'not serial')
+                  for case in suite.seconds} if not tests.cases else {}
+        self.listed = dict.fromkeys(tests.cases, True) if tests.cases else {
+            case: is_marked and case not in order.without for case, is_marked in marked.items()
+            if is_marked or not selected.has_serial_pass}
+        self.left = deque(case for case, is_ours in self.listed.items() if is_ours)
+        self.results, self.progress, self.files = {}, Progress(ended=[]), []
         self.current, self.has_listed, self.has_begun_retries = None, False, False
         self.busy_until = now + suite.start_seconds
         self.fate = None
@@ -38,11 +45,12 @@ class Worker:
         """Return whether it has ended."""
         while not self.fate and self.busy_until <= now:
             if not self.has_listed:
-                self.has_listed, self.progress = True, Progress(list(self.left), [], 0)
+                self.has_listed, self.progress = True, Progress(self.listed, [], bool(self.suite.serial))
             if self.current is not None and not self._end_the_case(node):
                 continue
             is_stopping = node.selected[self.job.suite].handler == SUBPROCESS and 'failed' in self.results.values()
             if not self.left or is_stopping:
+                self.progress = self.progress._replace(left_behind=self.files)
                 return True
             self.current = self.left.popleft()
             self.busy_until += self.suite.seconds[self.current]
@@ -57,18 +65,20 @@ class Worker:
             return False
         self.results[self.current] = 'failed' if has_failed else 'passed'
         self.progress.ended.append(CaseEnd(self.current, self.results[self.current], seconds))
+        if self.current in self.suite.leaving:
+            self.files.append(self.current)
         self.current, self.has_begun_retries = None, False
         return True
 
     def news(self):
-        news, self.progress = self.progress, Progress(ended=[])
+        news, self.progress = self.progress, self.progress._replace(listed=None, ended=[])
         return news
 
     def outcome(self, now):
-        failed = frozenset(junit.name_of(self.job.suite, case) for case, one in self.results.items() if one == 'failed')
+        failed = list(self.results.values()).count('failed')
         return Outcome(now - self.start, 'failed!' if failed or self.fate else None, self.fate in (None, 'crashed'),
-                       hangs=int(self.fate == 'hung'), serial_cases=0 if self.has_listed else None,
-                       is_explained=not self.fate, counted=failed)
+                       hangs=int(self.fate == 'hung'), has_collected=self.has_listed, counted=failed,
+                       died_at_an_exit=self.fate == 'crashed')
 
 
 class Node:
@@ -79,7 +89,7 @@ class Node:
         self.suites, self.now, self.tick = suites, 0.0, tick
         self.selected = {name: jobs.assumed_selection(name) for name in suites}
         self.running, self.workers, self.published, self.parts, self.said = {}, {}, {}, {}, []
-        self.is_finished = False
+        self.is_finished, self.handed_on = False, {}
         terms = Terms(capacity, True, True, len, allowed, *filter(None, [claims]))
         queue = jobs.own_share_first(jobs.our_jobs(list(self.selected.values()), estimates, capacity), *place)
         self.dispatcher = Dispatcher(queue, self.selected, dict(kept), terms, lambda: self.now, count())
@@ -111,7 +121,7 @@ class Node:
         """Each case that the verdict would read, with its outcome."""
         order = self.published[suite]
         return [*order.reused.items(), *(
-            (case, outcome) for _, part, _ in order.attempts if not part.run_again_because
+            (case, outcome) for part in (attempt.part for attempt in order.attempts)
             for case, outcome in self.workers[part.number].results.items() if case not in (part.cases_run_again or ()))]
 
     def _tell(self, news):
@@ -125,7 +135,11 @@ class Node:
         assert not self.is_finished
         if isinstance(order, events.Start):
             assert order.job.suite not in self.published
-            worker = self.workers[order.number] = Worker(order, self.suites[order.job.suite], self.now)
+            worker = self.workers[order.number] = Worker(order, self.suites[order.job.suite],
+                                                         self.selected[order.job.suite], self.now)
+            if self.handed_on.get(order.job.suite) and not order.job.hands_on_its_files:
+                worker.files += self.handed_on.pop(order.job.suite).files
+            self.handed_on[order.job.suite] = order.job.hands_on_its_files and worker
             if self.meddle('start', worker):
                 return [events.Refused(order.number, 'no process is left')]
             self.running[order.number] = worker
@@ -138,7 +152,7 @@ class Node:
             self.meddle('after the take', worker)
             return [events.Progressed({worker.number: worker.news()}),
                     events.Taken(worker.number, [case for case in order.cases if case in not_begun])]
-        if isinstance(order, events.Stop):
+        if isinstance(order, events.Stop) and order.number in self.running:
             self.running[order.number].fate = 'killed'
         elif isinstance(order, events.Publish):
             assert order.suite not in self.published

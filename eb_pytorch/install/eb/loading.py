@@ -50,6 +50,12 @@ def about_the_base() -> Iterator[str]:
         yield f'{unused} is not used: of several files called pytorch.py, the first counts'
 
 
+def count_failures(reports: Path) -> int:
+    """Return the number of failed tests in a folder of reports, by the stock easyblock's own reader."""
+    suites = importlib.import_module(STOCK_MODULE).get_test_results(reports)
+    return sum(suite.failures + suite.errors for suite in suites.values())
+
+
 def is_ours_in_use() -> bool:
     return hasattr(importlib.import_module(MODULE).EB_PyTorch, 'plugin')
 

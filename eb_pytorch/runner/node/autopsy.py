@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Finding
-from eb_pytorch.runner.events import Outcome
 from eb_pytorch.runner.listeners import AttemptEnd
 from eb_pytorch.runner.node.journal import Journal
 from eb_pytorch.runner.node.workspace import FromTheLog, Workspace
@@ -13,31 +12,21 @@ from eb_pytorch.torchtests import failure_lines, findings, junit
 
 
 def examine(number: int, suite: str, workspace: Workspace, journal: Journal, logged: FromTheLog,
-            of_the_suite: Finding | None, was_stopped: bool) -> AttemptEnd:
+            of_the_suite: Finding | None) -> AttemptEnd:
     """Return the findings and the logs of an attempt that has ended.
 
-    `of_the_suite` is the finding for a failure with no case to blame. If we stopped the attempt, neither the case that
-    ran just then nor the suite is to blame.
+    `of_the_suite` is the finding for a failure with no case to blame.
     """
     cases = junit.read(workspace.reports())
-    cut_short = [finding for finding in _cut_short(suite, journal, logged)
-                 if not (was_stopped and finding.status == model.CRASHED)]
+    cut_short = list(_cut_short(suite, journal, logged))
     for finding in cut_short:
         if finding.status == model.HUNG:
             workspace.add_to_log(f'{finding.case} hung in:\n{finding.message}\n')
     found = list(findings.of_cases({**_passes_on_a_later_try(suite, journal), **cases}, cut_short))
     end = AttemptEnd(number, suite, found, findings.tracebacks(cases), [workspace.log])
-    if of_the_suite and not was_stopped and all(finding.status == model.FLAKY for finding in found):
+    if of_the_suite and all(finding.status == model.FLAKY for finding in found):
         return end._replace(findings=[*found, of_the_suite], suspects=journal.last_words)
     return end
-
-
-def is_explained(outcome: Outcome, suite: str, journal: Journal, logged: FromTheLog) -> bool:
-    """Return whether the attempt has run to its end, and has failed for nothing but its failed cases."""
-    failed = {junit.name_of(suite, case) for case, ended in journal.last_words.items() if ended.outcome == model.FAILED}
-    # PyTorch's runner blames a crash at the exit on the last case, which has passed.
-    blamed = {finding.case for finding in logged.told if finding.status in (model.CRASHED, model.HUNG)}
-    return outcome.ran_to_its_end and (not outcome.failure or (bool(failed) and blamed <= failed))
 
 
 def _passes_on_a_later_try(suite: str, journal: Journal) -> dict[str, junit.Case]:

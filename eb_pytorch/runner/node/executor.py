@@ -1,38 +1,37 @@
 """Carry out the dispatcher's orders through the shim, and make events of what the processes do."""
 from __future__ import annotations
 
-import errno
 import math
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from eb_pytorch import paths
 from eb_pytorch.machine import budget, gpus, proctree
 from eb_pytorch.machine.counters import Counters
 from eb_pytorch.machine.proctree import Process
 from eb_pytorch.planning import estimate
 from eb_pytorch.planning.jobs import Job
 from eb_pytorch.records import model
-from eb_pytorch.runner import events, policy
+from eb_pytorch.runner import events, rule
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Terms
 from eb_pytorch.runner.events import Event, Outcome, Usage
 from eb_pytorch.runner.listeners import Listeners
-from eb_pytorch.runner.node import autopsy
+from eb_pytorch.runner.node import autopsy, wind_down
 from eb_pytorch.runner.node.hangs import HangWatch
-from eb_pytorch.runner.node.journal import Journal
-from eb_pytorch.runner.node.link import POLL_SECONDS, Link
-from eb_pytorch.runner.node.restarts import WHY_GIVEN_UP, RestartWatch
-from eb_pytorch.runner.node.scratch import Scratch
+from eb_pytorch.runner.node.journal import MOST_RESTARTS, WHY_GIVEN_UP, Journal
+from eb_pytorch.runner.node.link import Link
+from eb_pytorch.runner.node.scratch import Place, Scratch
 from eb_pytorch.runner.node.watch import SuiteWatch
-from eb_pytorch.runner.node.wind_down import WindDown, patience
-from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, Folders, FromTheLog, Workspace
+from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, FromTheLog, Workspace
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
+from eb_pytorch.torch_side.eb_pytorch_copy import REPORTS
 from eb_pytorch.torchtests import findings, junit, output
 
 # We look ten times a second. A longer gap than this means that the job was suspended, and no suite was idle in it.
@@ -47,13 +46,14 @@ class ShimTookOver(Exception):
 @dataclass
 class _Watched:
     job: Job
+    place: Place
     workspace: Workspace
     watch: SuiteWatch
     hangs: HangWatch
     journal: Journal
     oom_kills_before: int | None
     keeper_pid: int | None = None
-    restarts: RestartWatch = field(default_factory=RestartWatch)
+    is_endless: bool = False
 
     def close(self) -> None:
         self.watch.close()
@@ -65,8 +65,7 @@ def _refusal(number: int, reason: str) -> events.Refused:
 
 
 def _progress_of(attempts: Mapping[int, _Watched]) -> events.Progressed:
-    return events.Progressed({number: progress for number, watched in attempts.items()
-                              if (progress := watched.journal.progress())})
+    return events.Progressed({number: watched.journal.progress() for number, watched in attempts.items()})
 
 
 class Executor:
@@ -80,42 +79,43 @@ class Executor:
         self._shim_pid, self._stock_pool = selection.pid, selection.pool_size
         self._selected = {one.suite: one for one in selection.suites}
         seen = {name: value for name, value in selection.variables.items() if value}
-        self._folders = Folders(Path(selection.test_folder), seen.pop(protocol.REPORTS_VARIABLE, 'python-unittest'))
+        self._tests = Path(selection.test_folder)
+        self._scratch = Scratch(link.folder / 'copies', Path(seen.pop('TMPDIR')))
+        self._handed_on: dict[str, Place] = {}
         self._set_by_the_command = {name: value for name, value in seen.items() if value != os.environ.get(name)}
-        self._counters, self._scratch = Counters(), Scratch(Path(tempfile.gettempdir()))
+        self._counters = Counters()
         self._pacer = proctree.Pacer(share=0.008, shortest=0.2, longest=10)
         self._free_at_last_sample = 0
         self._awake_seconds, self._last_poll = 0.0, time.monotonic()
         self._watched: dict[int, _Watched] = {}
         self._answers: list[Event] = []
         self._journals_read = 0.0
-        shutil.rmtree(self._folders.attempts, ignore_errors=True)
+        shutil.rmtree(self._tests / paths.OWN_FOLDER, ignore_errors=True)
 
     @property
     def reports_folder(self) -> Path:
-        return self._folders.reports
+        return self._tests / REPORTS
 
     def start(self, order: events.Start) -> None:
         job, say, now = order.job, self._context.say, self._awake_seconds
-        workspace = Workspace(self._folders, order.number, job)
+        workspace, place = Workspace(self._tests, order.number, job), self._handed_on.pop(job.suite, None)
+        keeps_the_files = place is not None and not job.hands_on_its_files
         try:
-            workspace.create(order.without)
+            place = place if place and keeps_the_files else self._scratch.enter()
+            workspace.create(place, order.without, keeps_the_files)
             journal = Journal(workspace.journal)
         except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENFILE):
-                raise
-            self._answers.append(_refusal(order.number, os.strerror(error.errno)))
+            self._answers.append(_refusal(order.number, error.strerror or repr(error)))
             return
         watch = SuiteWatch(job.label, now, say)
         watch.follow(str(workspace.log))
         hangs = HangWatch(watch, self._context.decisions.settings.idle_timeout, now, say,
                           self._hung_cases.setdefault(job.suite, set()), self._usual_seconds(job))
-        self._watched[order.number] = _Watched(job, workspace, watch, hangs, journal, self._counters.oom_kills())
+        self._watched[order.number] = _Watched(job, place, workspace, watch, hangs, journal, self._counters.oom_kills())
         self._link.send(protocol.Start(
-            order.number, job.suite, job.tests.shard, job.tests.shards, arguments=workspace.arguments(),
-            variables={**workspace.variables(), **self._scratch.enter(job.suite), **self._variables(order),
-                       **self._set_by_the_command},
-            log=str(workspace.log)))
+            order.number, job.suite, rule.is_serial_pass(job, self._selected[job.suite]), str(workspace.assignment),
+            {'TORCH_EXTENSIONS_DIR': str(workspace.extensions), **place.variables, **self._variables(order),
+             **self._set_by_the_command}, str(workspace.log)))
 
     def take(self, order: events.Take) -> None:
         if watched := self._watched.get(order.number):  # it may have ended in the same moment
@@ -131,12 +131,13 @@ class Executor:
         # Not before now: PyTorch's own loop, if it has to take over, runs every case.
         reports = [junit.write_kept(self.reports_folder, order.suite, order.reused)] if order.reused else []
         outputs = [protocol.Output(os.devnull, order.reused_failure, '')] if order.reused_failure else []
-        for job, part, outcome in (attempt for attempt in order.attempts if attempt.counts):
-            workspace = Workspace(self._folders, part.number, job)
+        for attempt in order.attempts:
+            part, outcome = attempt.part, attempt.outcome
+            workspace = Workspace(self._tests, part.number, attempt.job)
             reports += workspace.publish_reports(without=part.cases_run_again or ())
             if outcome.failure or not part.cases_run_again:  # else its output tells of failures that do not count
                 outputs.append(protocol.Output(str(workspace.log), outcome.failure,
-                                               output.timing_line(str(job), outcome.wall_seconds)))
+                                               output.timing_line(str(attempt.job), outcome.wall_seconds)))
         self._link.send(protocol.Publish(order.suite, outputs))
         return reports
 
@@ -168,18 +169,20 @@ class Executor:
         with self._context.guard('let the test processes exit', 'A resume would run their cases again'):
             self._wind_down()
         for watched in self._watched.values():
-            with self._context.guard('keep the last cases', 'A resume would run them again'):
-                self._pass_on_cases(watched)
             watched.close()
-            self._scratch.leave(watched.job.suite)
+        self._scratch.close(is_in_a_hurry=bool(self._watched))
 
     def _wind_down(self) -> None:
-        keepers, waiting, seconds = self._keepers(), [], patience(self._context.deadline.seconds_to_the_end())
+        keepers, processes = self._keepers(), {}
         for watched in self._watched.values():
+            watched.watch.expect_signals()
+            watched.journal.read()
+            self._pass_on_cases(watched)
             if keeper := keepers.get(watched.keeper_pid):
-                waiting.append(WindDown(self._observe(watched, keeper), watched.journal, watched.watch, seconds))
-        while waiting := [one for one in waiting if not one.is_over()]:
-            time.sleep(POLL_SECONDS)
+                processes[watched.journal] = self._observe(watched, keeper)
+        wind_down.interrupt_and_wait(processes, self._context.deadline.seconds_to_the_end())
+        for watched in self._watched.values():
+            self._pass_on_cases(watched, with_failures=False)  # the case that we have interrupted has not failed
 
     def _keepers(self) -> dict[int | None, Process]:
         shim = proctree.snapshot(self._shim_pid)
@@ -199,7 +202,7 @@ class Executor:
         variables = budget.compile_variables(self._terms.max_jobs_of(job.suite), environment)
         if self._terms.is_our_order:
             variables.update(budget.thread_variables(environment))
-        if pool := policy.pool_of(job, self._selected[job.suite], self._stock_pool):
+        if pool := rule.pool_of(job, self._selected[job.suite], self._stock_pool):
             variables['NUM_PARALLEL_PROCS'] = str(pool)
         if own and own.amount > 1 and order.gpu is not None:
             variables[gpus.VARIABLE] = own.rotated(order.gpu)
@@ -222,7 +225,10 @@ class Executor:
 
     def _leave(self, number: int) -> _Watched:
         (watched := self._watched.pop(number)).close()
-        self._scratch.leave(watched.job.suite)
+        if watched.job.hands_on_its_files:
+            self._handed_on[watched.job.suite] = watched.place
+        else:
+            self._scratch.leave(watched.place)
         return watched
 
     def _outcome(self, watched: _Watched, ended: protocol.Ended) -> Outcome:
@@ -239,26 +245,24 @@ class Executor:
             was_signalled=logged.was_signalled or 'Received signal' in (failure or ''),
             oom_killer_struck=self._counters.oom_kills() != watched.oom_kills_before,
             lacked_resources=logged.lacked_resources or bool(LACK_OF_RESOURCES.search(os.fsencode(failure or ''))),
-            serial_cases=journal.serial_cases)
-        outcome = outcome._replace(is_explained=autopsy.is_explained(outcome, suite, journal, logged))
-        of_the_suite = findings.of_the_suite(policy.status_of(outcome), logged.last_lines) if failure else None
-        if watched.restarts.given_up:
+            has_collected=journal.has_collected, died_at_an_exit=journal.died_at_an_exit, counted=None)
+        of_the_suite = None
+        if watched.is_endless:
             of_the_suite = model.Finding(None, model.CRASHED, WHY_GIVEN_UP)
+        elif failure and (ended.ran_to_its_end or watched.hangs.given_up):  # else we have stopped it
+            of_the_suite = findings.of_the_suite(outcome.status, logged.last_lines)
         with self._context.guard("read a suite's reports", "'eb-pytorch failures' may lack its cases"):
-            was_stopped = not (ended.ran_to_its_end or watched.hangs.given_up or watched.restarts.given_up)
-            found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, of_the_suite, was_stopped)
-            outcome = outcome._replace(counted=frozenset(one.case or '' for one in found.findings if one.is_counted))
-            has_exited_well = not failure or logged.bad_exits <= journal.failed_processes
-            if ended.ran_to_its_end and has_exited_well and not found.suspects:
-                journal.release(journal.held)
-            cases = list(journal.take_certain())
-            self._listeners.tell(lambda listener: listener.cases_ended(suite, cases))
+            with suppress(ValueError):
+                outcome = outcome._replace(counted=self._context.count_failures(watched.workspace.reports_folder))
+            found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, of_the_suite)
+            if outcome.counted is None and ended.ran_to_its_end:
+                found = found._replace(suspects=journal.last_words)
+            self._pass_on_cases(watched)
             self._listeners.tell(lambda listener: listener.attempt_ended(found))
         return outcome
 
-    def _pass_on_cases(self, watched: _Watched) -> None:
-        watched.journal.read()
-        if ended := list(watched.journal.take_certain()):
+    def _pass_on_cases(self, watched: _Watched, with_failures: bool = True) -> None:
+        if ended := [one for one in watched.journal.results_to_keep() if with_failures or one.outcome != model.FAILED]:
             self._listeners.tell(lambda listener: listener.cases_ended(watched.job.suite, ended))
 
     def _watch(self) -> list[Event]:
@@ -283,16 +287,19 @@ class Executor:
         test_processes = [child for worker in workers for child in worker.children]
         watched.watch.observe(self._awake_seconds, test_processes, cpu_seconds=proctree.cpu_seconds([keeper]),
                               memory_bytes=proctree.memory_bytes(keeper.children))
+        watched.journal.read()
         self._pass_on_cases(watched)
         return test_processes
 
     def _usage(self, watched: _Watched, keeper: Process) -> Usage:
-        test_processes, watch, hangs = self._observe(watched, keeper), watched.watch, watched.hangs
-        hangs.check(self._awake_seconds, test_processes, watched.journal.current)
-        if watched.restarts.check(len(watch.bad_exits), watched.journal.cases_ended):
+        watch, hangs, journal = watched.watch, watched.hangs, watched.journal
+        test_processes = self._observe(watched, keeper)
+        hangs.check(self._awake_seconds, test_processes, journal.current, is_exiting=journal.has_finished)
+        if journal.blameless_exits >= MOST_RESTARTS and not watched.is_endless:
+            watched.is_endless = True
             self._context.say(f'{watch.label} is given up: {WHY_GIVEN_UP}')
-        return Usage(watch.memory_bytes, watch.peak_memory_bytes, watch.cpu_seconds, is_idle=watch.idle,
-                     hangs=hangs.hangs, is_given_up=hangs.given_up or watched.restarts.given_up)
+        return Usage(watch.memory_bytes, watch.peak_memory_bytes, watch.cpu_seconds, watch.idle, hangs.hangs,
+                     is_given_up=hangs.given_up or watched.is_endless, frees_its_cpus=hangs.frees_its_cpus)
 
     def _memory_is_tight(self) -> bool:
         in_use = sum(watched.watch.memory_bytes for watched in self._watched.values())

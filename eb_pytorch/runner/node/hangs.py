@@ -11,10 +11,12 @@ from eb_pytorch.machine import proctree
 from eb_pytorch.machine.proctree import Process
 from eb_pytorch.runner.node.watch import IdleTimer, SuiteWatch
 
-# A file is given up after this many whole idle periods. The retries of a case that has hung get a short one.
+# A file is given up after this many whole idle periods. The retries of a case that has hung get a short one,
+# and so does a process that has only its exit left.
 MOST_PERIODS = 6
 # A busy suite has hung when it is silent for this many times as long as all of it takes.
 LONGEST_SILENCE = 5
+FREES_ITS_CPUS_SECONDS = 30.0
 STACK_SECONDS, GRACE_SECONDS = 0.5, 5.0
 
 
@@ -44,9 +46,13 @@ class HangWatch:
         self.hangs = 0
         self.given_up = False
 
-    def check(self, now: float, test_processes: Sequence[Process], case: str | None) -> None:
+    @property
+    def frees_its_cpus(self) -> bool:
+        return self._idle.seconds >= min(FREES_ITS_CPUS_SECONDS, self._timeout / 3) or bool(self._hung)
+
+    def check(self, now: float, test_processes: Sequence[Process], case: str | None, is_exiting: bool = False) -> None:
         """Begin to stop the test process if it has been idle for a whole period. Call after each sample."""
-        is_a_retry = case in self._hung_cases
+        is_a_retry = is_exiting or case in self._hung_cases
         self._idle.window = short_period(self._timeout) if is_a_retry else self._timeout
         self._spinning.window = max(self._idle.window, self._usual_seconds * (1 if is_a_retry else LONGEST_SILENCE))
         watch = self._watch
@@ -61,7 +67,8 @@ class HangWatch:
             self._whole_periods += not is_a_retry
             self._hung_cases.update(filter(None, [case]))
             self.given_up = self._whole_periods > MOST_PERIODS or not test_processes
-            self._say(f'{watch.label} has {state}{f" in {case}" if case else ""}: '
+            where = f' in {case}' if case else ' after its last case' if is_exiting else ''
+            self._say(f'{watch.label} has {state}{where}: '
                       + ('giving it up' if self.given_up else 'stopping its test process'))
             if not self.given_up:
                 self._hung, self._hung_since, self._interrupted = _running_the_test(test_processes), now, False

@@ -16,6 +16,7 @@ class Link:
     """The socket to one shim. A second, as from a replayed command, finds nobody and runs the stock way."""
 
     def __init__(self, private_folder: Path) -> None:
+        self.folder = private_folder
         self._listener, address = sockets.listen(socket.SOCK_STREAM)
         (private_folder / protocol.ADDRESS).write_text(address)
         self._channel: protocol.Channel | None = None

@@ -1,43 +1,64 @@
-"""A TMPDIR for each suite while it runs, so that what one leaves there cannot fail the next."""
+"""Give each running attempt a copy of the test folder, which the shim fills, and an empty TMPDIR."""
 from __future__ import annotations
 
 import getpass
 import re
 import shutil
 import tempfile
-from collections import Counter
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 VARIABLES = ('TMPDIR', 'TMP', 'TEMP')
 INDUCTOR_VARIABLE = 'TORCHINDUCTOR_CACHE_DIR'
 
 
+class Place(NamedTuple):
+    """Where one attempt runs."""
+    copy: Path
+    is_spare: bool
+    temporary_folder: Path
+    variables: dict[str, str]
+
+
 class Scratch:
-    """The pieces of a file share their folder, as its cases do in stock. Inductor's caches stay shared by all."""
+    """Hands out the places. Inductor's caches stay shared by all, as in stock."""
 
-    def __init__(self, shared: Path) -> None:
-        """`shared` is eb's own temporary folder, which stock gives to every suite."""
-        self._shared = shared
-        self._folders: dict[str, Path] = {}
-        self._users: Counter[str] = Counter()
+    def __init__(self, copies: Path, shared: Path) -> None:
+        """`shared` is the TMPDIR that stock gives to every suite."""
+        self._copies, self._shared = copies, shared
+        self._in_use: list[Place] = []
 
-    def enter(self, suite: str) -> dict[str, str]:
-        """Return the variables for an attempt that starts. There are none if no folder can be made."""
-        self._users[suite] += 1
+    def enter(self) -> Place:
+        taken = {place.copy.name for place in self._in_use}
+        number = next(number for number in count() if str(number) not in taken)
+        own, variables = self._make_a_temporary_folder(), {}
         with suppress(OSError, KeyError):  # a user may have no name
             caches = self._shared / ('torchinductor_' + re.sub(r'[\\/:*?"<>|]', '_', getpass.getuser()))
-            if suite not in self._folders:
-                # Beside eb's and as long as that: the path of a socket in it may have only 107 characters.
-                self._folders[suite] = own = Path(tempfile.mkdtemp(prefix='eb-', dir=self._shared.parent))
-                # Inductor keeps these under TMPDIR, whatever its variable says.
-                (headers := caches / 'precompiled_headers').mkdir(parents=True, exist_ok=True)
-                (own / caches.name).mkdir()
-                (own / caches.name / headers.name).symlink_to(headers)
-            return {**dict.fromkeys(VARIABLES, str(self._folders[suite])), INDUCTOR_VARIABLE: str(caches)}
-        return {}
+            variables[INDUCTOR_VARIABLE] = str(caches)
+            # Inductor keeps these under TMPDIR, whatever its variable says.
+            (headers := caches / 'precompiled_headers').mkdir(parents=True, exist_ok=True)
+            (own / caches.name).mkdir()
+            (own / caches.name / headers.name).symlink_to(headers)
+        variables.update(dict.fromkeys(VARIABLES, str(own)))
+        self._in_use.append(Place(self._copies / str(number), number > 0, own, variables))
+        return self._in_use[-1]
 
-    def leave(self, suite: str) -> None:
-        self._users[suite] -= 1
-        if not self._users[suite] and suite in self._folders:
-            shutil.rmtree(self._folders.pop(suite), ignore_errors=True)
+    def leave(self, place: Place) -> None:
+        self._in_use.remove(place)
+        shutil.rmtree(place.temporary_folder, ignore_errors=True)
+
+    def close(self, is_in_a_hurry: bool) -> None:
+        for place in list(self._in_use):
+            self.leave(place)
+        if not is_in_a_hurry:
+            shutil.rmtree(self._copies, ignore_errors=True)
+
+    def _make_a_temporary_folder(self) -> Path:
+        # Beside eb's and as long as that, if we can: the path of a socket in it may have only 107 characters.
+        with suppress(OSError):
+            if self._shared.samefile(tempfile.gettempdir()):
+                return Path(tempfile.mkdtemp(prefix='eb-', dir=self._shared.parent))
+        self._shared.mkdir(parents=True, exist_ok=True)  # a cleaner may have removed it
+        return Path(tempfile.mkdtemp(prefix='', dir=self._shared))

@@ -16,8 +16,8 @@ IDLE_SHARE = 0.02
 SHOWN_AS_IDLE_SECONDS = 10.0
 # A gap this long between samples means that the batch system had suspended the whole job.
 SUSPENDED_SECONDS = 120.0
-# PyTorch's runner prints this for each test process that has not ended well.
-BAD_EXIT = re.compile(rb'Got exit code (-?[1-9]\d{0,2})')
+# PyTorch's runner prints this for each test process that a signal has ended.
+SIGNALLED = re.compile(rb'Got exit code -([1-9]\d{0,2})')
 
 
 class IdleTimer:
@@ -35,6 +35,10 @@ class IdleTimer:
             self._since, self._cpu, self._log_bytes = now, cpu_seconds, log_bytes
         return now - self._since >= self.window
 
+    @property
+    def seconds(self) -> float:
+        return self._last_update - self._since
+
     def restart(self, now: float, cpu_seconds: float) -> None:
         self._since, self._cpu = now, cpu_seconds
 
@@ -46,7 +50,7 @@ class SuiteWatch:
         self.label, self._say = label, say
         self.cpu_seconds: float | None = None
         self.memory_bytes = self.peak_memory_bytes = 0
-        self.bad_exits: list[int] = []
+        self._signals_told: set[int] = set()
         self.idle = self._expects_signals = False
         self._idle_timer = IdleTimer(SHOWN_AS_IDLE_SECONDS, now)
         self._logs: dict[int, Tail] = {}
@@ -60,7 +64,7 @@ class SuiteWatch:
         self.memory_bytes, self.peak_memory_bytes = memory_bytes, max(memory_bytes, self.peak_memory_bytes)
         for path in filter(None, map(proctree.output_file, test_processes)):
             self.follow(path)
-        self.read_logs()
+        self._read_logs()
         self.idle = self._idle_timer.update(now, self.cpu_seconds, self.log_bytes)
 
     def expect_signals(self) -> None:
@@ -76,15 +80,15 @@ class SuiteWatch:
 
     def close(self) -> None:
         with suppress(OSError):
-            self.read_logs()  # a crash since the last sample
+            self._read_logs()  # a crash since the last sample
         for log in self._logs.values():
             log.close()
 
-    def read_logs(self) -> None:
+    def _read_logs(self) -> None:
         for log in self._logs.values():
             for chunk in log.chunks():
-                for code in map(int, BAD_EXIT.findall(chunk)):
-                    if -signal.SIGRTMIN < code < 0 and code not in self.bad_exits and not self._expects_signals:
-                        self._say(f'{self.label} crashed: its test process got signal {-code} '
-                                  f'({signal.strsignal(-code)})')
-                    self.bad_exits.append(code)
+                for code in map(int, SIGNALLED.findall(chunk)):
+                    if code < signal.SIGRTMIN and code not in self._signals_told and not self._expects_signals:
+                        self._signals_told.add(code)
+                        name = signal.strsignal(code)
+                        self._say(f'{self.label} crashed: its test process got signal {code} ({name})')

@@ -1,4 +1,6 @@
 """The judge: it runs a scenario through real `eb` with the plugin and without, and names each difference."""
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -77,7 +79,8 @@ def run(scenario, folder, plugin):
         for note in (folder / 'notes').iterdir():
             note.unlink()
     verdict, cases = install(site, EB_PYTORCH_RESUME=str(is_a_resume)), None
-    assert '== testing' in site.output and not re.search('xmlrunner|eb-pytorch could not|the stock way', site.output), site.output
+    fault = re.search('xmlrunner|eb-pytorch could not|the stock way', site.output)
+    assert '== testing' in site.output and not fault, site.output
     with suppress(ValueError):
         cases = None if verdict == ENDLESS else site.outcomes()
     is_mixed = plugin and cases and {'failure', 'error'} & set(cases.values())
@@ -104,9 +107,20 @@ def differences(scenario, stock, ours):
     return found + (extra_failures if len(extra_failures) > ours.unconfirmed else [])
 
 
-def judge(scenario, folder, plugin=rig.PLUGIN):
+def result_of_stock(scenario, folder, memory):
+    """`memory` is a folder in which results are kept, so that judging another commit takes half the time."""
+    recipe = repr((scenario, *(file.read_text() for file in sorted(Path(__file__).parent.glob('light_*'))), SUITE))
+    file = memory / f'{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.json'
+    if not file.exists():
+        result = run(scenario, folder, None)
+        memory.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(result))
+    return Result(*json.loads(file.read_text()))
+
+
+def judge(scenario, folder, plugin=rig.PLUGIN, memory=None):
     """Return stock's verdict, and the differences."""
-    stock = run(scenario, folder / 'stock', None)
+    stock = result_of_stock(scenario, folder / 'stock', memory or folder)
     return stock.verdict, differences(scenario, stock, run(scenario, folder / 'ours', plugin))
 
 

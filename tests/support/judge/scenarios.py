@@ -187,7 +187,8 @@ def is_fair(suite):
     if not places('need'):
         return True
     between = suite.cases[min(places('set'), default=0):max(places('need'))]
-    may_be_left_out = any(act[0] in ('flaky', 'dread') or 'serial' in case.marks for case in between for act in case.acts)
+    may_be_left_out = any(act[0] in ('flaky', 'dread') or 'serial' in case.marks
+                          for case in between for act in case.acts)
     return not (may_be_left_out or places('unset') or places('dread'))
 
 

@@ -30,7 +30,7 @@ def run(folder, runtest, acl=False, python='python', **settings):
         return ended.stdout, ended.returncode
 
     limit = TimeLimit(decided.decisions.settings, {}, Reached(), int, heard.out)
-    return test.run(asked, decided, limit, estimate.rough, None, {}, run_command, heard.out), heard
+    return test.run(asked, decided, limit, estimate.rough, None, {}, run_command, len, heard.out), heard
 
 
 @pytest.mark.parametrize('runtest, has_a_shim', [

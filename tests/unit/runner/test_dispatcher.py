@@ -1,15 +1,14 @@
 import pytest
-from fake_executor import FAILED, KILLED, PASSED, Bench
+from fake_executor import FAILED, KILLED, PASSED, Bench, WithCases
 
 from eb_pytorch.planning import jobs
-from eb_pytorch.planning.jobs import Job, Tests
-from eb_pytorch.runner import events, policy
+from eb_pytorch.planning.jobs import Job
+from eb_pytorch.records.model import Part
+from eb_pytorch.runner import events, rule
 from eb_pytorch.runner.dispatcher import CannotStart
-from eb_pytorch.runner.events import Usage
-from eb_pytorch.runner.ledger import Holding
+from eb_pytorch.runner.events import Attempt, Conditions, Usage
 from eb_pytorch.units import GIB
 
-Tests.__test__ = False
 STOCK_ALONE = 'distributed/test_a'
 
 
@@ -45,7 +44,7 @@ def test_under_stocks_own_conditions_there_is_no_second_attempt(suite, outcome, 
     while bench.running:
         number = min(bench.running)
         bench.end(number, outcome if bench.running[number].job.suite == suite else PASSED)
-    assert not bench.said and all(one.counts for one in bench.published[suite].attempts)
+    assert not bench.said and not any(part.run_again_because for part in bench.parts.values())
 
 
 @pytest.mark.parametrize('outcome', [KILLED, FAILED._replace(oom_killer_struck=True)])
@@ -56,7 +55,7 @@ def test_a_crash_without_the_oom_killer_or_the_reverse_counts(outcome):
 
 
 def test_a_hang_before_any_test_gets_one_more_attempt_even_alone():
-    hung = FAILED._replace(hangs=1, serial_cases=None)
+    hung = FAILED._replace(hangs=1, has_collected=False)
     bench = Bench({STOCK_ALONE: 9}, cpus=1)
     bench.end(STOCK_ALONE, hung)
     bench.end(STOCK_ALONE, hung)
@@ -82,34 +81,29 @@ def test_a_suite_that_has_grown_keeps_others_from_starting():
     assert bench.names() == ['test_a 1/1']
 
 
-def test_a_shard_that_the_runner_made_is_no_doing_of_ours():
-    bench = Bench({'test_a': 9}, queue=[Job('test_a', 9, Tests(shard, 2, 'not serial')) for shard in (1, 2)])
-    bench.selected['test_a'] = bench.selected['test_a']._replace(shards=2)
-    bench.end('test_a 1/2', FAILED)
-    bench.pass_the_rest()
-    assert [status for *_, status in bench.counted('test_a')] == ['failed', 'passed']
-
-
-def test_failed_serial_tests_of_a_file_that_the_runner_split_do_not_run_again():
-    bench = Bench({'test_a': 9}, queue=[Job('test_a', 9, Tests(shard, 2, 'not serial')) for shard in (1, 2)])
-    bench.selected['test_a'] = bench.selected['test_a']._replace(shards=2)
-    for number, outcome in enumerate([PASSED._replace(serial_cases=1)] * 2 + [FAILED]):
-        bench.end(number, outcome)
-    assert bench.is_finished and bench.counted('test_a')[-1] == ('test_a 1/1', 'serial', 'failed')
+@pytest.mark.parametrize('terms, running', [({}, 3), ({'is_our_order': False}, 2)])
+def test_a_suite_that_stays_idle_gives_its_cpu_to_the_next(terms, running):
+    bench = Bench({'test_a': 9, 'test_b': 8, 'test_c': 7, 'test_d': 6}, **terms)
+    while len(bench.running) < 2:  # stock's serial passes
+        bench.end(min(bench.running))
+    bench.tell(events.Sampled({min(bench.running): Usage(is_idle=True)}))
+    assert len(bench.running) == 2
+    bench.tell(events.Sampled({min(bench.running): Usage(is_idle=True, frees_its_cpus=True)}))
+    assert len(bench.running) == running
 
 
 def test_no_job_runs_again_without_end_whatever_happens_to_it():
     selected, job, attempts = jobs.assumed_selection('test_a'), Job('test_a', 9), 1
-    evicted = policy.Conditions(evicted=True)
-    while attempts < 100 and (again := policy.second_attempt(job, selected, KILLED, Holding(), evicted)):
+    while attempts < 100 and (again := rule.rerun(
+            Attempt(job, Part(0, 'test_a'), True, Conditions(evicted=True), KILLED), selected, [], False, False)):
         job, attempts = again.job, attempts + 1
-    assert attempts == policy.MOST_ATTEMPTS
+    assert attempts == rule.MOST_ATTEMPTS
 
 
 @pytest.mark.parametrize('suite, outcome, has_pass', [
-    ('test_a', PASSED, False), ('test_a', PASSED._replace(serial_cases=1), True),
-    ('test_a', PASSED._replace(serial_cases=None), False), ('test_a', FAILED._replace(serial_cases=None), True),
-    (STOCK_ALONE, FAILED._replace(serial_cases=None), False)])
+    ('test_a', PASSED, False), ('test_a', WithCases(PASSED, has_serial_cases=True), True),
+    ('test_a', PASSED._replace(has_collected=False), False), ('test_a', FAILED._replace(has_collected=False), True),
+    (STOCK_ALONE, FAILED._replace(has_collected=False), False)])
 def test_which_files_get_a_process_for_their_serial_tests(suite, outcome, has_pass):
     bench = Bench({suite: 9})
     bench.end(suite, outcome)
@@ -118,14 +112,13 @@ def test_which_files_get_a_process_for_their_serial_tests(suite, outcome, has_pa
 
 
 @pytest.mark.parametrize('order', [[STOCK_ALONE, 'test_b'], ['test_b', STOCK_ALONE]])
-def test_fail_fast_still_gives_the_second_attempt_and_starts_nothing_else(order):
-    bench = Bench({STOCK_ALONE: 9, 'test_b': 8}, keep_going=False)
+def test_fail_fast_ends_the_suites_that_have_begun_and_starts_no_other(order):
+    bench = Bench({STOCK_ALONE: 9, 'test_b': 8, 'test_c': 7, 'test_d': 6}, keep_going=False)
     for suite in order:
-        bench.end(suite, FAILED._replace(serial_cases=1))
-    bench.end(STOCK_ALONE, FAILED)
-    assert bench.is_finished and len(bench.started) == 3
-    assert bench.counted(STOCK_ALONE) == [(f'{STOCK_ALONE} 1/1', 'all', 'failed')]
-    assert not bench.published['test_b'].is_whole  # its serial test never ran
+        bench.end(suite, FAILED)
+    bench.pass_the_rest()
+    assert bench.counted(STOCK_ALONE) == [(f'{STOCK_ALONE} 1/1', 'all', 'passed')]
+    assert bench.counted('test_b')[0][2] == 'failed' and 'test_d' not in {job.suite for job in bench.started}
 
 
 def test_a_suite_that_is_given_up_is_stopped_and_is_not_whole():

@@ -3,7 +3,7 @@ import random
 from collections import Counter
 
 import pytest
-from fake_executor import FAILED, KILLED, PASSED, Bench
+from fake_executor import FAILED, KILLED, PASSED, Bench, WithCases
 
 from eb_pytorch.planning.estimate import HERE, Estimate
 from eb_pytorch.runner import events, result
@@ -18,7 +18,7 @@ ALONE = {'test_openreg', 'inductor/test_compiler_bisector'}
 NAMES = sorted({*ALONE, *(f'{folder}test_{n}' for folder in ('', 'distributed/') for n in range(6))}.union(
     *NEVER_TOGETHER))
 ENDINGS = [PASSED] * 12 + [FAILED, FAILED, KILLED, KILLED._replace(oom_killer_struck=True), FAILED._replace(hangs=3),
-                           FAILED._replace(lacked_resources=True), FAILED._replace(hangs=1, serial_cases=None)]
+                           FAILED._replace(lacked_resources=True), FAILED._replace(hangs=1, has_collected=False)]
 
 
 def cases_run_by(job, cases):
@@ -53,9 +53,7 @@ def drive(chance, keep_going):
             bench.refuse(number)
         else:
             outcome = chance.choice([KILLED, KILLED, PASSED] if number in bench.stopped else ENDINGS)
-            if outcome.serial_cases is not None:
-                outcome = outcome._replace(serial_cases=sum(cases[bench.running[number].job.suite]))
-            bench.end(number, outcome)
+            bench.end(number, WithCases(outcome, has_serial_cases=any(cases[bench.running[number].job.suite])))
     return bench, cases, ours
 
 
@@ -70,22 +68,20 @@ def test_every_test_is_accounted_for_once_and_no_lock_or_budget_is_broken(keep_g
             continue
         assert not keep_going or bench.published.keys() == cases.keys(), seed
         for suite, published in bench.published.items():
-            counted = [attempt for attempt in published.attempts if attempt.counts]
+            counted = published.attempts
             times_run = Counter(case for attempt in counted for case in cases_run_by(attempt.job, cases[suite]))
             assert set(times_run.values()) <= {1}, seed
-            collected = all(attempt.outcome.serial_cases is not None for attempt in counted)
+            collected = all(attempt.outcome.has_collected for attempt in counted)
             if published.is_whole:
                 assert all(attempt.outcome.ran_to_its_end for attempt in counted), seed
                 assert len(times_run) == len(cases[suite]) or not collected, seed
-            assert [bench.parts[attempt.part.number] for attempt in published.attempts] == [
-                attempt.part for attempt in published.attempts], seed
-            if replaced := [attempt for attempt in published.attempts if not attempt.counts]:
-                was_divided = bench.selected[suite].stock_alone and any(cases[suite])  # by the marker
-                assert any(attempt.outcome.failure and (attempt.part.number in ours or attempt.outcome.hangs
-                                                        or was_divided) for attempt in replaced), seed
-                seen.update(attempt.part.run_again_because[:12] for attempt in replaced)
+            assert [bench.parts[part.number] for part in published.parts] == published.parts, seed
+            for part in published.parts:
+                if part.run_again_because:
+                    assert part.status != 'passed' and (part.number in ours or part.hangs), seed
+                    seen[part.run_again_because[:12]] += 1
         whole = {suite: published.is_whole for suite, published in bench.published.items()}
         is_complete = result.shortfall(StepResult(Ending.FINISHED, list(cases), whole), None) is None
         assert is_complete == all(whole.get(suite) for suite in cases), seed
         seen[is_complete] += 1
-    assert len(seen) == 9 and min(seen.values()) > 5, seen  # six reasons, and three ways to end
+    assert len(seen) == 8 and min(seen.values()) > 5, seen  # five reasons, and three ways to end

@@ -75,9 +75,9 @@ def test_the_verdict_is_stocks_whatever_happens_to_the_pieces():
         split = {worker.job.suite for worker in node.workers.values() if worker.job.piece}
         if any(worker.fate and worker.job.suite not in split for worker in node.workers.values()):
             continue  # that mishap was not of our making
-        attempts = [one for order in node.published.values() for one in order.attempts if one.counts]
+        attempts = [one for order in node.published.values() for one in order.attempts]
         is_countable = all(order.is_whole for order in node.published.values()) and all(
-            attempt.outcome.is_explained for attempt in attempts)
+            not node.workers[attempt.part.number].fate for attempt in attempts)
         failed = sum(outcome == 'failed' for name in node.suites for _, outcome in node.results(name))
         stock_passes = list(node.kinds.values()).count('always') <= node.allowed
         assert (is_countable and failed <= node.allowed) == stock_passes, seed

@@ -6,7 +6,7 @@ import pytest
 from fake_executor import FAILED, KILLED, Bench, with_cases
 
 from eb_pytorch.planning.estimate import HERE, Estimate
-from eb_pytorch.runner import policy
+from eb_pytorch.runner import rule
 from eb_pytorch.units import GIB
 
 POOLED = {f'test_{number}': 50 - number for number in range(30)}
@@ -17,7 +17,7 @@ def on_gpus(suites, gpus=1, width=8, cpus=64, **options):
 
 
 def pool_of(bench, job):
-    return policy.pool_of(job, bench.selected[job.suite], 3)
+    return rule.pool_of(job, bench.selected[job.suite], 3)
 
 
 def test_suites_spread_over_the_gpus_up_to_the_width():
@@ -100,7 +100,7 @@ def test_on_a_small_gpu_the_conditions_are_stocks_unless_a_neighbour_has_no_cap(
     bench = on_gpus({'test_a': 9, neighbour: 8}, gpus=2, width=3)
     bench.end('test_a', with_cases(failed=['a']))
     bench.pass_the_rest()
-    assert len(bench.published['test_a'].attempts) == attempts
+    assert len(bench.published['test_a'].parts) == attempts
 
 
 def test_a_suite_that_runs_alone_again_keeps_the_cap_that_stock_gives_it():
@@ -124,7 +124,7 @@ def test_without_a_gpu_a_memory_skip_runs_again_if_more_ran_at_once_than_in_stoc
     bench = Bench(POOLED, cpus)
     bench.end(0, with_cases(['a'], short=['b']))
     bench.pass_the_rest()
-    assert len(bench.published['test_0'].attempts) == attempts
+    assert len(bench.published['test_0'].parts) == attempts
 
 
 @pytest.mark.parametrize('rerun', [with_cases(), FAILED], ids=['none', 'a crash'])
@@ -177,7 +177,7 @@ def test_no_gpu_is_promised_more_than_it_has_and_each_case_counts_once_and_never
             bench.end(number, endings[number])
         assert bench.published.keys() == suites.keys()
         for suite, published in bench.published.items():
-            counted = [one for one in published.attempts if one.counts]
+            counted = [(one.job, one.part, one.outcome) for one in published.attempts]
             assert sorted(case for job, part, _ in counted for case in cases_of(job)
                           if case not in (part.cases_run_again or ())) == sorted(CASES), seed
             for job, part, outcome in counted:

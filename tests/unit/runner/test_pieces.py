@@ -26,7 +26,7 @@ class Planted(Node):
     def fails(self, worker, case):
         had_the_first = 'T0::0' in worker.results
         siblings = sum(other.job.suite == worker.job.suite for other in self.running.values()) - 1
-        return {'always': True, 'without the first': not had_the_first, 'after the first': had_the_first,
+        return {'always': True, 'without the first': not had_the_first, 'after a file': bool(worker.files),
                 'beside a sibling': siblings > 0, None: False}[self.kinds.get(int(case.partition('::')[2]))]
 
     def times_run(self, name='test_a'):
@@ -105,23 +105,54 @@ def test_a_case_that_only_a_sibling_broke_passes_by_itself():
 
 
 @pytest.mark.parametrize('kind, case, failed, is_banned', [
-    ('without the first', 200, [], True), ('always', 200, ['T0::200'], False),
-    ('after the first', 10, ['T0::10'], True), ('beside a sibling', 125, [], False)])
+    ('without the first', 200, [], True), ('always', 200, ['T0::200'], False)])
 def test_if_the_verdict_depends_on_it_the_whole_file_decides(kind, case, failed, is_banned):
     node = Planted({'test_a': suite()}, kinds={case: kind}, allowed=0).run()
     assert (node.run_whole(), node.failed(), node.is_banned()) == (['test_a'], failed, is_banned)
     assert len(node.results('test_a')) == 240 and not node.published['test_a'].unconfirmed
 
 
+@pytest.mark.parametrize('leaving, victim, failed', [('T0::100', 200, ['T0::200']), ('T0::200', 100, [])])
+def test_a_file_that_leaves_something_counts_only_in_stocks_order_and_is_not_split_again(leaving, victim, failed):
+    node = Planted({'test_a': suite()._replace(leaving={leaving})}, kinds={victim: 'after a file'}).run()
+    assert (node.run_whole()[0], node.failed(), len(node.results('test_a'))) == ('test_a', failed, 240)
+    assert any(part.left_behind == [leaving] for part in node.parts.values()) and f'({leaving})' in node.said[0]
+
+
+@pytest.mark.parametrize('name, leaving, victim, failed, times', [
+    ('test_a', 'T0::0', 5, [], 1), ('test_a', 'T0::5', 0, ['T0::0'], 2),
+    ('distributed/test_a', 'T0::0', 5, ['T0::5'], 2), ('distributed/test_a', 'T0::5', 0, [], 2)])
+def test_serial_cases_find_and_leave_the_files_that_they_do_in_stock(name, leaving, victim, failed, times):
+    node = Planted({name: suite(8)._replace(serial={'T0::5'}, leaving={leaving})}, kinds={victim: 'after a file'}).run()
+    assert (node.failed(name), len(node.results(name)), node.times_run(name)['T0::1']) == (failed, 8, times)
+
+
+def test_serial_cases_run_though_the_attempt_that_found_them_does_not_count():
+    class Evicting(Planted):
+        def meddle(self, point, worker):
+            worker.fate = 'hung' if point == 'after the take' and not worker.number else worker.fate
+
+    node = Evicting({'test_a': suite()._replace(serial={'T0::7'})}).run()
+    assert node.parts[0].run_again_because and len(node.results('test_a')) == 240
+
+
+def test_two_cases_of_one_name_keep_their_file_whole():
+    twins = Suite({'A::T::1': 1.0, **suite().seconds, 'B::T::1': 1.0})
+    assert len(Node({'test_a': twins}, Capacity(8)).run().workers) == 1
+
+
 THREE_FILES = {'test_long': suite(500), 'test_cheap': suite(300), 'test_middle': suite(400)}
 
 
-@pytest.mark.parametrize('kind, allowed, whole', [
-    ('without the first', 3, []), ('without the first', 2, ['test_cheap']),
-    ('without the first', 1, ['test_cheap', 'test_middle']), ('always', 2, ['test_cheap', 'test_middle', 'test_long']),
-    ('always', math.inf, [])])
-def test_files_run_whole_cheapest_first_and_only_until_the_install_passes(kind, allowed, whole):
-    assert Planted(THREE_FILES, 16, {299: kind}, allowed=allowed).run().run_whole() == whole
+@pytest.mark.parametrize('kind, allowed, whole, seconds', [
+    ('without the first', 3, [], 0), ('without the first', 2, ['test_cheap'], 300),
+    ('without the first', 1, ['test_cheap', 'test_middle'], 400), ('always', 0, ['test_cheap'], 300),
+    ('always', 2, ['test_cheap', 'test_middle', 'test_long'], 500), ('always', math.inf, [], 0)])
+def test_files_run_whole_side_by_side_and_only_until_the_verdict_is_decided(kind, allowed, whole, seconds):
+    node = Planted(THREE_FILES, 16, {299: kind}, allowed=allowed).run()
+    assert [name for name, order in node.published.items() if order.attempts[0].job.is_whole_run] == whole
+    assert seconds + 70 < node.now < seconds + 160
+    assert all(len(node.results(name)) == len(made.seconds) for name, made in THREE_FILES.items())
 
 
 def test_no_file_runs_whole_for_an_install_that_stock_would_fail_too():
@@ -129,10 +160,11 @@ def test_no_file_runs_whole_for_an_install_that_stock_would_fail_too():
     assert not node.run_whole() and node.published['test_a'].unconfirmed
 
 
-@pytest.mark.parametrize('kind, failed_in_order, whole', [
-    ('without the first', (), ['test_a']), ('always', ['T0::9'], [])])
-def test_a_case_that_fails_on_a_resume_is_apart_from_its_file_unless_it_has_failed_in_it(kind, failed_in_order, whole):
-    kept = KeptCases({f'T0::{number}': 'passed' for number in range(9)}, ['T0::9'], failed_in_order)
+@pytest.mark.parametrize('kind, kept, failed_in_order, whole', [
+    ('without the first', 9, (), ['test_a']), ('always', 9, ['T0::9'], []),
+    ('without the first', 8, ['T0::8', 'T0::9'], ['test_a'])], ids=['never', 'before', 'after a case that passes now'])
+def test_a_failure_on_a_resume_is_unconfirmed_unless_it_has_failed_in_order(kind, kept, failed_in_order, whole):
+    kept = KeptCases({f'T0::{number}': 'passed' for number in range(kept)}, ['T0::9'], failed_in_order)
     node = Planted({'test_a': suite(10)}, kinds={9: kind}, allowed=0, kept={'test_a': kept}).run()
     assert node.run_whole() == whole and len(node.results('test_a')) == 10 and len(node.failed()) == (not whole)
 

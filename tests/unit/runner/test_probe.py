@@ -1,14 +1,24 @@
 """Our pytest plugin in a real pytest, and the journal that it leaves."""
+import json
 import os
 import random
 import subprocess
 import sys
+import xml.etree.ElementTree as ET
+from types import SimpleNamespace
+
+import pytest
+from simulated_node import Suite, Worker
 
 from eb_pytorch import paths
 from eb_pytorch.planning import jobs
-from eb_pytorch.runner.node.journal import Journal
-from eb_pytorch.runner.node.workspace import Folders, Workspace
-from eb_pytorch.torch_side.eb_pytorch_probe import SharedJournal
+from eb_pytorch.runner import events, rule
+from eb_pytorch.runner.node.journal import MOST_RESTARTS, Journal
+from eb_pytorch.runner.node.scratch import Scratch
+from eb_pytorch.runner.node.workspace import Workspace
+from eb_pytorch.torch_side.eb_pytorch_copy import Copy, Original
+from eb_pytorch.torch_side.eb_pytorch_journal import SharedJournal
+from eb_pytorch.torchtests import junit
 
 SUITE = """import os, pytest
 class TestIt:
@@ -32,43 +42,116 @@ def fails_afterwards():
 """
 
 
-def journal_of(folder, tests, without=(), taken=()):
-    (folder / 'test_it.py').write_text(SUITE)
-    workspace = Workspace(Folders(folder, 'python-unittest'), 0, jobs.Job('test_it', 1, tests))
-    workspace.create(without)
+def run_pytest(folder, suite, tests=jobs.Tests(), without=(), taken=(), arguments=()):
+    """Return the journal and the workspace of an attempt, which runs as the shim would run it."""
+    (original := folder / 'source/test').mkdir(parents=True)
+    (original / 'test_it.py').write_text(suite)
+    workspace, place = Workspace(original, 0, jobs.Job('test_it', 1, tests)), Scratch(folder / 'copies', folder).enter()
+    workspace.create(place, without, False)
+    copy = Copy(str(place.copy), str(place.temporary_folder))
     (journal := Journal(workspace.journal)).take(taken)
-    subprocess.run([sys.executable, '-m', 'pytest', 'test_it.py', *workspace.arguments()], cwd=folder,
-                   env={**os.environ, 'PYTHONPATH': str(paths.TORCH_SIDE), 'PYTEST_DISABLE_PLUGIN_AUTOLOAD': '1'})
+    status = subprocess.run(
+        [sys.executable, '-m', 'pytest', 'test_it.py', '-p', 'eb_pytorch_probe', *arguments,
+         f'--eb-pytorch-assignment={workspace.assignment}', '--junit-xml=test-reports/python-pytest/test_it/one.xml'],
+        cwd=copy.prepare(Original.read(original), str(workspace.reports_folder), False),
+        env={**os.environ, 'PYTHONPATH': str(paths.TORCH_SIDE), 'PYTEST_DISABLE_PLUGIN_AUTOLOAD': '1'}).returncode
+    (shared := SharedJournal(str(workspace.journal), copy)).note_what_is_left()
+    shared.note(['exit', status, False])
     journal.close()
-    journal.release(journal.held)
-    return journal
-
-
-def test_a_job_runs_its_list_of_cases_and_still_counts_the_serial_ones(tmp_path):
-    cases = ('TestIt::test_a', 'TestIt::test_c')
-    journal = journal_of(tmp_path, jobs.Tests(marker='not serial', cases=cases))
-    assert [ended.case for ended in journal.take_certain()] == ['TestIt::test_a'] and journal.serial_cases == 1
+    return journal, workspace
 
 
 def test_each_outcome_is_as_the_verdict_counts_it_and_a_crash_names_its_case(tmp_path):
-    journal = journal_of(tmp_path, jobs.Tests())
+    journal, _ = run_pytest(tmp_path, SUITE)
     assert [case for case, ended in journal.last_words.items() if ended.lacked_memory] == [
         'TestIt::test_large', 'TestIt::test_oom']
-    assert {ended.case[-1]: ended.outcome for ended in journal.take_certain() if ended.case[-2] == '_'} == {
+    assert {case[-1]: ended.outcome for case, ended in journal.last_words.items() if case[-2] == '_'} == {
         'a': 'passed', 'b': 'skipped', 'c': 'passed', 'd': 'passed', 'e': 'failed', 'f': 'failed'}
     assert list(journal.cut_short) == ['TestIt::test_f']
 
 
-def test_a_job_lists_its_cases_and_runs_none_that_is_reused_or_taken(tmp_path):
-    journal = journal_of(tmp_path, jobs.Tests(), without=['TestIt::test_a'],
-                         taken=['TestIt::test_f', 'TestIt::test_g'])
-    listed, ended, _ = journal.progress()
-    assert listed[0] == 'TestIt::test_b' and len(listed) == 9 and [one.case for one in ended] == listed[:-2]
+CASES = [f'TestIt::test_{number}' for number in range(5)]
+
+
+@pytest.mark.parametrize('name', ['test_a', 'distributed/test_a'], ids=['pooled', 'alone in stock'])
+@pytest.mark.parametrize('tests, without', [
+    (jobs.Tests(marker='not serial'), ()), (jobs.Tests(marker='serial'), ()),
+    (jobs.Tests(marker='not serial'), CASES[::2]), (jobs.Tests(marker='not serial', cases=tuple(CASES[2:4])), ())],
+    ids=['the others', 'the serial ones', 'a resume', 'a piece'])
+def test_the_simulated_node_tells_what_the_real_probe_does(tmp_path, name, tests, without):
+    suite = Suite(dict.fromkeys(CASES, 0.0), serial=frozenset([CASES[1]]), leaving=frozenset([CASES[4]]))
+    text = 'import pytest\nclass TestIt:\n' + ''.join(
+        '    @pytest.mark.serial\n' * (case in suite.serial)
+        + f'    def test_{case[-1]}(self): {f"open({case!r}, {chr(120)!r})" if case in suite.leaving else "pass"}\n'
+        for case in CASES)
+    selected = jobs.assumed_selection(name)
+    journal, _ = run_pytest(tmp_path, text, tests, without, arguments=['-m', tests.marker] * selected.has_serial_pass)
+    worker = Worker(events.Start(0, jobs.Job(name, 1, tests), None, without), suite, selected, 0)
+    assert worker.work_until(99, SimpleNamespace(selected={name: selected}, fails=lambda *_: False))
+
+    def told(progress):
+        return (list(progress.listed.items()), [one[:2] for one in progress.ended], progress.has_serial_cases,
+                [file.removeprefix('test/') for file in progress.left_behind])
+
+    assert told(worker.news()) == told(journal.progress())
+
+
+WITH_A_CLASS = """import os, unittest
+class TestIt(unittest.TestCase):
+    @classmethod
+    def tearDownClass(cls): os.remove('made')
+    def test_0(self): {first}
+    def test_1(self): pass
+"""
+TAKES_THE_NEXT = f"print({json.dumps(['take', CASES[1]])!r}, file=open('test-reports/../journal', 'a'), flush=True)"
+
+
+def test_a_failed_teardown_has_a_case_to_blame_though_the_last_was_taken_meanwhile(tmp_path):
+    journal, _ = run_pytest(tmp_path, WITH_A_CLASS.format(first=TAKES_THE_NEXT))
+    assert [ended[:2] for ended in journal.last_words.values()] == [(CASES[0], 'failed')]
+    assert not journal.blameless_exits
+
+
+@pytest.mark.parametrize('first, left_out, left', [
+    ('', {}, []), ('', {'without': CASES[1:]}, ['test/made']), ('', {'taken': CASES[1:]}, ['test/made']),
+    (TAKES_THE_NEXT, {}, ['test/made'])], ids=['it runs here', 'it is reused', 'it was taken', 'it is taken meanwhile'])
+def test_a_file_counts_as_left_if_a_case_that_runs_elsewhere_would_find_it_in_stock(tmp_path, first, left_out, left):
+    journal, _ = run_pytest(tmp_path, WITH_A_CLASS.format(first=f"open('made', 'w'); {first}"), **left_out)
+    assert list(journal.left_behind) == left
+
+
+def test_odd_names_are_as_pytest_writes_them_in_a_kept_report_and_in_one_without_some_cases(tmp_path):
+    endings = ['\x1b[0m]', 'é☃', '😀', '\x7f', '<&">', 'a b', '[p.q]']
+    journal, workspace = run_pytest(tmp_path, f'class TestIt: pass\nfor ending in {endings!a}:\n'
+                                              '    setattr(TestIt, "test_" + ending, lambda self: None)')
+    outcomes = dict.fromkeys(journal.last_words, 'passed')
+    names = [[case.get('name') for case in ET.parse(file).iter('testcase')]
+             for file in (*workspace.reports(), junit.write_kept(tmp_path, 'test_it', outcomes))]
+    assert names[0] == names[1] and len(names[0]) == len(endings)
+    (published,) = workspace.publish_reports(without=list(outcomes)[:-1])
+    assert [case.get('name') for case in ET.parse(published).iter('testcase')] == ['test_[p.q]']
+
+
+ABORTS, PASSES = [['finished'], ['exit', -6, False]], [['finished'], ['exit', rule.ALL_PASSED, False]]
+
+
+def fails(case, is_for_one_case=False):
+    return [['start', case], ['end', case, 'failed'], ['finished'], ['exit', rule.SOME_FAILED, is_for_one_case]]
+
+
+@pytest.mark.parametrize('lines, is_endless', [
+    (ABORTS, True), (fails('a'), False), (fails('a') + ABORTS, True), (ABORTS + PASSES, False),
+    (fails('with a new id'), True), (fails('of another backend', is_for_one_case=True), False)])
+def test_a_file_is_endless_if_its_processes_keep_ending_badly_with_no_case_to_blame(tmp_path, lines, is_endless):
+    lines = [['case', 'a', True], ['listed'], *lines * MOST_RESTARTS]
+    (tmp_path / 'journal').write_text(''.join(json.dumps(line) + '\n' for line in lines))
+    (journal := Journal(tmp_path / 'journal')).close()
+    assert (journal.blameless_exits >= MOST_RESTARTS) is is_endless
 
 
 def steps_of_a_worker(path, cases, kind, chance, ran):
     """Yields wherever another process can get in between. Now and then it restarts, as on PyTorch's retry."""
-    shared = SharedJournal(path)
+    shared = SharedJournal(path, None)
     for case in cases:
         for _ in range(chance.choice([1, 1, 1, 3])):
             yield
@@ -82,7 +165,7 @@ def steps_of_a_worker(path, cases, kind, chance, ran):
                 shared.note(['end', case, 'passed'])
             else:
                 assert case not in ran  # its retry would collect nothing, which the runner takes for a pass
-            shared = SharedJournal(path) if chance.random() < 0.3 else shared
+            shared = SharedJournal(path, None) if chance.random() < 0.3 else shared
 
 
 def test_both_sides_agree_on_who_has_a_case_wherever_a_take_falls(tmp_path):
@@ -91,7 +174,7 @@ def test_both_sides_agree_on_who_has_a_case_wherever_a_take_falls(tmp_path):
         chance, cases, ran, taken = random.Random(seed), [f'T::"é{number}' for number in range(6)], [], set()
         (path := tmp_path / str(seed)).touch()
         journal = Journal(path)
-        for _ in steps_of_a_worker(str(path), cases, chance.choice(['start', 'spawn']), chance, ran):
+        for _ in steps_of_a_worker(str(path), cases, chance.choice(['start', 'claim']), chance, ran):
             if chance.random() < 0.1:
                 with path.open('a') as file:
                     file.write(chance.choice(['', '  File "a stack dump in mid-line']))

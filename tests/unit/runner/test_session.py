@@ -2,6 +2,7 @@
 import json
 import math
 import os
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +26,7 @@ from eb_pytorch.runner.dispatcher import Dispatcher
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.runner.session import Session
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
+from eb_pytorch.torchtests import junit
 from eb_pytorch.units import GIB
 
 SEEN = SimpleNamespace(sighting=SimpleNamespace(subject=SimpleNamespace(name='PyTorch', install_folder='install')))
@@ -34,6 +36,10 @@ GOOD = '<testcase classname="T" name="good"/>'
 @pytest.fixture(autouse=True)
 def one_build(monkeypatch):
     monkeypatch.setattr(witness, 'whole_identity', lambda *_: Identity({}, {}, lambda suite: 'sources'))
+
+
+def count_failures(folder):
+    return sum(case.outcome == 'failed' for case in junit.read(folder.rglob('*.xml')).values())
 
 
 class Shim:
@@ -50,13 +56,14 @@ class Shim:
         self.recorder.begin(chosen.store, 'PyTorch')
         self.deadline = Deadline(None, {}, pytest.fail)
         context = Context(decided, self.deadline, estimate.rough, SEEN, self.recorder,
-                          dict(environment), self.said.append, self.said.append, guard, allowed_failures=10)
+                          dict(environment), self.said.append, self.said.append, guard, count_failures,
+                          allowed_failures=10)
         self.session = Session(context._replace(**dict(role)), folder, folder / 'output', self.tests / 'test-reports')
         self.session.start()
         self.channel = protocol.connect(str(folder))
         self.channel.send(protocol.Selected(
             protocol.VERSION, os.getpid(), str(self.tests), list(map(jobs.assumed_selection, suites)), pool_size=3,
-            keep_going=True, all_alone=False, own_marker=False, variables={}, unknown_runner=None,
+            keep_going=True, all_alone=False, variables={'TMPDIR': str(folder)},
         )._replace(**dict(selection)))
 
     def receive(self):
@@ -64,12 +71,18 @@ class Shim:
         return self.channel.receive()
 
     def run(self, order, failure=None, log='', journal=(), cases='<testcase name="a"/>', has_ended=True):
-        reports = self.tests / 'test-reports' / order.variables[protocol.REPORTS_VARIABLE]
-        os.makedirs(reports := os.path.normpath(reports / order.suite.replace('/', '.')))
+        """`journal` has the lines between the collection and the exit of the last process."""
+        assignment = protocol.Assignment.read(order.assignment)
+        (reports := Path(assignment.reports, 'python-pytest', order.suite.replace('/', '.'))).mkdir(parents=True)
         Path(reports, f'{order.number}.xml').write_text(f'<testsuite>{cases}</testsuite>')
         Path(order.log).write_text(log)
-        Path(order.arguments[-1].partition('=')[2]).write_text(''.join(
-            f'{json.dumps(line) if isinstance(line, list) else line}\n' for line in [['collected', 0], *journal]))
+        own = assignment.only or [line[1] for line in journal if line[0] == 'start']
+        lines = [['collected', False], *(['case', case, False] for case in assignment.without),
+                 *(['case', case, True] for case in own), ['listed'], *journal]
+        if has_ended and not any(line[0] == 'exit' for line in lines[-1:]):
+            lines += exited(int(bool(failure)))
+        Path(assignment.journal).write_text(''.join(f'{json.dumps(line) if isinstance(line, list) else line}\n'
+                                                    for line in lines))
         self.channel.send(protocol.Started(order.number, 1))
         if has_ended:
             self.channel.send(protocol.Ended(order.number, 1.0, 1.0, 0, True, failure))
@@ -138,9 +151,12 @@ def ended(case, outcome='passed'):
     return [['start', case], ['end', case, outcome, 1.0]]
 
 
+def exited(status):
+    return [['finished'], ['exit', status, False]]
+
+
 def left_out(order):
-    rule, *cases = map(json.loads, Path(order.arguments[-2].partition('=')[2]).read_text().splitlines())
-    return cases if rule == 'without' else None
+    return protocol.Assignment.read(order.assignment).without
 
 
 def findings(shim):
@@ -167,17 +183,18 @@ def test_a_resume_leaves_out_the_cases_that_passed_and_names_those_that_pass_now
         ('T.bad' if without else None, True)]
 
 
-@pytest.mark.parametrize('log, without', [
-    ('Got exit code 1\n', ['T::early', 'T::first', 'T::last']), (None, ['T::early']),
-    ('Got exit code 1\nGot exit code -6 (SIGABRT)\n', ['T::early'])
-], ids=['it has ended well', 'it has not ended', 'it has aborted at its exit'])
-def test_a_case_is_reused_only_if_its_process_has_ended_as_the_runner_accepts(tmp_path, log, without):
+@pytest.mark.parametrize('ending, without', [
+    (exited(0), ['T::early', 'T::last']), ([], ['T::early']), (exited(-6), ['T::early']), (exited(1), ['T::early']),
+    ([['start', 'T::crash'], ['exit', -11, False]], ['T::early']),
+    ([['start', 'T::crash'], ['exit', -11, False], *exited(0)], ['T::early', 'T::last']),
+    ([['left', ['a file']], *exited(0)], [])
+], ids=['it has ended well', 'it has not ended', 'it has aborted at its exit', 'it has failed at its exit',
+        'a case has crashed it', 'the next has ended well', 'it has left a file'])
+def test_a_case_is_reused_only_if_its_process_has_ended_in_order_and_left_nothing(tmp_path, ending, without):
     first = Shim(tmp_path / 'first', ['test_a'])
-    first.run(first.receive(), 'failed!', log or '', has_ended=log is not None,
-              journal=[*ended('T::early'), *ended('T::bad', 'failed'), ['collected', 0], *ended('T::first'),
-                       *ended('T::last')],
-              cases='<testcase classname="T" name="bad"><failure message="planted"/></testcase>')
-    if log is not None:
+    first.run(first.receive(), 'failed!', has_ended=bool(ending), cases=BAD,
+              journal=[*ended('T::early'), *ended('T::bad', 'failed'), *exited(1), *ended('T::last'), *ending])
+    if ending:
         first.serve()
     first.end()
     second = Shim(tmp_path / 'second', ['test_a'], resume=True)
@@ -222,7 +239,8 @@ def test_a_failure_with_no_case_to_blame_costs_the_kept_cases_of_its_attempt_and
 def test_a_flaky_case_is_named_though_a_later_one_crashes_its_process(folder):
     shim = Shim(folder, ['test_a'])
     shim.run(shim.receive(), 'failed!', cases='', journal=[
-        ['start', 'T::flaky'], ['end', 'T::flaky', 'passed', 1.0, False, 'OSError: once'], ['start', 'T::crash']])
+        ['start', 'T::flaky'], ['end', 'T::flaky', 'passed', 1.0, False, 'OSError: once'], ['start', 'T::crash'],
+        ['exit', -11, False]])
     shim.serve()
     shim.end()
     assert [one[:3] for one in findings(shim)][0] == ('T.flaky', 'flaky', 'OSError: once')
@@ -247,7 +265,7 @@ def test_a_skipped_case_is_no_pass_in_the_history(tmp_path):
 def test_a_case_that_never_ended_is_named_and_its_log_is_kept(folder, stack, status, message):
     shim = Shim(folder, ['test_a'])
     log = "Got exit code -11 (SIGSEGV)\nThe following tests failed consistently: ['test/test_a.py::T::bad']\n"
-    shim.run(shim.receive(), 'failed!', log, journal=[['start', 'T::bad'], *stack], cases='')
+    shim.run(shim.receive(), 'failed!', log, journal=[['start', 'T::bad'], *stack, ['exit', -11, False]], cases='')
     shim.serve()
     shim.end()
     assert findings(shim) == [('T.bad', status, message, None)]
@@ -283,7 +301,8 @@ def test_a_case_that_had_less_gpu_runs_again_and_only_that_attempt_reaches_the_v
 
 
 @pytest.mark.parametrize('selection, reason', [
-    ({'variables': {'CUDA_VISIBLE_DEVICES': ''}}, 'chooses its own GPUs'), ({'pool_size': 2}, 'a pool of 2')])
+    ({'variables': {'CUDA_VISIBLE_DEVICES': '', 'TMPDIR': tempfile.gettempdir()}}, 'chooses its own GPUs'),
+    ({'pool_size': 2}, 'a pool of 2')])
 def test_on_gpus_the_suites_keep_stocks_order_if_the_command_has_its_own_ideas(folder, selection, reason):
     shim = Shim(folder, ['test_a'], selection=selection, gpus=gpus.declared(2, 80 * GIB))
     assert ['CUDA_VISIBLE_DEVICES' in order.variables for order in of_kind(protocol.Start, shim.serve())] == [False] * 2
@@ -337,20 +356,21 @@ def test_the_time_limit(folder):
     assert shim.end().ending is Ending.OUT_OF_TIME
 
 
-@pytest.mark.parametrize('selection, reason', [
-    ({'own_marker': True}, 'its own -m'), ({'all_alone': True}, 'every suite')])
-def test_when_the_suites_keep_stocks_order(folder, selection, reason):
-    shim = Shim(folder, ['test_a'], selection=selection)
-    assert [order.arguments[1] for order in of_kind(protocol.Start, shim.serve())] == ['serial', 'not serial']
+def test_the_suites_keep_stocks_order_if_the_runner_runs_each_alone(folder):
+    shim = Shim(folder, ['test_a'], selection={'all_alone': True})
+    assert [order.is_serial_pass for order in of_kind(protocol.Start, shim.serve())] == [True, False]
     shim.end()
-    assert shim.record().facts.runner == 'stock-order' and reason in shim.said[0]
+    assert shim.record().facts.runner == 'stock-order' and 'every suite' in shim.said[0]
 
 
-def test_a_runner_that_we_have_not_run_gets_one_line(folder):
-    shim = Shim(folder, selection={'unknown_runner': 'the test runner of PyTorch 2.12.0'})
-    shim.serve()
-    shim.end()
-    assert sum('has not been run with the test runner of PyTorch 2.12.0' in line for line in shim.said) == 1
+def test_reports_that_stock_refuses_cost_the_kept_passes(tmp_path):
+    first = Shim(tmp_path / 'first', ['test_a'], role={'count_failures': lambda folder: int('not a number')})
+    first.run(first.receive(), 'failed!', cases=BAD, journal=[*ended('T::good'), *ended('T::bad', 'failed')])
+    first.serve()
+    first.end()
+    second = Shim(tmp_path / 'second', ['test_a'], resume=True)
+    assert left_out(second.receive()) == []
+    second.end()
 
 
 @pytest.mark.parametrize('environment, threads, workers', [
@@ -393,7 +413,7 @@ def test_results_from_other_hardware_are_not_mixed_in(tmp_path, monkeypatch):
     assert started_by(Shim(tmp_path / 'last', role=LAST_JOB)) == ['test_a', 'test_b']
 
 
-@pytest.mark.parametrize('allowed, started', [(1, []), (0, ['distributed/test_a'] * 2)])
+@pytest.mark.parametrize('allowed, started', [(1, []), (0, ['distributed/test_a'])])
 def test_what_a_helper_has_left_in_doubt_runs_again_only_if_the_verdict_depends_on_it(tmp_path, allowed, started):
     suites = ['distributed/test_a', 'test_b']
     helper = Shim(tmp_path / 'helper', suites, role=HELPER)
@@ -401,6 +421,6 @@ def test_what_a_helper_has_left_in_doubt_runs_again_only_if_the_verdict_depends_
     helper.run(other)
     helper.run(first, 'failed!', cases=GOOD + BAD, journal=[*ended('T::good'), *ended('T::bad', 'failed')])
     assert isinstance(helper.receive(), protocol.Publish)
-    helper.run(helper.receive(), cases='<testcase classname="T" name="bad"/>', journal=ended('T::bad'))
+    helper.run(helper.receive(), 'failed!', cases=BAD, journal=ended('T::bad', 'failed'))
     assert not started_by(helper)
     assert started_by(Shim(tmp_path / 'last', suites, role={**LAST_JOB, 'allowed_failures': allowed})) == started

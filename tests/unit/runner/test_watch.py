@@ -6,7 +6,6 @@ import pytest
 
 from eb_pytorch.machine import proctree
 from eb_pytorch.runner.node.hangs import HangWatch
-from eb_pytorch.runner.node.restarts import RestartWatch
 from eb_pytorch.runner.node.tail import Tail
 from eb_pytorch.runner.node.watch import IdleTimer, SuiteWatch
 
@@ -46,14 +45,14 @@ class Hanging:
         self.watch = SuiteWatch('test_a', 0, self.said.append)
         self.hangs = HangWatch(self.watch, 1800, 0, self.said.append, set(), *usual_seconds)
 
-    def seconds_until_stopped(self, case, cpus=0):
+    def seconds_until_stopped(self, case, cpus=0, is_exiting=False):
         before, start = self.hangs.hangs, self.now
         with subprocess.Popen(['sleep', '60'], preexec_fn=heed_sigint) as process:
             tree = [proctree.snapshot(process.pid)]
             while self.hangs.hangs == before:
                 self.now += 10
                 self.watch.cpu_seconds = cpus * self.now
-                self.hangs.check(self.now, tree, case)
+                self.hangs.check(self.now, tree, case, is_exiting)
             self.hangs.go_on_stopping(self.now + 1)
             if self.hangs.given_up:
                 process.send_signal(signal.SIGINT)
@@ -75,6 +74,21 @@ def test_spinning_in_silence_for_far_longer_than_ever_is_a_hang(usual, first, re
     assert 'has spun without output' in suite.said[-1]
 
 
+def test_a_process_that_hangs_at_its_exit_is_stopped_in_minutes_each_time():
+    suite = Hanging()
+    assert [suite.seconds_until_stopped(None, is_exiting=True) for _ in range(3)] == pytest.approx([120] * 3, abs=10)
+    assert 'after its last case' in suite.said[-1]
+
+
+@pytest.mark.parametrize('seconds, cpus, frees_its_cpus', [(20, 0, False), (40, 0, True), (400, 1, False)])
+def test_a_suite_frees_its_cpus_after_half_a_minute_of_idling(seconds, cpus, frees_its_cpus):
+    suite = Hanging()
+    for now in range(0, seconds + 1, 10):
+        suite.watch.cpu_seconds = cpus * now
+        suite.hangs.check(now, [], 'a')
+    assert suite.hangs.frees_its_cpus is frees_its_cpus
+
+
 def test_the_seventh_whole_period_gives_the_suite_up():
     suite = Hanging()
     assert [suite.seconds_until_stopped(case) and suite.hangs.given_up for case in 'abcdefg'] == [False] * 6 + [True]
@@ -88,9 +102,3 @@ def test_only_what_the_command_started_is_ended():
             command.end()
             assert (started.wait(30), tee.poll()) == (-signal.SIGTERM, None)
         tee.kill()
-
-
-def test_a_suite_is_given_up_after_six_bad_exits_without_a_new_case():
-    watch = RestartWatch()
-    assert not any(watch.check(bad_exits, cases_ended=bad_exits // 3) for bad_exits in range(1, 31))
-    assert [watch.check(30 + more, cases_ended=10) for more in range(5, 8)] == [False, True, False]
