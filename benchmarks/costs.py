@@ -33,16 +33,13 @@ CASE = 'TestCommonCPU::test_noncontiguous_samples_nn_functional_{}_{}_cpu_float3
 IMPORTS = """import pathlib, sys
 from eb_pytorch.records.model import CaseEnd
 from eb_pytorch.resume import kept_cases
-from eb_pytorch.runner.ledger import Ledger
+from eb_pytorch.runner.ledger import Ledger, State
 """
-READ_KEPT_CASES = 'ledgers = [Ledger(kept_cases.read(one).done) for one in pathlib.Path(sys.argv[1]).iterdir()]'
-FILL_LEDGERS = """ledgers = [Ledger({}) for _ in range(700)]
+READ_KEPT_CASES = 'kept = [kept_cases.read(one) for one in pathlib.Path(sys.argv[1]).iterdir()]'
+FILL_LEDGERS = """ledgers = [Ledger() for _ in range(700)]
 for number, ledger in enumerate(ledgers):
-    ledger.hand_out(0, None)
-    ledger.list_cases(0, [sys.argv[2].format(number, n) for n in range(3572)])
-for number, ledger in enumerate(ledgers):
-    for n in range(3572):
-        ledger.enter(0, CaseEnd(sys.argv[2].format(number, n), 'passed'), is_apart=False)
+    for place in ((State.WAITING,), (State.ASSIGNED, 0), (State.PASSED, 0)):
+        ledger.move([sys.argv[2].format(number, n) for n in range(3572)], *place)
 """
 
 

@@ -14,6 +14,10 @@ _IMPORT = re.compile(
 # As in import_module('inductor.test_x'), or in a command that starts another file.
 _QUOTED_SUITE, _QUOTED_FILE = re.compile(rb"""test_\w+(?=['"])"""), re.compile(rb"""\.py['"]""")
 _LOADED = re.compile(rb"""import(?:_module|__)\(\s*['"]([\w.]+)""")
+# A module or a file whose name is computed, as in import_module(name) or f'{name}.py', may be any.
+_COMPUTED = re.compile(rb"""import(?:_module|__)\((?!\s*(?:f?['"]torch\.|['"][\w.]+['"]\s*[,)]))|(?:[}*'"]|%s)\.py['"]"""
+                       rb'|spec_from_file_location\(|SourceFileLoader\(|\brun_(?:path|module)\(|loadTestsFromName')
+ANY_FILE = '*'
 
 
 def _is_a_suite(file: PurePath) -> bool:
@@ -26,11 +30,15 @@ def _names(file: PurePath, text: bytes) -> set[str]:
         found += _QUOTED_SUITE.findall(text)
         ends = (suffix.start() for suffix in _QUOTED_FILE.finditer(text))
         found += [re.split(rb'\W', text[max(0, end - 200):end])[-1] for end in ends]
-    return set(re.findall(r'\w+', b' '.join(found).decode(errors='replace')))
+    names = set(re.findall(r'\w+', b' '.join(found).decode(errors='replace')))
+    return names | {ANY_FILE} if file.stem != 'run_test' and _COMPUTED.search(text) else names
 
 
 class TestSources:
-    """A file affects itself, and each file that names it, directly or through others. Folders are not told apart."""
+    """A file affects itself, and each file that names it or computes a name, directly or through others.
+
+    Folders are not told apart.
+    """
 
     def __init__(self, folder: Path, earlier: TestSources | None = None) -> None:
         """Read the test folder.
@@ -75,8 +83,10 @@ class TestSources:
         reached = set(first)
         waiting = list(reached)
         while waiting:
-            names = self._names_in[waiting.pop()] & self._by_name.keys()
-            new = {file for name in names for file in self._by_name[name]} - reached
+            names = self._names_in[waiting.pop()]
+            if ANY_FILE in names:
+                return set(self._digests)
+            new = {file for name in names & self._by_name.keys() for file in self._by_name[name]} - reached
             reached |= new
             waiting += new
         return reached

@@ -48,5 +48,5 @@ def test_a_suite_with_subprocess_is_split_and_starts_one_process_for_each_case(s
 
 def test_a_suite_that_aborts_at_every_exit_is_given_up(site):
     assert site.eb('--stop=test', suites='test_planted_endless', EB_PYTORCH_CPUS='1') != 0
-    assert re.search('test_planted_endless 1/1 is given up: .* finished no new case', site.output), site.output
+    assert re.search('test_planted_endless 1/1 is given up: .* with no case to blame', site.output), site.output
     assert [one['status'] for one in site.command('failures') if one['case'] is None] == ['crashed']

@@ -30,7 +30,7 @@ except SystemExit:
 SUITES = 'test_planted_pass test_planted_fail'
 
 
-@pytest.fixture(params=['34b253a', 'c8351b8'])
+@pytest.fixture(params=['34b253a', 'c8351b8', 'bcd027b'])
 def release(request, needs):
     """The easyblock and the hooks."""
     needs("the project's git history", plugin := rig.released_plugin(request.param))
@@ -65,7 +65,7 @@ def test_its_record_opens_whole_and_its_kept_passes_are_set_aside(release, site)
         old = rig.check(sys.executable, '-m', 'eb_pytorch', command, '--format=json', env=site.env,
                         cwd=release[1].parents[1])
         assert lost(json.loads(old), site.command(command)) == []
-    assert site.command('report')['facts']['plugin'] == '0.1.0'
+    assert repr(site.command('report')['facts']['plugin']) in release[1].with_name('__init__.py').read_text()
 
     site.plugin = rig.PLUGIN
     assert site.eb(*options, suites='test_planted_pass', EB_PYTORCH_RESUME='1', **rig.TWO_CPUS) == 0, site.output

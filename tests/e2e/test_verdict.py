@@ -44,7 +44,7 @@ def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
     assert {name: suite['status'] for name, suite in ours.suites().items()} == SUITES
     assert {name: suite['status'] for name, suite in stock.suites(stock.log_file).items()} == SUITES
     assert ours.suites()['test_planted_many']['shards'] > 1
-    assert [len(notes) for notes in ours.notes().values()] == [1] * 22 and 'has not been run with' not in ours.output
+    assert [len(notes) for notes in ours.notes().values()] == [1] * 22 and 'the stock way' not in ours.output
     assert ours.output.index('test_planted_killed 1/1 crashed') < ours.output.index('test_planted_killed: killed')
 
     # Only a file that has such tests, or that never got to show, gets a process for its serial tests.

@@ -27,3 +27,17 @@ def test_which_suites_a_patch_can_affect(tmp_path, patched, affected):
     changed = [suite for suite in SUITES if after.digest_of(suite) != before.digest_of(suite)]
     assert (after.common() != before.common()) if affected == 'all' else (
         changed == [*affected, 'doctests'] and after.common() == before.common())
+
+
+@pytest.mark.parametrize('code, is_affected', [
+    ("importlib.import_module('ut' + 'ils')", True), ("__import__(f'{name}_helper')", True),
+    ('import_module(\n    name)', True), ("run([python, name + '.py'])", True), ("open(f'{name}.py')", True),
+    ('spec_from_file_location(name, path)', True), ('runpy.run_path(path)', True),
+    ("import_module('numpy')", False), ("import_module(f'torch.{name}')", False)])
+def test_a_suite_that_computes_a_name_may_use_any_file(tmp_path, code, is_affected):
+    for name, text in {'test_a.py': 'import utils', 'utils.py': '', 'test_b.py': 'import loader',
+                       'loader.py': code}.items():
+        (tmp_path / name).write_text(text)
+    before = sources.TestSources(tmp_path)
+    (tmp_path / 'utils.py').write_text('# patched')
+    assert (sources.TestSources(tmp_path, before).digest_of('test_b') != before.digest_of('test_b')) is is_affected

@@ -40,9 +40,10 @@ def fails_afterwards():
     yield
     raise OSError
 """
+ALL = jobs.Tests()
 
 
-def run_pytest(folder, suite, tests=jobs.Tests(), without=(), taken=(), arguments=()):
+def run_pytest(folder, suite, tests=ALL, without=(), taken=(), arguments=()):
     """Return the journal and the workspace of an attempt, which runs as the shim would run it."""
     (original := folder / 'source/test').mkdir(parents=True)
     (original / 'test_it.py').write_text(suite)
