@@ -15,8 +15,9 @@ _IMPORT = re.compile(
 _QUOTED_SUITE, _QUOTED_FILE = re.compile(rb"""test_\w+(?=['"])"""), re.compile(rb"""\.py['"]""")
 _LOADED = re.compile(rb"""import(?:_module|__)\(\s*['"]([\w.]+)""")
 # A module or a file whose name is computed, as in import_module(name) or f'{name}.py', may be any.
-_COMPUTED = re.compile(rb"""import(?:_module|__)\((?!\s*(?:f?['"]torch\.|['"][\w.]+['"]\s*[,)]))|(?:[}*'"]|%s)\.py['"]"""
-                       rb'|spec_from_file_location\(|SourceFileLoader\(|\brun_(?:path|module)\(|loadTestsFromName')
+_COMPUTED = re.compile(
+    rb"""import(?:_module|__)\((?!\s*(?:f?['"]torch\.|['"][\w.]+['"]\s*[,)]))|(?:[}*'"]|%s)\.py['"]"""
+    rb'|spec_from_file_location\(|SourceFileLoader\(|\brun_(?:path|module)\(|loadTestsFromName')
 ANY_FILE = '*'
 
 

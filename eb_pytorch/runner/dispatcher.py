@@ -58,7 +58,7 @@ class _Running:
 
     @property
     def cases_left(self) -> int:
-        return len(self.round.ledger.still_to_run(self.attempt.part.number))
+        return self.round.ledger.count_assigned(self.attempt.part.number)
 
     def record(self) -> events.Record:
         return events.Record(self.round.part_of(self.attempt))
@@ -320,7 +320,7 @@ class Dispatcher:
         if self._standings[suite].is_in_doubt:
             yield events.Announce(f"{suite} has failed outside stock's order, and runs whole if the verdict needs that")
         else:
-            if not self._terms.keep_going and any(attempt.outcome.failure for attempt in file.round.counting()):
+            if not self._terms.keep_going and file.round.failure():
                 self._files = {name: other for name, other in self._files.items() if other.has_begun}
                 self._queue = [job for job in self._queue if job.suite in self._files]
             yield from self._publish(suite)

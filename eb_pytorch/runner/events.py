@@ -157,13 +157,15 @@ class Stop(NamedTuple):
 
 
 class Publish(NamedTuple):
-    """The order to hand the attempts that count to the verdict. Nothing of the suite runs after this."""
+    """The result of a suite, and the order to hand it to the verdict. Nothing of the suite runs after this."""
     suite: str
-    attempts: Sequence[Attempt]
-    is_whole: bool
-    """Whether every test of the suite ran to its end."""
-    parts: Sequence[Part] = ()
+    parts: Sequence[Part]
     """The record of all its attempts, also of those that do not count."""
+    attempts: Sequence[Attempt] = ()
+    """The attempts that count. There are none if all of the suite is reused."""
+    is_whole: bool = True
+    """Whether every test of the suite ran to its end."""
+    failure: str | None = None
     reused: Mapping[str, str] = {}
     """The outcome of each case that counts from an earlier run."""
     unconfirmed: Collection[str] = ()
@@ -171,8 +173,6 @@ class Publish(NamedTuple):
     failed_in_order: Collection[str] = ()
     """The other failed cases."""
     standing: Standing = Standing()
-    reused_failure: str | None = None
-    """What PyTorch's runner said of it in the run from which all of it is taken, if it failed there."""
 
 
 class Finish(NamedTuple):

@@ -38,19 +38,16 @@ class Evidence(Listener):
             self._recorder.attach(SuiteFindings(end.suite, self._so_far[end.suite], is_whole=False))
 
     def suite_ended(self, end: SuiteEnd) -> None:
-        self._so_far.pop(end.suite, None)
+        self._so_far.pop(end.result.suite, None)
         if not end.is_reused:
-            self._recorder.attach(SuiteFindings(end.suite, list(self._sum_up(end)), self._has_every_case))
+            self._recorder.attach(SuiteFindings(end.result.suite, list(self._sum_up(end)), self._has_every_case))
 
     def _sum_up(self, end: SuiteEnd) -> Iterator[Finding]:
-        """Yield one finding for each case.
-
-        An attempt that was replaced only tells of cases that the last one passed.
-        """
+        """Yield one finding for each case. A replaced attempt only tells of cases that the last one passed."""
         seen: set[str | None] = set()
-        unconfirmed = {junit.name_of(end.suite, case) for case in end.unconfirmed}
-        for part in sorted(end.parts, key=lambda one: (bool(one.run_again_because), -one.number)):
-            run_again = {junit.name_of(end.suite, case) for case in part.cases_run_again or ()}
+        unconfirmed = {junit.name_of(end.result.suite, case) for case in end.result.unconfirmed}
+        for part in sorted(end.result.parts, key=lambda one: (bool(one.run_again_because), -one.number)):
+            run_again = {junit.name_of(part.suite, case) for case in part.cases_run_again or ()}
             for finding in self._by_attempt.pop(part.number, ()):
                 why = part.run_again_because or (finding.case in run_again and part.cases_run_again_because)
                 if finding.case not in seen and (finding.case or end.passed or not why):

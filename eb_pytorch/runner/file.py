@@ -59,8 +59,8 @@ class File:
             last.attempts[-1].part = last.attempts[-1].part._replace(needed_its_whole_file=True)
             yield events.Record(last.attempts[-1].part)
         yield events.Publish(
-            self._selected.suite, last.counting(), last.is_complete(), standing=last.standing(),
-            parts=[part for one in self._rounds for part in one.parts()],
+            self._selected.suite, [part for one in self._rounds for part in one.parts()], last.counting(),
+            last.is_complete(), last.failure(), standing=last.standing(),
             reused={case: last.kept.done[case] for case in ledger.all_in(State.REUSED)},
             unconfirmed=set(ledger.all_in(State.UNCONFIRMED)), failed_in_order=set(ledger.all_in(State.FAILED)))
 

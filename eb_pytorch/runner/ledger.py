@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from itertools import islice
 
@@ -76,8 +76,8 @@ class Ledger:
     def count(self, *states: State) -> int:
         return sum(len(cases) for (state, _), cases in self._cases.items() if state in states)
 
-    def still_to_run(self, owner: int) -> Collection[str]:
-        return self._cases[State.ASSIGNED, owner].keys()
+    def count_assigned(self, owner: int) -> int:
+        return len(self._cases[State.ASSIGNED, owner])
 
     def tail(self, owner: int, count: int) -> list[str]:
         """Return about `count` of an attempt's last cases, from the start of a class if one is near. One case stays."""

@@ -11,7 +11,7 @@ from eb_pytorch.records import model
 from eb_pytorch.records.model import CaseEnd, Facts, Finding, Part
 from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.resume.kept import KeptResults, KeptSuite
-from eb_pytorch.runner.events import Standing
+from eb_pytorch.runner.events import Publish
 from eb_pytorch.torchtests import junit
 
 SILENCE_SECONDS = 600
@@ -28,28 +28,21 @@ class AttemptEnd(NamedTuple):
 
 
 class SuiteEnd(NamedTuple):
-    suite: str
-    parts: Sequence[Part]
+    result: Publish
     reports: Sequence[Path]
     reports_folder: Path
     passed_on_resume: Sequence[str | None] = ()
-    unconfirmed: Collection[str] = ()
-    """The cases that count as failed, though they have failed only outside stock's order."""
-    failed_in_order: Collection[str] = ()
-    failure: str | None = None
-    is_whole: bool = True
-    standing: Standing = Standing()
 
     @property
     def passed(self) -> bool:
-        return all(part.status == model.PASSED for part in self.parts if not part.run_again_because)
+        return all(part.status == model.PASSED for part in self.result.parts if not part.run_again_because)
 
     def as_suite(self) -> model.Suite:
-        return model.gather_suites(self.parts, {self.suite: None}, live=False)[self.suite]
+        return model.gather_suites(self.result.parts, {self.result.suite: None}, live=False)[self.result.suite]
 
     @property
     def is_reused(self) -> bool:
-        return self.parts[0].start is None
+        return self.result.parts[0].start is None
 
 
 class Listener:
@@ -114,9 +107,9 @@ class Record(Listener):
         try:
             counts = junit.count(cases := junit.read(end.reports))
             if skipped := [name for name, case in cases.items() if case.outcome == model.SKIPPED]:
-                self._recorder.attach_skips(end.suite, skipped)
+                self._recorder.attach_skips(end.result.suite, skipped)
         finally:
-            self._recorder.suite_done(end.suite, counts)
+            self._recorder.suite_done(end.result.suite, counts)
 
 
 class Terminal(Listener):
@@ -132,14 +125,14 @@ class Terminal(Listener):
         self._total = len(stock_alone)
 
     def suite_ended(self, end: SuiteEnd) -> None:
-        self._done.add(end.suite)
+        suite = end.as_suite()
+        self._done.add(suite.name)
         if not end.is_reused:
-            suite = end.as_suite()
             attempt = ' on its second attempt' if suite.second_chance else ''
             self._line(f'{suite.name}: {suite.status}{attempt} ({units.duration(suite.wall_seconds)})')
         if end.passed_on_resume:
             cases = units.some_of((case or 'the suite as a whole' for case in end.passed_on_resume), 20)
-            self._say(f'{end.suite}: {model.PASSED_ON_RESUME}: {cases}')
+            self._say(f'{suite.name}: {model.PASSED_ON_RESUME}: {cases}')
 
     def still_running(self, labels: Iterable[str]) -> None:
         if self._clock() - self._last_line > SILENCE_SECONDS:
@@ -179,11 +172,10 @@ class ForAResume(Listener):
     def suite_ended(self, end: SuiteEnd) -> None:
         if end.is_reused:
             return
-        is_left_open = end.standing.is_in_doubt and not self._gives_verdict
-        failed = [CaseEnd(case, model.FAILED, in_order=True) for case in end.failed_in_order]
-        has_own_handler = end.suite in self._with_own_handler
-        if failed := [CaseEnd(None, model.FAILED)] * bool(end.failure) if has_own_handler else failed:
-            self._kept.add_cases(end.suite, failed)
-        self._kept.keep(KeptSuite(list(end.parts), list(end.reports), '', end.failure, end.is_whole,
-                                  end.suite in self._with_listed_skips, end.standing if is_left_open else ()),
-                        end.reports_folder)
+        result, suite = end.result, end.result.suite
+        failed = [CaseEnd(case, model.FAILED, in_order=True) for case in result.failed_in_order]
+        if result.failure:
+            self._kept.add_cases(suite, [CaseEnd(None, model.FAILED)] if suite in self._with_own_handler else failed)
+        left_open = result.standing if result.standing.is_in_doubt and not self._gives_verdict else ()
+        self._kept.keep(KeptSuite(list(result.parts), list(end.reports), '', result.failure, result.is_whole,
+                                  suite in self._with_listed_skips, left_open), end.reports_folder)

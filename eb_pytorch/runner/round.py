@@ -111,6 +111,9 @@ class Round:
     def counting(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts if not attempt.part.run_again_because]
 
+    def failure(self) -> str | None:
+        return next(filter(None, (attempt.outcome.failure for attempt in self.counting())), None)
+
     def standing(self) -> Standing:
         """Return what the round adds to the verdict. Ask when it has ended."""
         if self._is_in_order():

@@ -31,10 +31,7 @@ class Session:
     """
 
     def __init__(self, context: Context, private_folder: Path, output: Path, reports_folder: Path) -> None:
-        """Prepare for the command.
-
-        The command copies what it prints to `output`, and finds the shim in `private_folder`.
-        """
+        """Prepare for the command, which copies what it prints to `output`, and finds the shim in `private_folder`."""
         self._context, self._output, self._reports_folder = context, output, reports_folder
         output.write_bytes(b'')
         self._link: Link | None = None

@@ -12,6 +12,7 @@ from eb_pytorch.machine.proctree import Process
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Part
 from eb_pytorch.runner.context import Context
+from eb_pytorch.runner.events import Publish
 from eb_pytorch.runner.listeners import AttemptEnd, Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.node.tail import Tail
 from eb_pytorch.runner.node.watch import SuiteWatch
@@ -77,19 +78,18 @@ class StockWatcher:
             own[one.number] = part
             self._listeners.tell(lambda listener: listener.attempt_changed(part))
             if self._output.is_done(one.suite) and all(other.status != model.RUNNING for other in own.values()):
-                self._end_suite(SuiteEnd(one.suite, list(own.values()), junit.of_suite(self._reports, one.suite),
-                                         self._reports))
+                self._end_suite(one.suite, list(own.values()))
 
-    def _end_suite(self, end: SuiteEnd) -> None:
-        cases, status = junit.read(end.reports), end.as_suite().status
-        told = self._output.failures.of_suite(end.suite)
+    def _end_suite(self, suite: str, parts: list[Part]) -> None:
+        end = SuiteEnd(Publish(suite, parts), junit.of_suite(self._reports, suite), self._reports)
+        cases, status, told = junit.read(end.reports), end.as_suite().status, self._output.failures.of_suite(suite)
         found = list(findings.of_cases(cases, (finding for finding in told if not finding.is_counted)))
         # With --pipe-logs, the runner leaves the output of each launch here.
-        logs = sorted(self._reports.glob(f'{glob.escape(end.suite.replace("/", "."))}_[0-9]*.[0-9]*_*.log'),
+        logs = sorted(self._reports.glob(f'{glob.escape(suite.replace("/", "."))}_[0-9]*.[0-9]*_*.log'),
                       key=os.path.getmtime)
         if not end.passed and all(finding.status == model.FLAKY for finding in found):
             found.append(findings.of_the_suite(status, logs[-1].read_text(errors='replace') if logs else ''))
-        attempt = AttemptEnd(end.parts[0].number, end.suite, found, findings.tracebacks(cases), logs)
+        attempt = AttemptEnd(parts[0].number, suite, found, findings.tracebacks(cases), logs)
         self._listeners.tell(lambda listener: listener.attempt_ended(attempt))
         self._listeners.tell(lambda listener: listener.suite_ended(end))
 

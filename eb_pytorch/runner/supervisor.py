@@ -4,8 +4,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 from itertools import count
-from pathlib import Path
-from typing import Callable, Protocol
+from typing import Callable
 
 from eb_pytorch import units
 from eb_pytorch.machine import host, slurm
@@ -20,8 +19,9 @@ from eb_pytorch.resume.kept_cases import KeptCases
 from eb_pytorch.runner import events, listeners, reuse
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher, Terms
-from eb_pytorch.runner.events import Event, Order
+from eb_pytorch.runner.events import Order
 from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
+from eb_pytorch.runner.node.executor import Executor
 from eb_pytorch.runner.recoveries import Recoveries
 from eb_pytorch.runner.result import Ending, StepResult
 from eb_pytorch.runner.rule import Reason
@@ -31,30 +31,6 @@ from eb_pytorch.torchtests import rules
 HANDED_OVER = "our scheduler failed, and PyTorch's own loop ran it"
 # How often the record hears of the cases: after a twentieth of the time so far, within these seconds.
 CASES_EVERY = (2.0, 30.0)
-
-
-class Executor(Protocol):
-    """Runs jobs. node.executor is the real one."""
-
-    @property
-    def reports_folder(self) -> Path:
-        """The folder in which the verdict looks for reports."""
-
-    def start(self, order: events.Start) -> None: ...
-
-    def take(self, order: events.Take) -> None: ...
-
-    def stop(self, number: int) -> None: ...
-
-    def publish(self, order: events.Publish) -> list[Path]:
-        """Hand a suite to the verdict, and return the reports that it will read."""
-
-    def finish(self) -> None: ...
-
-    def poll(self) -> list[Event] | Ending:
-        """Return the new events, or the runner's ending if it has ended. This waits a moment at most."""
-
-    def close(self) -> None: ...
 
 
 def _why_stock_order(context: Context, selection: Selected) -> str | None:
@@ -159,23 +135,20 @@ class Supervisor:
         return False
 
     def _publish(self, order: events.Publish, executor: Executor) -> None:
-        failure = next((one.outcome.failure for one in order.attempts if one.outcome.failure), None)
-        end = SuiteEnd(order.suite, order.parts, executor.publish(order), executor.reports_folder, failure=failure,
-                       unconfirmed=order.unconfirmed, failed_in_order=order.failed_in_order, is_whole=order.is_whole,
-                       standing=order.standing)
-        self._end_suite(end._replace(passed_on_resume=self._recoveries.of(end.suite, end.passed)))
+        end = SuiteEnd(order, executor.publish(order), executor.reports_folder)
+        self._end_suite(end._replace(passed_on_resume=self._recoveries.of(order.suite, end.passed)))
 
     def _record(self, part: model.Part) -> None:
         self._parts[part.number] = part
         self.listeners.tell(lambda listener: listener.attempt_changed(part))
 
     def _end_suite(self, end: SuiteEnd) -> None:
-        self._published[end.suite] = end.is_whole
-        if end.is_whole or not end.passed:
+        suite, is_whole = end.as_suite(), end.result.is_whole
+        self._published[suite.name] = is_whole
+        if is_whole or not end.passed:
             self.listeners.tell(lambda listener: listener.suite_ended(end))
-        suite = end.as_suite()
-        if end.is_whole and end.passed and suite.second_chance not in (None, Reason.LEFT_FILES.words):
-            self._second_attempts.setdefault(suite.how_run_again, []).append(f'{end.suite} ({suite.second_chance})')
+        if is_whole and end.passed and suite.second_chance not in (None, Reason.LEFT_FILES.words):
+            self._second_attempts.setdefault(suite.how_run_again, []).append(f'{suite.name} ({suite.second_chance})')
 
     def _prepare(self, terms: Terms, executor: Executor) -> Dispatcher:
         context, selection = self._context, self._selection
@@ -234,11 +207,12 @@ class Supervisor:
         return by_suite
 
     def _take_over(self, suite: str, found: KeptSuite, executor: Executor) -> None:
-        executor.publish(events.Publish(suite, [], found.is_whole, reused_failure=found.failure))
         parts = [part._replace(number=next(self.numbers)) for part in found.parts]
+        result = events.Publish(suite, parts, is_whole=found.is_whole, failure=found.failure)
+        executor.publish(result)
         for part in parts:
             self._record(part)
-        self._end_suite(SuiteEnd(suite, parts, found.reports, executor.reports_folder, is_whole=found.is_whole))
+        self._end_suite(SuiteEnd(result, found.reports, executor.reports_folder))
         if findings := reuse.findings_of(self._context, suite, found):
             self._context.recorder.attach(findings)
 

@@ -30,7 +30,7 @@ KNOWN = {
     'serial cases come first': (judge.PASSES, alone((SPOILS,), Case(acts=(IS_SPOILT,), marks=('serial',)))),
     'odd ids, and a resume': (judge.PASSES, alone(
         *(Case(suffix=suffix) for suffix in scenarios.ODD_IDS), (TO_BE_MENDED,), first_run='ended', cpus=1)),
-    'a teardown that raises': (judge.PASSES, Scenario(
+    'a teardown that raises': (judge.FAILS, Scenario(
         (suite((SLOW,), (), **{'TestA.tearDownClass': (('end', 'fail'),)}),), allowed=10, cpus=2)),
     'an abort at every exit': (judge.ENDLESS, Scenario(
         (suite((), (), **{'import': (('at exit', 'abort'),)}),), cpus=1)),

@@ -13,10 +13,7 @@ from eb_pytorch.torchtests import failure_lines, findings, junit
 
 def examine(number: int, suite: str, workspace: Workspace, journal: Journal, logged: FromTheLog,
             of_the_suite: Finding | None) -> AttemptEnd:
-    """Return the findings and the logs of an attempt that has ended.
-
-    `of_the_suite` is the finding for a failure with no case to blame.
-    """
+    """Return an attempt's findings and logs. `of_the_suite` is the finding for a failure with no case to blame."""
     cases = junit.read(workspace.reports())
     cut_short = list(_cut_short(suite, journal, logged))
     for finding in cut_short:

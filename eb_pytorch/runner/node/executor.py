@@ -55,10 +55,6 @@ class _Watched:
     keeper_pid: int | None = None
     is_endless: bool = False
 
-    def close(self) -> None:
-        self.watch.close()
-        self.journal.close()
-
 
 def _refusal(number: int, reason: str) -> events.Refused:
     return events.Refused(number, f'a suite could not be started ({reason})')
@@ -80,6 +76,7 @@ class Executor:
         self._selected = {one.suite: one for one in selection.suites}
         seen = {name: value for name, value in selection.variables.items() if value}
         self._tests = Path(selection.test_folder)
+        self.reports_folder = self._tests / REPORTS
         self._scratch = Scratch(link.folder / 'copies', Path(seen.pop('TMPDIR')))
         self._handed_on: dict[str, Place] = {}
         self._set_by_the_command = {name: value for name, value in seen.items() if value != os.environ.get(name)}
@@ -91,10 +88,6 @@ class Executor:
         self._answers: list[Event] = []
         self._journals_read = 0.0
         shutil.rmtree(self._tests / paths.OWN_FOLDER, ignore_errors=True)
-
-    @property
-    def reports_folder(self) -> Path:
-        return self._tests / REPORTS
 
     def start(self, order: events.Start) -> None:
         job, say, now = order.job, self._context.say, self._awake_seconds
@@ -128,9 +121,10 @@ class Executor:
             self._link.send(protocol.Stop(number))
 
     def publish(self, order: events.Publish) -> list[Path]:
+        """Hand a suite to the verdict, and return the reports that it will read."""
         # Not before now: PyTorch's own loop, if it has to take over, runs every case.
         reports = [junit.write_kept(self.reports_folder, order.suite, order.reused)] if order.reused else []
-        outputs = [protocol.Output(os.devnull, order.reused_failure, '')] if order.reused_failure else []
+        outputs = [protocol.Output(os.devnull, order.failure, '')] if order.failure and not order.attempts else []
         for attempt in order.attempts:
             part, outcome = attempt.part, attempt.outcome
             workspace = Workspace(self._tests, part.number, attempt.job)
@@ -145,6 +139,7 @@ class Executor:
         self._link.send(protocol.Finish())
 
     def poll(self) -> list[Event] | Ending:
+        """Return the new events, or the runner's ending if it has ended. This waits a moment at most."""
         news, self._answers = self._answers, []
         if news:
             return news
@@ -168,15 +163,17 @@ class Executor:
     def close(self) -> None:
         with self._context.guard('let the test processes exit', 'A resume would run their cases again'):
             self._wind_down()
-        for watched in self._watched.values():
-            watched.close()
-        self._scratch.close(is_in_a_hurry=bool(self._watched))
+        if not self._watched:  # else the time is short, and eb removes them with the build folder
+            shutil.rmtree(self._scratch.copies, ignore_errors=True)
+        for number in list(self._watched):
+            self._leave(number)
+        for place in list(self._scratch.in_use):
+            self._scratch.leave(place)
 
     def _wind_down(self) -> None:
         keepers, processes = self._keepers(), {}
         for watched in self._watched.values():
             watched.watch.expect_signals()
-            watched.journal.read()
             self._pass_on_cases(watched)
             if keeper := keepers.get(watched.keeper_pid):
                 processes[watched.journal] = self._observe(watched, keeper)
@@ -224,7 +221,9 @@ class Executor:
             raise TypeError(message)
 
     def _leave(self, number: int) -> _Watched:
-        (watched := self._watched.pop(number)).close()
+        watched = self._watched.pop(number)
+        watched.watch.close()
+        watched.journal.close()
         if watched.job.hands_on_its_files:
             self._handed_on[watched.job.suite] = watched.place
         else:
@@ -262,6 +261,7 @@ class Executor:
         return outcome
 
     def _pass_on_cases(self, watched: _Watched, with_failures: bool = True) -> None:
+        watched.journal.read()
         if ended := [one for one in watched.journal.results_to_keep() if with_failures or one.outcome != model.FAILED]:
             self._listeners.tell(lambda listener: listener.cases_ended(watched.job.suite, ended))
 
@@ -287,7 +287,6 @@ class Executor:
         test_processes = [child for worker in workers for child in worker.children]
         watched.watch.observe(self._awake_seconds, test_processes, cpu_seconds=proctree.cpu_seconds([keeper]),
                               memory_bytes=proctree.memory_bytes(keeper.children))
-        watched.journal.read()
         self._pass_on_cases(watched)
         return test_processes
 

@@ -30,10 +30,7 @@ class HangWatch:
 
     def __init__(self, watch: SuiteWatch, timeout: float, now: float, say: Say, hung_cases: set[str],
                  usual_seconds: float = math.inf) -> None:
-        """Watch one attempt.
-
-        `hung_cases` is shared by all attempts of the suite. With its `usual_seconds`, spinning is a hang too.
-        """
+        """`hung_cases` is shared by all attempts of the suite. With its `usual_seconds`, spinning is a hang too."""
         self._usual_seconds, self._spinning = usual_seconds, IdleTimer(math.inf, now)
         self._watch, self._say, self._timeout, self._hung_cases = watch, say, timeout, hung_cases
         self._whole_periods = 0
@@ -94,10 +91,7 @@ class HangWatch:
 
 
 def _running_the_test(test_processes: Sequence[Process]) -> list[Process]:
-    """Return the processes in which a test is running.
-
-    With --subprocess, the file's process starts one for each test, and does the retrying itself.
-    """
+    """Return the processes in which a test runs. With --subprocess, their parent does the retrying, and must stay."""
     single = [child for process in test_processes for child in process.children
               if '--pytest-single-test' in child.command]
     return single or list(test_processes)

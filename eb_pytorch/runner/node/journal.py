@@ -46,21 +46,13 @@ class Journal:
         """The passes that a resume may not reuse yet, because their process has not exited."""
         self.current: str | None = None
         """The case that has started and not ended."""
-        self.has_finished = self.died_at_an_exit = False
+        self.has_collected = self.has_finished = self.died_at_an_exit = False
         self.exits = self.blameless_exits = 0
         self.last_words: dict[str, CaseEnd] = {}
         self.first_failures: dict[str, str] = {}
         """The message of each case that has failed on some try."""
         self.cut_short: dict[str, str] = {}
         """Each case that a process never ended, with its stack if it hung."""
-
-    @property
-    def has_collected(self) -> bool:
-        return self._news.has_serial_cases is not None
-
-    @property
-    def left_behind(self) -> Sequence[str]:
-        return self._news.left_behind
 
     def read(self) -> None:
         for chunk in self._tail.chunks():
@@ -95,6 +87,7 @@ class Journal:
         self._tail.close()
 
     def _on_collected(self, has_serial_cases: bool) -> None:
+        self.has_collected = True
         self._news = self._news._replace(has_serial_cases=self._news.has_serial_cases or has_serial_cases)
 
     def _on_case(self, case: str, is_ours: bool) -> None:
@@ -138,7 +131,7 @@ class Journal:
         if self.has_finished:  # else a case has crashed, and the passes before it wait for the next process
             is_orderly = rule.is_orderly_exit(status, has_failed)
             self.died_at_an_exit |= not is_orderly
-            if is_orderly and not self.left_behind:
+            if is_orderly and not self._news.left_behind:
                 self._to_keep += [one for one in self.held if self.last_words[one.case or ''] is one]
             self.held = []
         if not is_for_one_case and self._listed.keys().isdisjoint(self._failed_in_this_process):

@@ -27,11 +27,11 @@ class Scratch:
 
     def __init__(self, copies: Path, shared: Path) -> None:
         """`shared` is the TMPDIR that stock gives to every suite."""
-        self._copies, self._shared = copies, shared
-        self._in_use: list[Place] = []
+        self.copies, self._shared = copies, shared
+        self.in_use: list[Place] = []
 
     def enter(self) -> Place:
-        taken = {place.copy.name for place in self._in_use}
+        taken = {place.copy.name for place in self.in_use}
         number = next(number for number in count() if str(number) not in taken)
         own, variables = self._make_a_temporary_folder(), {}
         with suppress(OSError, KeyError):  # a user may have no name
@@ -42,18 +42,12 @@ class Scratch:
             (own / caches.name).mkdir()
             (own / caches.name / headers.name).symlink_to(headers)
         variables.update(dict.fromkeys(VARIABLES, str(own)))
-        self._in_use.append(Place(self._copies / str(number), number > 0, own, variables))
-        return self._in_use[-1]
+        self.in_use.append(Place(self.copies / str(number), number > 0, own, variables))
+        return self.in_use[-1]
 
     def leave(self, place: Place) -> None:
-        self._in_use.remove(place)
+        self.in_use.remove(place)
         shutil.rmtree(place.temporary_folder, ignore_errors=True)
-
-    def close(self, is_in_a_hurry: bool) -> None:
-        for place in list(self._in_use):
-            self.leave(place)
-        if not is_in_a_hurry:
-            shutil.rmtree(self._copies, ignore_errors=True)
 
     def _make_a_temporary_folder(self) -> Path:
         # Beside eb's and as long as that, if we can: the path of a socket in it may have only 107 characters.

@@ -14,7 +14,7 @@ class Tail:
         self.bytes_read = 0
 
     def chunks(self) -> Iterator[bytes]:
-        while data := self._file.read(CHUNK):
+        while not self._file.closed and (data := self._file.read(CHUNK)):
             self.bytes_read += len(data)
             whole, newline, rest = (self._unfinished + data).rpartition(b'\n')
             self._unfinished = rest[-8192:]  # of a very long line, only what may be glued to its end matters

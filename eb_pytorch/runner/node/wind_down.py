@@ -14,9 +14,13 @@ from eb_pytorch.runner.node.link import POLL_SECONDS
 SHORTEST_PATIENCE, LONGEST_PATIENCE = 10.0, 30.0
 
 
+def patience(seconds_to_the_end: float) -> float:
+    """Return how long to wait for the exits. eb needs the other half of what is left of the job."""
+    return min(max(seconds_to_the_end / 2, SHORTEST_PATIENCE), LONGEST_PATIENCE)
+
+
 def interrupt_and_wait(test_processes: Mapping[Journal, Sequence[Process]], seconds_to_the_end: float) -> None:
-    """Wait for the next exit in each journal that holds passes. eb needs the other half of what is left of the job."""
-    give_up = time.monotonic() + min(max(seconds_to_the_end / 2, SHORTEST_PATIENCE), LONGEST_PATIENCE)
+    give_up = time.monotonic() + patience(seconds_to_the_end)
     exits = {journal: journal.exits for journal, processes in test_processes.items() if journal.held and processes}
     for journal in exits:
         proctree.send(test_processes[journal], signal.SIGINT)

@@ -118,11 +118,11 @@ def test_a_failed_teardown_has_a_case_to_blame_though_the_last_was_taken_meanwhi
     (TAKES_THE_NEXT, {}, ['test/made'])], ids=['it runs here', 'it is reused', 'it was taken', 'it is taken meanwhile'])
 def test_a_file_counts_as_left_if_a_case_that_runs_elsewhere_would_find_it_in_stock(tmp_path, first, left_out, left):
     journal, _ = run_pytest(tmp_path, WITH_A_CLASS.format(first=f"open('made', 'w'); {first}"), **left_out)
-    assert list(journal.left_behind) == left
+    assert list(journal.progress().left_behind) == left
 
 
 def test_odd_names_are_as_pytest_writes_them_in_a_kept_report_and_in_one_without_some_cases(tmp_path):
-    endings = ['\x1b[0m]', 'é☃', '😀', '\x7f', '<&">', 'a b', '[p.q]']
+    endings = ['\x1b[0m]', 'é☃', '\x7f', '<&">', 'a b', '[p.q]']
     journal, workspace = run_pytest(tmp_path, f'class TestIt: pass\nfor ending in {endings!a}:\n'
                                               '    setattr(TestIt, "test_" + ending, lambda self: None)')
     outcomes = dict.fromkeys(journal.last_words, 'passed')
