@@ -22,6 +22,7 @@ from eb_pytorch.records import model
 from eb_pytorch.resume.witness import Witness
 from eb_pytorch.runner import result
 from eb_pytorch.runner.context import Context
+from eb_pytorch.runner.events import Allowed
 from eb_pytorch.runner.result import CommandEnd, Ending
 from eb_pytorch.runner.session import Session
 
@@ -54,7 +55,8 @@ def run(request: Request, settled: Settled, limit: TimeLimit, estimates: Estimat
         files = test_command.write_files(request.build_folder, proof, use, chosen, with_shim)
         changes = test_command.changes(request, files, with_shim)
         context = Context(settled.decisions, limit.deadline, estimates, witness, out.recorder, environment, out.say,
-                          out.warn, out.guard, count_failures, request.allowed_failures)
+                          out.warn, out.guard, count_failures,
+                          Allowed(request.allowed_failures, request.allows_missing_suites))
         session = Session(_as_ordered(context, order) if order else context, files.folder, files.output, reports)
     if not session:
         return _judged(request, result.StepResult(Ending.STOCK_LOOP), run_command(test_command.Changes()), out)
@@ -86,7 +88,7 @@ def _as_ordered(context: Context, order: Order) -> Context:
     """Return the context for `eb-pytorch test`. What a choice of cases leaves of a suite is not kept."""
     return context._replace(witness=None if order.cases else context.witness, has_every_case=not order.cases,
                             group=order.group, gives_verdict=order.gives_verdict,
-                            allowed_failures=context.allowed_failures if order.gives_verdict else math.inf)
+                            allowed=context.allowed if order.gives_verdict else Allowed(math.inf))
 
 
 def _first_use(request: Request, settled: Settled) -> test_command.FirstUse | None:

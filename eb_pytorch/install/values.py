@@ -51,6 +51,7 @@ class Request(NamedTuple):
     excluded_tests: Sequence[str] = ()
     max_failed_tests: int | str = 0
     ignores_failures: bool = False
+    allows_missing_suites: bool = False
     python: str = 'python'
     easyconfig_file: str = ''
     easyconfig_text: str = ''

@@ -53,13 +53,13 @@ class KeptSuite(NamedTuple):
     is_whole: bool = True
     """Whether all of it has run."""
     has_listed_skips: bool = False
-    open_standing: Sequence[Any] = ()
-    """The fields of the runner's Standing, if a helper has left it in doubt."""
+    standing: Sequence[Any] = ()
+    """The fields of the runner's Standing, if the suite adds anything to the verdict."""
 
     @property
     def is_a_plain_pass(self) -> bool:
         """Whether any resume can take it. The next run may have another skip list."""
-        return not (self.failure or self.has_listed_skips or self.open_standing)
+        return not (self.failure or self.has_listed_skips or self.standing)
 
 
 def builds_folder(store: Path, name: str) -> Path:

@@ -8,12 +8,14 @@ from pathlib import Path, PurePath
 
 # pytest, the runner or a handler loads these for any suite.
 LOADED_BY_NAME = ('conftest', 'run_test', '__init__', 'setup')
-# torch has modules called testing and utils too.
+# Also in the text of a `python -c`. torch has modules called testing and utils too.
 _IMPORT = re.compile(
-    rb'\n[ \t]*(?:from (?!torch\b)([\w.]+) import|import(?! torch[\w.]*(?: as \w+)?\s)) (\([^)]*\)|(?:.*\\\n)*.*)')
+    rb"""[\n'";:][ \t]*(?:from (?!torch\b)([\w.]+) import|import(?! torch(?:\.[\w.]+)?(?: as \w+)?\s)) """
+    rb'(\([^)]*\)|(?:.*\\\n)*.*)')
 # As in import_module('inductor.test_x'), or in a command that starts another file.
 _QUOTED_SUITE, _QUOTED_FILE = re.compile(rb"""test_\w+(?=['"])"""), re.compile(rb"""\.py['"]""")
-_LOADED = re.compile(rb"""import(?:_module|__)\(\s*['"]([\w.]+)""")
+# As in importorskip('helper'), mock.patch('helper.name') or `python -m helper`.
+_LOADED = re.compile(rb"""(?:(?:import\w*|patch|resolve_name)\(\s*['"]|-m['", \t\n]+)(?!torch\b)([\w.]+)""")
 # A module or a file whose name is computed, as in import_module(name) or f'{name}.py', may be any.
 _COMPUTED = re.compile(
     rb"""import(?:_module|__)\((?!\s*(?:f?['"]torch\.|['"][\w.]+['"]\s*[,)]))|(?:[}*'"]|%s)\.py['"]"""

@@ -11,6 +11,7 @@ from eb_pytorch.planning.decisions import Decisions
 from eb_pytorch.planning.estimate import Estimates
 from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.resume.witness import Witness
+from eb_pytorch.runner.events import Allowed
 
 
 class Context(NamedTuple):
@@ -28,8 +29,7 @@ class Context(NamedTuple):
     guard: Guard
     count_failures: Callable[[Path], int]
     """Counts the failed tests in a folder of reports as the stock easyblock does. It raises ValueError as that does."""
-    allowed_failures: float = 0
-    """How many tests may fail in an install that passes. It is infinite if failures are ignored."""
+    allowed: Allowed
     has_every_case: bool = True
     """False if the user has asked for only some cases of the suites."""
     group: str | None = None

@@ -33,8 +33,7 @@ class Terms(NamedTuple):
     """Whether we order the jobs. If not, they are stock's three phases, and none reruns for its company."""
     keep_going: bool
     max_jobs_of: Callable[[str], int]
-    allowed_failures: float = 0
-    """How many tests may fail in an install that passes."""
+    allowed: events.Allowed
     claims: Callable[[str], bool] = lambda suite: True
     """Asks for a suite when it is the next to start, where other nodes may have taken it."""
 
@@ -72,14 +71,15 @@ class Dispatcher:
     """
 
     def __init__(self, queue: Iterable[Job], selected: Mapping[str, SelectedSuite], kept: Mapping[str, KeptCases],
-                 terms: Terms, clock: Callable[[], float], numbers: Iterator[int]) -> None:
+                 terms: Terms, clock: Callable[[], float], numbers: Iterator[int],
+                 reused: Mapping[str, Standing] = {}) -> None:
         self._terms, self._clock, self._numbers = terms, clock, numbers
         self._queue = list(queue)
         self._files = {suite: File(selected[suite], job, kept.get(suite) or KeptCases())
                        for suite, job in {job.suite: job for job in self._queue}.items()}
         """The suites that are not published."""
         self._claimed: set[str] = set()
-        self._standings: dict[str, Standing] = {}
+        self._standings = dict(reused)
         self._running: dict[int, _Running] = {}
         self._start_seconds: dict[str, float] = {}
         self._awaits_cases_of: int | None = None
@@ -318,7 +318,7 @@ class Dispatcher:
             return
         self._standings[suite], file.fallback = file.round.standing(), None
         if self._standings[suite].is_in_doubt:
-            yield events.Announce(f"{suite} has failed outside stock's order, and runs whole if the verdict needs that")
+            yield events.Announce(f'{suite} has unconfirmed results, and runs whole if the verdict needs that')
         else:
             if not self._terms.keep_going and file.round.failure():
                 self._files = {name: other for name, other in self._files.items() if other.has_begun}
@@ -327,8 +327,8 @@ class Dispatcher:
         yield from self._confirm_what_the_verdict_needs()
 
     def _confirm_what_the_verdict_needs(self) -> Iterator[Order]:
-        wanted = rule.files_to_run_whole(self._standings, self._terms.allowed_failures,
-                                         are_all_in=self._files.keys() <= self._standings.keys())
+        are_all_in = self._files.keys() <= self._standings.keys()
+        wanted = rule.files_to_run_whole(self._standings, self._terms.allowed, are_all_in)
         for suite, file in list(self._files.items()):
             if suite in wanted and not file.fallback:
                 yield from file.run_whole(wanted[suite])

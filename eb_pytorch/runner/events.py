@@ -94,6 +94,13 @@ class Attempt:
         return bool(self.part.left_behind) or self.has_twins
 
 
+class Allowed(NamedTuple):
+    """What an install that passes may have."""
+    failures: float = 0
+    """It is infinite if failures are ignored."""
+    missing_suites: bool = False
+
+
 class Standing(NamedTuple):
     """What one suite adds to the verdict."""
     confirmed: int = 0
@@ -102,6 +109,8 @@ class Standing(NamedTuple):
     is_uncountable: bool = False
     """Whether it ran outside stock's order, and failed in a way that its reports do not show."""
     lacks_results: bool = False
+    is_missing: bool = False
+    """Whether it failed in stock's order with no failed test to count."""
 
     @property
     def is_in_doubt(self) -> bool:

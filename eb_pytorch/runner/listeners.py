@@ -24,7 +24,7 @@ class AttemptEnd(NamedTuple):
     tracebacks: str
     logs: Sequence[Path]
     suspects: Collection[str] = ()
-    """The cases that it ran, if it has failed with none to blame, or stock cannot read its reports."""
+    """The cases that it ran, if it has failed with none to blame, or stock cannot make sense of its reports."""
 
 
 class SuiteEnd(NamedTuple):
@@ -76,13 +76,10 @@ class Listeners:
     """Tells each in turn. One that fails keeps nothing from the others, or from the tests."""
 
     def __init__(self, listeners: Sequence[Listener], guard: Guard) -> None:
-        self._listeners, self._guard = list(listeners), guard
-
-    def add(self, listener: Listener) -> None:
-        self._listeners.append(listener)
+        self.members, self._guard = list(listeners), guard
 
     def tell(self, news: Callable[[Listener], None]) -> None:
-        for listener in self._listeners:
+        for listener in self.members:
             with self._guard(listener.activity, listener.loss):
                 news(listener)
 
@@ -147,23 +144,19 @@ class ForAResume(Listener):
     """Keeps results for a later run. A suite with a handler of its own is kept whole or not at all."""
     activity, loss = 'keep test results', 'A resume would run those tests again'
 
-    def __init__(self, kept: KeptResults, with_own_handler: Collection[str], gives_verdict: bool) -> None:
-        """A run that gives no verdict leaves what is in doubt to the one that does."""
-        self._kept, self._with_own_handler, self._gives_verdict = kept, with_own_handler, gives_verdict
+    def __init__(self, kept: KeptResults, with_own_handler: Collection[str]) -> None:
+        self._kept, self._with_own_handler = kept, with_own_handler
         self._with_listed_skips: set[str] = set()
-        self._leaving_files: set[str] = set()
 
     def attempt_changed(self, part: Part) -> None:
-        if part.left_behind and part.suite not in self._leaving_files:  # a resume would have to run it whole anyway
-            self._leaving_files.add(part.suite)
+        if part.left_behind:  # a resume would have to run it whole anyway
             self._kept.add_cases(part.suite, [], suspects=self._kept.cases(part.suite).done)
 
     def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
         if any(one.is_on_a_skip_list for one in ended):
             self._with_listed_skips.add(suite)
         if suite not in self._with_own_handler:
-            self._kept.add_cases(suite, [one for one in ended
-                                         if one.outcome == model.FAILED or suite not in self._leaving_files])
+            self._kept.add_cases(suite, ended)
 
     def attempt_ended(self, end: AttemptEnd) -> None:
         if end.suspects or any(finding.case is None for finding in end.findings):
@@ -176,6 +169,8 @@ class ForAResume(Listener):
         failed = [CaseEnd(case, model.FAILED, in_order=True) for case in result.failed_in_order]
         if result.failure:
             self._kept.add_cases(suite, [CaseEnd(None, model.FAILED)] if suite in self._with_own_handler else failed)
-        left_open = result.standing if result.standing.is_in_doubt and not self._gives_verdict else ()
+        elif not all(attempt.outcome.counted == 0 for attempt in result.attempts):
+            return  # stock fails an install whose reports disagree with the runner
+        standing = result.standing if any(result.standing) else ()
         self._kept.keep(KeptSuite(list(result.parts), list(end.reports), '', result.failure, result.is_whole,
-                                  suite in self._with_listed_skips, left_open), end.reports_folder)
+                                  suite in self._with_listed_skips, standing), end.reports_folder)

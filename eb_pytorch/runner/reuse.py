@@ -14,20 +14,14 @@ from eb_pytorch.resume.kept_cases import KeptCases
 from eb_pytorch.runner import rule
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.events import Standing
-from eb_pytorch.torchtests import junit
 
 
 class Reusable(NamedTuple):
     whole: dict[str, KeptSuite]
     """The suites that need not run. Their reports are where the verdict reads them."""
-    failed_tests: int
-    """The most that stock would count as failed in those."""
+    standings: dict[str, Standing]
     cases: dict[str, KeptCases]
     """What is kept of each other suite."""
-
-
-def is_wanted(context: Context) -> bool:
-    return context.decisions.settings.resume or (context.group is not None and context.gives_verdict)
 
 
 def gather(context: Context, kept: KeptResults, suites: Iterable[str], reports_folder: Path) -> Reusable:
@@ -36,20 +30,21 @@ def gather(context: Context, kept: KeptResults, suites: Iterable[str], reports_f
     of_runs = None if context.decisions.settings.resume else helpers
     ended = {suite: found if (found := kept.find(suite)) and _counts(found, helpers, context) else None
              for suite in suites}
-    whole = {suite: restored for suite, found in ended.items()
-             if found and not found.open_standing and (restored := kept.restore(suite, reports_folder))}
-    failed = sum(case.outcome in (model.FAILED, model.ERROR) for one in whole.values() if one.failure
-                 for case in junit.read(one.reports).values())
-    in_doubt = {suite: Standing(*one.open_standing) for suite, one in ended.items() if one and one.open_standing}
-    # What a helper has left in doubt stands, if nothing is missing and the verdict does not depend on it.
-    is_complete = len(whole) + len(in_doubt) == len(ended)
-    if is_complete and not rule.files_to_run_whole(in_doubt, context.allowed_failures - failed, are_all_in=True):
-        for suite, standing in in_doubt.items():
-            if restored := kept.restore(suite, reports_folder):
-                whole[suite], failed = restored, failed + standing.confirmed + standing.unconfirmed
+    standings = {suite: Standing(*found.standing) for suite, found in ended.items() if found}
+
+    def restored(in_doubt: bool) -> dict[str, KeptSuite]:
+        return {suite: found for suite, standing in standings.items()
+                if standing.is_in_doubt == in_doubt and (found := kept.restore(suite, reports_folder))}
+
+    whole = restored(in_doubt=False)
+    # What a helper has left unconfirmed stands, if nothing is missing and the verdict does not depend on it.
+    is_complete = all(suite in whole or standings.get(suite, Standing()).is_in_doubt for suite in ended)
+    if is_complete and not rule.files_to_run_whole(standings, context.allowed, are_all_in=True):
+        whole.update(restored(in_doubt=True))
     # To those who read the record, a helper's work is this run's own.
     return Reusable({suite: one._replace(parts=[part._replace(reused_from=None) for part in one.parts])
-                     if one.run in helpers else one for suite, one in whole.items()}, failed,
+                     if one.run in helpers else one for suite, one in whole.items()},
+                    {suite: standings[suite] for suite in whole},
                     {suite: kept.cases(suite, of_runs)._replace(are_failures_ours=bool(helpers))
                      for suite in ended if suite not in whole})
 
@@ -57,7 +52,7 @@ def gather(context: Context, kept: KeptResults, suites: Iterable[str], reports_f
 def _counts(suite: KeptSuite, helpers: set[str], context: Context) -> bool:
     if suite.run in helpers:
         return suite.is_whole
-    is_known_failure = bool(suite.failure) and context.allowed_failures == math.inf and context.gives_verdict
+    is_known_failure = bool(suite.failure) and context.allowed.failures == math.inf and context.gives_verdict
     return context.decisions.settings.resume and (suite.is_a_plain_pass or is_known_failure)
 
 

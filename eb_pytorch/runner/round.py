@@ -117,7 +117,8 @@ class Round:
     def standing(self) -> Standing:
         """Return what the round adds to the verdict. Ask when it has ended."""
         if self._is_in_order():
-            return Standing(sum(attempt.outcome.counted or 0 for attempt in self.counting()))
+            counted = sum(attempt.outcome.counted or 0 for attempt in self.counting())
+            return Standing(counted, is_missing=bool(self.failure()) and not counted)
         countable = [attempt.part.number for attempt in self.counting() if attempt.is_countable]
         confirmed = sum(len(self.ledger.of(number, State.FAILED)) for number in countable)
         return Standing(confirmed, self.ledger.count(*FAILURES) - confirmed, lacks_results=not self.is_complete(),

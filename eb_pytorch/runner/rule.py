@@ -1,7 +1,7 @@
 """The rule for which results count, so that the verdict is stock's. docs/runner.rst states it in ten lines.
 
 PyTorch's runner retries a failed case in a new process, and the stock verdict lets any pass win. So an earlier case can
-make a later one fail in stock only through files, while it can make it pass through the process too.
+make a later one fail in stock only by what outlives a process, while it can make it pass in any way.
 """
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from eb_pytorch.machine.gpus import STOCK_POOL_SIZE
 from eb_pytorch.planning import jobs
 from eb_pytorch.planning.jobs import GpuUse, Job
 from eb_pytorch.records import model
-from eb_pytorch.runner.events import Attempt, Conditions, Outcome, Standing
+from eb_pytorch.runner.events import Allowed, Attempt, Conditions, Outcome, Standing
 from eb_pytorch.runner.ledger import FAILURES, Ledger, State
 from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
 
@@ -35,11 +35,11 @@ class Reason(Enum):
     HANG = model.ALONE, 'it hung, and we stopped it'
     COMPANY = model.ALONE, 'it failed beside other suites, and stock runs it alone'
     SIBLING = model.BY_ITSELF, 'it failed beside other pieces of its file'
-    LEFT_FILES = model.WHOLE, 'its cases leave files behind, which may affect later ones'
+    LEFT_FILES = model.WHOLE, 'its cases leave files or processes behind, which may affect later ones'
     SAME_NAMES = model.WHOLE, 'two of its cases have the same name in the reports'
-    NO_RESULT = model.WHOLE, "some cases got no result outside stock's order"
-    UNCOUNTABLE = model.WHOLE, "it failed outside stock's order in a way that EasyBuild cannot count"
-    VERDICT = model.WHOLE, "the verdict depended on failures outside stock's order"
+    NO_RESULT = model.WHOLE, 'some cases got no result when they ran out of order'
+    UNCOUNTABLE = model.WHOLE, 'it failed out of order, in a way that EasyBuild cannot count'
+    VERDICT = model.WHOLE, 'the verdict depended on cases that had failed out of order'
     DECIDED = model.WHOLE, 'the verdict no longer depended on it'
 
     def __init__(self, how: str, words: str) -> None:
@@ -91,16 +91,17 @@ def confirmed_failures(ledger: Ledger, has_own_processes: bool, failed_in_order:
     return [case for case, _ in takewhile(lambda one: one[1] in FAILURES and one[0] in failed_in_order, states)]
 
 
-def files_to_run_whole(standings: Mapping[str, Standing], allowed: float, are_all_in: bool) -> dict[str, Reason]:
-    """Return the suites whose results only a run in stock's order can confirm, as far as the verdict needs that.
-
-    `allowed` is infinite if no failure fails the install. `are_all_in` says whether every suite has a standing.
-    """
-    if sum(one.confirmed for one in standings.values()) > allowed:
+def files_to_run_whole(standings: Mapping[str, Standing], allowed: Allowed, are_all_in: bool) -> dict[str, Reason]:
+    """Return the suites whose results only a run in stock's order can confirm, as far as the verdict needs that."""
+    confirmed = sum(one.confirmed for one in standings.values())
+    if confirmed > allowed.failures:
         return {}  # stock would fail it too
-    is_open = are_all_in and sum(one.confirmed + one.unconfirmed for one in standings.values()) > allowed
+    # Stock allows a suite without a count only if it has counted a failure in another.
+    needs_one = allowed.missing_suites and not confirmed and any(one.is_missing for one in standings.values())
+    too_many = confirmed + sum(one.unconfirmed for one in standings.values()) > allowed.failures
+    is_open = are_all_in and (too_many or needs_one)
     reasons = {suite: Reason.NO_RESULT if one.lacks_results
-               else Reason.UNCOUNTABLE if one.is_uncountable and allowed < math.inf
+               else Reason.UNCOUNTABLE if one.is_uncountable and allowed.failures < math.inf
                else Reason.VERDICT if one.unconfirmed and is_open else None for suite, one in standings.items()}
     return {suite: reason for suite, reason in reasons.items() if reason}
 

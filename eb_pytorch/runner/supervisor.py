@@ -24,7 +24,6 @@ from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.node.executor import Executor
 from eb_pytorch.runner.recoveries import Recoveries
 from eb_pytorch.runner.result import Ending, StepResult
-from eb_pytorch.runner.rule import Reason
 from eb_pytorch.torch_side.eb_pytorch_protocol import OWN_HANDLER, SUBPROCESS, Selected, SelectedSuite
 from eb_pytorch.torchtests import rules
 
@@ -52,7 +51,7 @@ def terms_for(context: Context, selection: Selected) -> Terms:
     capacity = (Capacity(slots, budget.usable_memory, gpus.amount, gpus.width(slots)) if is_our_order
                 else Capacity(selection.pool_size))
     return Terms(capacity, is_our_order, selection.keep_going, max_jobs_of=lambda suite: budget.suite_max_jobs(
-        is_our_order, rules.traits_of(suite).builds_extensions), allowed_failures=context.allowed_failures)
+        is_our_order, rules.traits_of(suite).builds_extensions), allowed=context.allowed)
 
 
 def _shortened(estimates: Estimates, kept: Mapping[str, KeptCases]) -> Estimates:
@@ -75,7 +74,7 @@ class Supervisor:
         self._parts: dict[int, model.Part] = {}
         self._published: dict[str, bool] = {}
         self._second_attempts: dict[str, list[str]] = {}
-        self._reused_failures = 0
+        self._reused: dict[str, events.Standing] = {}
         self.numbers = count()
 
     def result(self, ending: Ending) -> StepResult:
@@ -147,7 +146,7 @@ class Supervisor:
         self._published[suite.name] = is_whole
         if is_whole or not end.passed:
             self.listeners.tell(lambda listener: listener.suite_ended(end))
-        if is_whole and end.passed and suite.second_chance not in (None, Reason.LEFT_FILES.words):
+        if is_whole and end.passed and any(one.status in model.BAD_ENDS or one.cases_run_again for one in suite.parts):
             self._second_attempts.setdefault(suite.how_run_again, []).append(f'{suite.name} ({suite.second_chance})')
 
     def _prepare(self, terms: Terms, executor: Executor) -> Dispatcher:
@@ -167,9 +166,9 @@ class Supervisor:
             if context.witness and context.recorder.id:
                 self._kept = witness.kept_results(context.witness, selection.environment,
                                                   context.decisions.settings.store, context.recorder.id)
-                self.listeners.add(listeners.ForAResume(self._kept, by_handler[OWN_HANDLER], context.gives_verdict))
+                self.listeners.members.append(listeners.ForAResume(self._kept, by_handler[OWN_HANDLER]))
         kept_cases: dict[str, KeptCases] = {}
-        if reuse.is_wanted(context):
+        if context.decisions.settings.resume or (context.group and context.gives_verdict):
             with context.guard('reuse the suites that passed before', 'The others run again'):
                 kept_cases = self._reuse(self._kept, executor)
         to_run = [one for one in selection.suites if one.suite not in self._published]
@@ -178,12 +177,11 @@ class Supervisor:
                  else jobs.stock_jobs(to_run, estimates))
         with context.guard('estimate the test step', 'There is no forecast'):
             self._forecast(to_run, estimates, terms)
-        terms = terms._replace(allowed_failures=terms.allowed_failures - self._reused_failures)
         if context.group and not context.gives_verdict:
             queue = jobs.own_share_first(queue, *slurm.place_in_the_array(context.environment))
             # Without a place to keep them, its results would be of use to nobody.
             terms = terms._replace(claims=partial(self._kept.claim, context.group) if self._kept else lambda _: False)
-        return Dispatcher(queue, self._selected, kept_cases, terms, context.recorder.now, self.numbers)
+        return Dispatcher(queue, self._selected, kept_cases, terms, context.recorder.now, self.numbers, self._reused)
 
     def _reuse(self, kept: KeptResults | None, executor: Executor) -> dict[str, KeptCases]:
         """Publish the suites that need not run again, and return what is kept of each other one."""
@@ -191,7 +189,7 @@ class Supervisor:
         if not kept:
             context.say('not resuming, so every suite runs: the build could not be identified')
             return {}
-        whole, self._reused_failures, by_suite = reuse.gather(context, kept, self._selected, executor.reports_folder)
+        whole, self._reused, by_suite = reuse.gather(context, kept, self._selected, executor.reports_folder)
         for suite, found in whole.items():
             self._take_over(suite, found, executor)
         for suite, one in by_suite.items():

@@ -52,6 +52,19 @@ def variables_that_load_it(folder: str) -> dict[str, str]:
             'PYTHONPATH': os.pathsep.join(filter(None, [os.environ.get('PYTHONPATH'), folder]))}
 
 
+def stay_importable() -> None:
+    """Let the processes of --subprocess find our plugins, though their suite may have set its own PYTHONPATH."""
+    os.environ['PYTHONPATH'] = variables_that_load_it(os.path.dirname(os.path.abspath(__file__)))['PYTHONPATH']
+
+
+def pytest_collection_finish(session: Any) -> None:
+    if session.config.getoption('collectonly'):
+        stay_importable()
+    elif plugins := os.environ.pop('PYTEST_PLUGINS', None):  # a pytest that a test starts is not ours to choose for
+        others = ','.join(name for name in plugins.split(',') if name != __name__)
+        os.environ.update({'PYTEST_PLUGINS': others} if others else {})
+
+
 @cache
 def _choice() -> Choice:
     with open(os.environ[VARIABLE]) as file:

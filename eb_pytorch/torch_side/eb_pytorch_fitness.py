@@ -6,8 +6,12 @@ from __future__ import annotations
 
 import ast
 import inspect
+import io
 import os
 import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 from unittest import mock
@@ -26,6 +30,9 @@ FUNCTIONS = {
     'must_serial': ['file'],
 }
 OTHER_NAMES = ('CUSTOM_HANDLERS', 'NUM_PROCS', 'REPO_ROOT', 'TestFailure', 'get_context', 'retry_shell')
+# Python's audit events for what outlasts a call.
+EFFECTS = ('os.mkdir', 'os.remove', 'os.rename', 'os.rmdir', 'os.link', 'os.symlink', 'os.chdir', 'os.chmod', 'os.fork',
+           'os.system', 'os.posix_spawn', 'shutil.', 'socket.', 'subprocess.', 'tempfile.', 'resource.setrlimit')
 
 
 class Unfit(Exception):
@@ -79,7 +86,12 @@ def calls_of_the_loop(runner: Any, tests: list[Any], folder: str, options: Any) 
         raise Unfit('the test command selects a suite twice, or a shard of one')
     if options.cpp or options.coverage or os.environ.get('PYTORCH_TEST_RERUN_DISABLED_TESTS') == '1':
         raise Unfit('the test command is for C++ tests, coverage or disabled tests')
-    calls = _dry_run(runner, tests, folder, options)
+    calls, _ = _dry_run(runner, tests, folder, options, failure=None)
+    failure = runner.TestFailure(None, '')
+    again, failures = _dry_run(runner, tests, folder, Namespace(**{**vars(options), 'continue_through_error': True}),
+                               failure)
+    if list(map(len, again.values())) != list(map(len, calls.values())) or failures != sum(map(len, again.values())):
+        raise Unfit('run_tests() in run_test.py does more with a failed suite than to report it')
     for suite, own in calls.items():
         is_in_two = ([call.is_pooled for call in own] == [False, True] and own[0].is_only_for('serial')
                      and own[1].is_only_for('not serial'))
@@ -88,17 +100,40 @@ def calls_of_the_loop(runner: Any, tests: list[Any], folder: str, options: Any) 
     return calls
 
 
-def _dry_run(runner: Any, tests: list[Any], folder: str, options: Any) -> dict[str, list[Call]]:
-    calls: dict[str, list[Call]] = {test.name: [] for test in tests}
-    before = dict(os.environ)
+@contextmanager
+def _without_effects() -> Iterator[None]:
+    """Refuse to write a file or start a process. What a loop sets up would be gone when we make its calls."""
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if is_on and (event.startswith(EFFECTS) or (event == 'open' and arguments[2] & (os.O_WRONLY | os.O_RDWR))):
+            refused.append(event)
+            raise Unfit(event)
 
-    def note(test: Any, test_directory: str, options: Any, is_pooled: bool = False) -> None:
+    is_on, refused = True, list[str]()
+    sys.addaudithook(check)  # which cannot be removed
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), mock.patch.dict(os.environ), \
+                mock.patch.object(sys, 'dont_write_bytecode', True):
+            yield
+    finally:
+        is_on = False
+        if refused:
+            raise Unfit(f'run_tests() in run_test.py does more than to start the suites ({refused[0]})')
+
+
+def _dry_run(runner: Any, tests: list[Any], folder: str, options: Any,
+             failure: Any) -> tuple[dict[str, list[Call]], int]:
+    """Return the loop's calls if each ends in this `failure`, and the number of failures that it then reports."""
+    calls: dict[str, list[Call]] = {test.name: [] for test in tests}
+    before, failures = dict(os.environ), list[Any]()
+
+    def note(test: Any, test_directory: str, options: Any, is_pooled: bool = False) -> Any:
         if test_directory != folder or before.keys() - os.environ.keys() - {'NUM_PARALLEL_PROCS'}:
             raise Unfit(f'run_tests() in run_test.py runs {test.name} in another folder, or with fewer variables')
         calls[test.name].append(Call(test, options, dict(os.environ.items() - before.items()), is_pooled))
+        return failure and failure._replace(test=test.test, message=f'{test} failed!')
 
-    def apply_async(function: Callable[..., None], args: tuple[Any, ...], callback: Any = None) -> None:
-        function(*args, is_pooled=True)
+    def apply_async(function: Callable[..., Any], args: tuple[Any, ...], callback: Callable[[Any], None]) -> None:
+        callback(function(*args, is_pooled=True))
 
     def do_nothing() -> None:
         pass
@@ -106,6 +141,6 @@ def _dry_run(runner: Any, tests: list[Any], folder: str, options: Any) -> dict[s
     # A loop that asks any more of its pool fails here, and so is used itself.
     pool = SimpleNamespace(apply_async=apply_async, close=do_nothing, join=do_nothing, terminate=do_nothing)
     context = SimpleNamespace(Pool=lambda processes, maxtasksperchild=None: pool)
-    with mock.patch.dict(os.environ), mock.patch.multiple(runner, run_test_module=note, get_context=lambda _: context):
-        runner.run_tests(tests, folder, options, [])
-    return calls
+    with mock.patch.multiple(runner, run_test_module=note, get_context=lambda _: context), _without_effects():
+        runner.run_tests(tests, folder, options, failures)
+    return calls, len(failures)

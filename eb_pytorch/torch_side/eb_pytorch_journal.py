@@ -27,7 +27,7 @@ class SharedJournal:
     def __init__(self, path: str, copy: Copy) -> None:
         self._path, self._copy, self._bytes_read = path, copy, 0
         self._is_ours: dict[str, bool] = {}
-        self.has_the_list = False
+        self.has_the_list = self._has_left = False
         self._catch_up()
 
     def note(self, *lines: Sequence[object]) -> None:
@@ -35,11 +35,12 @@ class SharedJournal:
         with suppress(OSError), open(self._path, 'ab', buffering=0) as file:
             file.write(''.join(json.dumps(line) + '\n' for line in lines).encode())
 
-    def note_what_is_left(self) -> None:
-        if names := self._copy.left_behind():
+    def note_what_is_left(self, orphans: Callable[[], list[str]] = list) -> None:
+        if not self._has_left and (names := orphans() or self._copy.left_behind()):
+            self._has_left = True
             self.note(['left', names[:MOST_NAMES]])
 
-    def note_exits(self, is_for_one_case: bool) -> None:
+    def note_exits(self, is_for_one_case: bool, orphans: Callable[[], list[str]] = list) -> None:
         """From now on, note how each test process that PyTorch starts from this one exits, and what it leaves."""
         utilities: Any = sys.modules[UTILITIES]
         shell: Callable[..., int] = utilities.shell
@@ -50,7 +51,7 @@ class SharedJournal:
                 status = shell(*arguments, **keywords)
                 return status
             finally:
-                self.note_what_is_left()
+                self.note_what_is_left(orphans)
                 self.note(['exit', status, is_for_one_case])
 
         utilities.shell = noting

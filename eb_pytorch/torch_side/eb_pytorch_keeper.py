@@ -17,6 +17,7 @@ from typing import Callable
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 UNKILLABLE_SECONDS = 10  # a process that is stuck on a file server must not stop the run
+ORPHAN_SECONDS = 10  # the helpers of torch and multiprocessing end when they notice that their parent has
 
 
 def _prctl(option: int, value: int) -> None:
@@ -98,8 +99,16 @@ def kill_descendants(spare: Container[int] = ()) -> None:
             time.sleep(0.01)
 
 
-def children() -> Iterator[int]:
+def orphans() -> list[str]:
+    """Return the processes that the worker's tests have left, and that do not end by themselves."""
+    give_up = time.monotonic() + ORPHAN_SECONDS
+    while (left := set(children(os.getppid())) - {os.getpid()}) and time.monotonic() < give_up:
+        time.sleep(0.01)  # so busy that eb does not take the suite for idle
+    return [f'process {pid}' for pid in sorted(left)]
+
+
+def children(parent: int = 0) -> Iterator[int]:
     for pid in filter(str.isdigit, os.listdir('/proc')):
         with suppress(OSError, IndexError), open(f'/proc/{pid}/stat', 'rb') as file:
-            if int(file.read().rpartition(b') ')[2].split()[1]) == os.getpid():
+            if int(file.read().rpartition(b') ')[2].split()[1]) == (parent or os.getpid()):
                 yield int(pid)

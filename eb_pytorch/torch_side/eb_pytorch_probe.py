@@ -101,6 +101,7 @@ class Selection:
             if type(plugin).__name__ == 'TestCollectorPlugin' and isinstance(getattr(plugin, 'tests', None), list):
                 plugin.tests = CasesToSpawn(plugin.tests, self._journal)
                 self._journal.note_exits(is_for_one_case=True)
+                choice.stay_importable()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: Any) -> bool | None:

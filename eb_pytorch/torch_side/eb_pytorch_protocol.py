@@ -107,7 +107,7 @@ class Assignment(NamedTuple):
     copy: str
     """The folder of its copy of the test folder."""
     temporary_folder: str
-    is_a_spare_copy: bool = False
+    other_copies: int = 0
     keeps_the_files: bool = False
     """Whether it starts with what the last attempt in that copy has left."""
     only: Sequence[str] = ()

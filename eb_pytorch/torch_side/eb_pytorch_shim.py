@@ -139,8 +139,7 @@ class Loop:
         assignment = protocol.Assignment.read(order.assignment)
         own = Copy(assignment.copy, assignment.temporary_folder)
         try:
-            tests = own.prepare(self._original, assignment.reports, assignment.is_a_spare_copy,
-                                assignment.keeps_the_files)
+            tests = own.prepare(self._original, assignment.reports, assignment.other_copies, assignment.keeps_the_files)
         except OSError as error:
             os.write(result, json.dumps({'refused': error.strerror or repr(error)}).encode())
             return
@@ -152,7 +151,7 @@ class Loop:
         os.environ.update({**call.variables, **order.variables})
         os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, [os.environ.get('PYTHONPATH'), HERE]))
         journal = SharedJournal(assignment.journal, own)
-        journal.note_exits(is_for_one_case=False)
+        journal.note_exits(is_for_one_case=False, orphans=keeper.orphans)
         failure = self._runner.run_test_module(call.test, str(tests), call.options)
         journal.note_what_is_left()
         os.write(result, json.dumps({'failure': failure and failure.message[:2000]}).encode())

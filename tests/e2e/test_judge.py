@@ -39,6 +39,7 @@ KNOWN = {
     'serial cases of an attempt that is stopped': (judge.FAILS, Scenario((
         suite((SLOW, ('greedy',)), (), Case(acts=(('end', 'fail'),), marks=('serial',))),
         suite((SLOW, SLOW), name='test_two')), short_of_memory=True)),
+    'a process that is left behind': (judge.FAILS, alone((('leave a port open',), SLOW), (('port',),), cpus=2)),
     'a failure that an earlier one had caused, and a resume': (judge.PASSES, alone(
         (('set', 'process'),), (TO_BE_MENDED,), (('need', 'process', 'fail'),), first_run='ended', cpus=1)),
 }

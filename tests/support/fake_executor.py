@@ -46,8 +46,8 @@ class Bench:
             queue = (jobs.our_jobs(chosen, expected.get, self.capacity) if is_our_order
                      else jobs.stock_jobs(chosen, expected.get))
         self.dispatcher = Dispatcher(queue, self.selected, dict(kept),
-                                     Terms(self.capacity, is_our_order, keep_going, len, allowed), lambda: self.now,
-                                     count())
+                                     Terms(self.capacity, is_our_order, keep_going, len, events.Allowed(allowed)),
+                                     lambda: self.now, count())
         self.running, self.stopped, self.published, self.parts = {}, set(), {}, {}
         self.started, self.said, self.is_finished = [], [], False
         self._carry_out(self.dispatcher.begin())

@@ -12,7 +12,7 @@ from simulated_node import PROCESSES, TRIES, Node, Suite
 from eb_pytorch import units
 from eb_pytorch.machine import gpus as machine_gpus
 from eb_pytorch.planning import estimate, forecast, jobs, schedule
-from eb_pytorch.runner import rule
+from eb_pytorch.runner import events, rule
 from eb_pytorch.torch_side.eb_pytorch_protocol import SUBPROCESS
 from eb_pytorch.torchtests import ci_times, rules
 
@@ -89,5 +89,6 @@ def in_jobs(node_for, suites, nodes):
         pass
     published = [order for helper in helpers for order in helper.published.values()]
     assert sorted(order.suite for order in published) == sorted(suites)
-    assert not rule.files_to_run_whole({order.suite: order.standing for order in published}, FAILURES, True)
+    standings = {order.suite: order.standing for order in published}
+    assert not rule.files_to_run_whole(standings, events.Allowed(FAILURES), are_all_in=True)
     return max(helper.now for helper in helpers) + JOB_START_SECONDS

@@ -85,12 +85,12 @@ class Node:
     """A subclass can say which cases fail, and meddle at each point of a hand-over."""
 
     def __init__(self, suites, capacity, allowed=10, kept=(), estimates=estimate.rough, tick=0.5, claims=None,
-                 place=(0, 1)):
+                 place=(0, 1), allows_missing=False):
         self.suites, self.now, self.tick = suites, 0.0, tick
         self.selected = {name: jobs.assumed_selection(name) for name in suites}
         self.running, self.workers, self.published, self.parts, self.said = {}, {}, {}, {}, []
         self.is_finished, self.handed_on = False, {}
-        terms = Terms(capacity, True, True, len, allowed, *filter(None, [claims]))
+        terms = Terms(capacity, True, True, len, events.Allowed(allowed, allows_missing), *filter(None, [claims]))
         queue = jobs.own_share_first(jobs.our_jobs(list(self.selected.values()), estimates, capacity), *place)
         self.dispatcher = Dispatcher(queue, self.selected, dict(kept), terms, lambda: self.now, count())
 

@@ -52,6 +52,7 @@ def request(block: Any) -> Request:
             stock_sets_acl_flags=requirements.sets_acl_flags(),
             excluded_tests=[] if skips_tests else _excluded_tests(cfg), max_failed_tests=cfg['max_failed_tests'],
             ignores_failures=bool(build_option('ignore_test_failure')),
+            allows_missing_suites=bool(cfg.get('allow_missing_failures') and not build_option('ignore_test_failure')),
             python=block.python_cmd or 'python', easyconfig_file=cfg.path, easyconfig_text=cfg.rawtxt,
             easybuild=str(EASYBUILD_VERSION), arguments=sys.argv[1:], stop=cfg['stop'] or None,
             is_dry_run=bool(block.dry_run),

@@ -31,7 +31,7 @@ from eb_pytorch.runner.node.watch import SuiteWatch
 from eb_pytorch.runner.node.workspace import LACK_OF_RESOURCES, FromTheLog, Workspace
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
-from eb_pytorch.torch_side.eb_pytorch_copy import REPORTS
+from eb_pytorch.torch_side.eb_pytorch_copy import REPORTS, remove
 from eb_pytorch.torchtests import findings, junit, output
 
 # We look ten times a second. A longer gap than this means that the job was suspended, and no suite was idle in it.
@@ -69,7 +69,6 @@ class Executor:
 
     def __init__(self, link: Link, selection: protocol.Selected, terms: Terms, context: Context,
                  listeners: Listeners) -> None:
-        """Take over the link to the shim."""
         self._link, self._terms, self._context, self._listeners = link, terms, context, listeners
         self._hung_cases: dict[str, set[str]] = {}
         self._shim_pid, self._stock_pool = selection.pid, selection.pool_size
@@ -164,7 +163,7 @@ class Executor:
         with self._context.guard('let the test processes exit', 'A resume would run their cases again'):
             self._wind_down()
         if not self._watched:  # else the time is short, and eb removes them with the build folder
-            shutil.rmtree(self._scratch.copies, ignore_errors=True)
+            remove(self._scratch.copies)
         for number in list(self._watched):
             self._leave(number)
         for place in list(self._scratch.in_use):
@@ -186,10 +185,7 @@ class Executor:
         return {keeper.handle.pid: keeper for keeper in shim.children} if shim else {}
 
     def _usual_seconds(self, job: Job) -> float:
-        """Return the usual time of the job's suite, by which a busy hang is told, or infinity if that is not wanted.
-
-        Only on GPUs does a deadlock keep a CPU busy.
-        """
+        """Return the suite's usual time, by which a busy hang is told. Only on GPUs does a deadlock keep a CPU busy."""
         expected, own = self._context.estimates(job.suite), self._context.decisions.budget.gpus
         is_known = own and not own.are_missing and expected.source in (estimate.HERE, estimate.SITE)
         return expected.seconds + expected.serial_seconds if is_known else math.inf
@@ -254,7 +250,7 @@ class Executor:
             with suppress(ValueError):
                 outcome = outcome._replace(counted=self._context.count_failures(watched.workspace.reports_folder))
             found = autopsy.examine(ended.number, suite, watched.workspace, journal, logged, of_the_suite)
-            if outcome.counted is None and ended.ran_to_its_end:
+            if ended.ran_to_its_end and (outcome.counted is None or (outcome.counted and not failure)):
                 found = found._replace(suspects=journal.last_words)
             self._pass_on_cases(watched)
             self._listeners.tell(lambda listener: listener.attempt_ended(found))

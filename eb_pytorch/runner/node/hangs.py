@@ -49,7 +49,7 @@ class HangWatch:
 
     def check(self, now: float, test_processes: Sequence[Process], case: str | None, is_exiting: bool = False) -> None:
         """Begin to stop the test process if it has been idle for a whole period. Call after each sample."""
-        is_a_retry = is_exiting or case in self._hung_cases
+        is_a_retry = bool(test_processes) and (is_exiting or case in self._hung_cases)
         self._idle.window = short_period(self._timeout) if is_a_retry else self._timeout
         self._spinning.window = max(self._idle.window, self._usual_seconds * (1 if is_a_retry else LONGEST_SILENCE))
         watch = self._watch

@@ -110,8 +110,12 @@ class Journal:
                 first_failure: str = '', is_on_a_skip_list: bool = False) -> None:
         ended = CaseEnd(case, sys.intern(outcome), seconds, lacked_memory, is_on_a_skip_list)
         if outcome == model.FAILED:
+            self._to_keep.append(ended)
             self._failed_in_this_process.append(case)
-        (self._to_keep if outcome == model.FAILED else self.held).append(ended)
+            if case in self._listed and case not in self.last_words:  # the runner has come one case further
+                self.blameless_exits = 0
+        elif outcome == model.PASSED or case not in self.first_failures:  # to stock, a skip undoes no failure
+            self.held.append(ended)
         if first_failure:
             self.first_failures.setdefault(case, first_failure)
         self._tries.append(ended)
@@ -135,5 +139,5 @@ class Journal:
                 self._to_keep += [one for one in self.held if self.last_words[one.case or ''] is one]
             self.held = []
         if not is_for_one_case and self._listed.keys().isdisjoint(self._failed_in_this_process):
-            self.blameless_exits = self.blameless_exits + 1 if status else 0
+            self.blameless_exits += bool(status)
         self.exits, self.has_finished, self._failed_in_this_process = self.exits + 1, False, []

@@ -3,21 +3,24 @@ from __future__ import annotations
 
 import getpass
 import re
-import shutil
 import tempfile
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from eb_pytorch.torch_side.eb_pytorch_copy import remove
+
 VARIABLES = ('TMPDIR', 'TMP', 'TEMP')
 INDUCTOR_VARIABLE = 'TORCHINDUCTOR_CACHE_DIR'
+# The path of a socket may have 107 characters, and multiprocessing adds 32.
+LONGEST_TMPDIR = 75
 
 
 class Place(NamedTuple):
     """Where one attempt runs."""
     copy: Path
-    is_spare: bool
+    others: int
     temporary_folder: Path
     variables: dict[str, str]
 
@@ -42,17 +45,18 @@ class Scratch:
             (own / caches.name).mkdir()
             (own / caches.name / headers.name).symlink_to(headers)
         variables.update(dict.fromkeys(VARIABLES, str(own)))
-        self.in_use.append(Place(self.copies / str(number), number > 0, own, variables))
+        self.in_use.append(Place(self.copies / str(number), len(taken), own, variables))
         return self.in_use[-1]
 
     def leave(self, place: Place) -> None:
         self.in_use.remove(place)
-        shutil.rmtree(place.temporary_folder, ignore_errors=True)
+        remove(place.temporary_folder)
 
     def _make_a_temporary_folder(self) -> Path:
-        # Beside eb's and as long as that, if we can: the path of a socket in it may have only 107 characters.
-        with suppress(OSError):
+        with suppress(OSError):  # beside eb's and as long as that, if we can
             if self._shared.samefile(tempfile.gettempdir()):
                 return Path(tempfile.mkdtemp(prefix='eb-', dir=self._shared.parent))
+        if len(str(self._shared)) <= LONGEST_TMPDIR < len(f'{self._shared}/XXXXXXXX'):
+            raise OSError(0, 'the path of a folder in TMPDIR would be too long for a socket')
         self._shared.mkdir(parents=True, exist_ok=True)  # a cleaner may have removed it
         return Path(tempfile.mkdtemp(prefix='', dir=self._shared))

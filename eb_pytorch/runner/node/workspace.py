@@ -50,7 +50,7 @@ class Workspace:
         self.journal.touch()
         serial = {model.SERIAL_TESTS: True, model.OTHER_TESTS: False}.get(self._job.tests.marker)
         self.assignment.write_text(json.dumps(Assignment(
-            str(self.journal), str(self.reports_folder), str(place.copy), str(place.temporary_folder), place.is_spare,
+            str(self.journal), str(self.reports_folder), str(place.copy), str(place.temporary_folder), place.others,
             keeps_the_files, self._job.tests.cases or (), list(without), serial)))
 
     def tidy_up(self) -> None:

@@ -9,6 +9,7 @@ A case, and each set-up and tear-down, is a list of acts:
     ('at exit', 'abort' or 'hang'), ('subtests', ENDINGS), ('sleep', SECONDS), ('temporary file',)
     ('greedy',)                 hold more memory than a scenario that is short of it has
     ('port',)                   hold a socket until the process ends, so that another piece fails
+    ('leave a port open',)      start a process that outlives the suite's and holds that socket; never drawn
     ('to be mended',)           fail in the plugin's first run, and 'be killed' there
 """
 import random

@@ -33,10 +33,13 @@ def test_which_suites_a_patch_can_affect(tmp_path, patched, affected):
     ("importlib.import_module('ut' + 'ils')", True), ("__import__(f'{name}_helper')", True),
     ('import_module(\n    name)', True), ("run([python, name + '.py'])", True), ("open(f'{name}.py')", True),
     ('spec_from_file_location(name, path)', True), ('runpy.run_path(path)', True),
-    ("import_module('numpy')", False), ("import_module(f'torch.{name}')", False)])
-def test_a_suite_that_computes_a_name_may_use_any_file(tmp_path, code, is_affected):
-    for name, text in {'test_a.py': 'import utils', 'utils.py': '', 'test_b.py': 'import loader',
-                       'loader.py': code}.items():
+    ("run([python, '-m', 'utils'])", True), ("run([python, '-c', 'import utils'])", True),
+    ("pytest.importorskip('utils')", True), ("mock.patch('utils.name')", True), ('import torch_utils', True),
+    ('import torch.utils', False), ("import_module('numpy')", False),
+    ("import_module(f'torch.{name}')", False)])
+def test_a_helper_counts_for_each_suite_that_may_load_it_in_any_way(tmp_path, code, is_affected):
+    for name, text in {'test_a.py': 'import utils, torch_utils', 'utils.py': '', 'torch_utils.py': 'import utils',
+                       'test_b.py': 'import loader', 'loader.py': f'{code}\n'}.items():
         (tmp_path / name).write_text(text)
     before = sources.TestSources(tmp_path)
     (tmp_path / 'utils.py').write_text('# patched')

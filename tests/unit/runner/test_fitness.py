@@ -7,7 +7,8 @@ import pytest
 from eb_pytorch.torch_side import eb_pytorch_fitness as fitness
 
 LOOP = """
-import copy, os
+import collections, copy, os, tempfile
+TestFailure = collections.namedtuple('TestFailure', 'test message')
 get_context = run_test_module = None
 
 def with_marker(options, marker):
@@ -16,14 +17,17 @@ def with_marker(options, marker):
     return options
 
 def run_tests(tests, folder, options, failures):
+    def done(failure):
+        if failure:
+            failures.append(failure)
     pool = get_context('spawn').Pool(3, maxtasksperchild=1)
     alone, *pooled = tests
-    run_test_module(alone, folder, copy.deepcopy(options))
+    done(run_test_module(alone, folder, copy.deepcopy(options)))
     for test in pooled:
-        run_test_module(test, folder, with_marker(options, 'serial'))
+        done(run_test_module(test, folder, with_marker(options, 'serial')))
     os.environ['NUM_PARALLEL_PROCS'] = '3'
     for test in pooled:
-        pool.apply_async(run_test_module, args=(test, folder, with_marker(options, 'not serial')), callback=print)
+        pool.apply_async(run_test_module, args=(test, folder, with_marker(options, 'not serial')), callback=done)
     pool.close()
     pool.join()
 """
@@ -35,7 +39,7 @@ def calls_of(*changes, shards=1):
         assert source.count(text) == 1
         source = source.replace(text, changed)
     exec(source, runner.__dict__)
-    tests = [SimpleNamespace(name=name, num_shards=shards) for name in ('test_alone', 'test_pooled')]
+    tests = [SimpleNamespace(name=name, test=name, num_shards=shards) for name in ('test_alone', 'test_pooled')]
     found = fitness.calls_of_the_loop(runner, tests, 'test', SimpleNamespace(cpp=False, coverage=False,
                                                                              additional_args=[]))
     return {suite: [(call.options.additional_args[1:], call.variables, call.is_pooled) for call in own]
@@ -58,8 +62,11 @@ def test_a_loop_that_selects_other_tests_is_followed():
 @pytest.mark.parametrize('change', [
     ("'serial'", "'serial or periodic'"), ("'not serial'", "'not periodic'"), ('alone, *pooled', 'alone, _, *pooled'),
     ('    pool.close()', "    run_test_module(alone, folder, with_marker(options, 'periodic'))"),
-    ('alone, folder,', "alone, 'elsewhere',")],
-    ids=['more than serial tests', 'serial tests twice', 'a suite is left out', 'a further pass', 'another folder'])
+    ('alone, folder,', "alone, 'elsewhere',"), ('    pool.close()', "    os.environ['A'] = tempfile.mkdtemp()"),
+    ('failures.append(failure)', 'failures.append(run_test_module(tests[0], folder, options))'),
+    ('if failure:', "if failure and failure.test != 'test_alone':")],
+    ids=['more than serial tests', 'serial tests twice', 'a suite is left out', 'a further pass', 'another folder',
+         'a set-up', 'a retry', 'a failure is forgiven'])
 def test_a_loop_that_we_cannot_follow_is_used_itself(change):
     with pytest.raises(fitness.Unfit):
         calls_of(change)

@@ -155,6 +155,17 @@ def test_files_run_whole_side_by_side_and_only_until_the_verdict_is_decided(kind
     assert all(len(node.results(name)) == len(made.seconds) for name, made in THREE_FILES.items())
 
 
+@pytest.mark.parametrize('allows_missing, whole', [(True, ['test_a']), (False, [])])
+def test_an_unconfirmed_failure_does_not_stand_if_stock_needs_it_to_allow_a_missing_suite(allows_missing, whole):
+    class WithACrash(Planted):
+        def meddle(self, point, worker):
+            worker.fate = 'crashed' if point == 'tick' and worker.job.suite == 'test_b' else None
+
+    node = WithACrash({'test_a': suite(), 'test_b': suite(1)}, kinds={200: 'without the first'},
+                      allows_missing=allows_missing).run()
+    assert node.run_whole() == whole
+
+
 def test_no_file_runs_whole_for_an_install_that_stock_would_fail_too():
     node = Planted({'test_a': suite(), 'dynamo/test_repros': suite()}, kinds={200: 'always'}, allowed=0).run()
     assert not node.run_whole() and node.published['test_a'].unconfirmed

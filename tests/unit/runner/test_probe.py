@@ -14,7 +14,7 @@ from eb_pytorch import paths
 from eb_pytorch.planning import jobs
 from eb_pytorch.runner import events, rule
 from eb_pytorch.runner.node.journal import MOST_RESTARTS, Journal
-from eb_pytorch.runner.node.scratch import Scratch
+from eb_pytorch.runner.node.scratch import Place
 from eb_pytorch.runner.node.workspace import Workspace
 from eb_pytorch.torch_side.eb_pytorch_copy import Copy, Original
 from eb_pytorch.torch_side.eb_pytorch_journal import SharedJournal
@@ -47,14 +47,16 @@ def run_pytest(folder, suite, tests=ALL, without=(), taken=(), arguments=()):
     """Return the journal and the workspace of an attempt, which runs as the shim would run it."""
     (original := folder / 'source/test').mkdir(parents=True)
     (original / 'test_it.py').write_text(suite)
-    workspace, place = Workspace(original, 0, jobs.Job('test_it', 1, tests)), Scratch(folder / 'copies', folder).enter()
+    (folder / 'tmp').mkdir()
+    workspace = Workspace(original, 0, jobs.Job('test_it', 1, tests))
+    place = Place(folder / 'copy', 0, folder / 'tmp', {})
     workspace.create(place, without, False)
     copy = Copy(str(place.copy), str(place.temporary_folder))
     (journal := Journal(workspace.journal)).take(taken)
     status = subprocess.run(
         [sys.executable, '-m', 'pytest', 'test_it.py', '-p', 'eb_pytorch_probe', *arguments,
          f'--eb-pytorch-assignment={workspace.assignment}', '--junit-xml=test-reports/python-pytest/test_it/one.xml'],
-        cwd=copy.prepare(Original.read(original), str(workspace.reports_folder), False),
+        cwd=copy.prepare(Original.read(original), str(workspace.reports_folder), 0),
         env={**os.environ, 'PYTHONPATH': str(paths.TORCH_SIDE), 'PYTEST_DISABLE_PLUGIN_AUTOLOAD': '1'}).returncode
     (shared := SharedJournal(str(workspace.journal), copy)).note_what_is_left()
     shared.note(['exit', status, False])
@@ -141,8 +143,8 @@ def fails(case, is_for_one_case=False):
 
 
 @pytest.mark.parametrize('lines, is_endless', [
-    (ABORTS, True), (fails('a'), False), (fails('a') + ABORTS, True), (ABORTS + PASSES, False),
-    (fails('with a new id'), True), (fails('of another backend', is_for_one_case=True), False)])
+    (ABORTS, True), (fails('a'), False), (fails('a') + ABORTS, True), (fails('a') + PASSES, False),
+    (fails('with a new id') + PASSES, True), (fails('of another backend', is_for_one_case=True), False)])
 def test_a_file_is_endless_if_its_processes_keep_ending_badly_with_no_case_to_blame(tmp_path, lines, is_endless):
     lines = [['case', 'a', True], ['listed'], *lines * MOST_RESTARTS]
     (tmp_path / 'journal').write_text(''.join(json.dumps(line) + '\n' for line in lines))

@@ -2,7 +2,6 @@
 import json
 import math
 import os
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +22,7 @@ from eb_pytorch.resume.kept import Identity
 from eb_pytorch.runner import listeners
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.dispatcher import Dispatcher
+from eb_pytorch.runner.events import Allowed
 from eb_pytorch.runner.result import Ending
 from eb_pytorch.runner.session import Session
 from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
@@ -30,6 +30,8 @@ from eb_pytorch.torchtests import junit
 from eb_pytorch.units import GIB
 
 SEEN = SimpleNamespace(sighting=SimpleNamespace(subject=SimpleNamespace(name='PyTorch', install_folder='install')))
+# A TMPDIR that is only just short enough for a socket would be refused.
+LONG_NAME = 'tmp' * 25
 GOOD = '<testcase classname="T" name="good"/>'
 
 
@@ -44,7 +46,7 @@ def count_failures(folder):
 
 class Shim:
     def __init__(self, folder, suites=('test_a', 'test_b'), environment=(), selection=(), gpus=None,
-                 declared_gpus=None, role=(), **given):
+                 declared_gpus=None, role=(), variables=(), **given):
         self.folder, self.said = folder, []
         self.tests = folder / 'test'
         self.tests.mkdir(parents=True)
@@ -57,13 +59,13 @@ class Shim:
         self.deadline = Deadline(None, {}, pytest.fail)
         context = Context(decided, self.deadline, estimate.rough, SEEN, self.recorder,
                           dict(environment), self.said.append, self.said.append, guard, count_failures,
-                          allowed_failures=10)
+                          Allowed(10))
         self.session = Session(context._replace(**dict(role)), folder, folder / 'output', self.tests / 'test-reports')
         self.session.start()
         self.channel = protocol.connect(str(folder))
         self.channel.send(protocol.Selected(
             protocol.VERSION, os.getpid(), str(self.tests), list(map(jobs.assumed_selection, suites)), pool_size=3,
-            keep_going=True, all_alone=False, variables={'TMPDIR': str(folder)},
+            keep_going=True, all_alone=False, variables={'TMPDIR': str(folder / LONG_NAME), **dict(variables)},
         )._replace(**dict(selection)))
 
     def receive(self):
@@ -300,11 +302,11 @@ def test_a_case_that_had_less_gpu_runs_again_and_only_that_attempt_reaches_the_v
     assert [one[:2] for one in findings(shim)] == [('T.bad', 'flaky')]
 
 
-@pytest.mark.parametrize('selection, reason', [
-    ({'variables': {'CUDA_VISIBLE_DEVICES': '', 'TMPDIR': tempfile.gettempdir()}}, 'chooses its own GPUs'),
-    ({'pool_size': 2}, 'a pool of 2')])
-def test_on_gpus_the_suites_keep_stocks_order_if_the_command_has_its_own_ideas(folder, selection, reason):
-    shim = Shim(folder, ['test_a'], selection=selection, gpus=gpus.declared(2, 80 * GIB))
+@pytest.mark.parametrize('given, reason', [
+    ({'variables': {'CUDA_VISIBLE_DEVICES': ''}}, 'chooses its own GPUs'),
+    ({'selection': {'pool_size': 2}}, 'a pool of 2')])
+def test_on_gpus_the_suites_keep_stocks_order_if_the_command_has_its_own_ideas(folder, given, reason):
+    shim = Shim(folder, ['test_a'], **given, gpus=gpus.declared(2, 80 * GIB))
     assert ['CUDA_VISIBLE_DEVICES' in order.variables for order in of_kind(protocol.Start, shim.serve())] == [False] * 2
     shim.end()
     assert shim.record().facts.runner == 'stock-order' and reason in shim.said[0]
@@ -363,6 +365,20 @@ def test_the_suites_keep_stocks_order_if_the_runner_runs_each_alone(folder):
     assert shim.record().facts.runner == 'stock-order' and 'every suite' in shim.said[0]
 
 
+@pytest.mark.parametrize('has_ended', [True, False])
+def test_a_case_that_fails_and_then_skips_is_not_reused_because_stock_counts_its_failure(tmp_path, has_ended):
+    first = Shim(tmp_path / 'first', ['test_a'])
+    first.run(first.receive(), cases=BAD, has_ended=has_ended, journal=[
+        ['start', 'T::bad'], ['end', 'T::bad', 'failed', 0, False, 'planted'], *exited(1),
+        *ended('T::bad', 'skipped'), *exited(0)])
+    if has_ended:
+        first.serve()
+    first.end()
+    second = Shim(tmp_path / 'second', ['test_a'], resume=True)
+    assert left_out(second.receive()) == []
+    second.end()
+
+
 def test_reports_that_stock_refuses_cost_the_kept_passes(tmp_path):
     first = Shim(tmp_path / 'first', ['test_a'], role={'count_failures': lambda folder: int('not a number')})
     first.run(first.receive(), 'failed!', cases=BAD, journal=[*ended('T::good'), *ended('T::bad', 'failed')])
@@ -384,7 +400,7 @@ def test_the_threads_of_a_suite(folder, environment, threads, workers):
     assert (variables['OMP_NUM_THREADS'], variables['TORCHINDUCTOR_COMPILE_THREADS']) == (threads, workers)
 
 
-HELPER, LAST_JOB = {'group': 'g', 'gives_verdict': False, 'allowed_failures': math.inf}, {'group': 'g'}
+HELPER, LAST_JOB = {'group': 'g', 'gives_verdict': False, 'allowed': Allowed(math.inf)}, {'group': 'g'}
 BAD = '<testcase classname="T" name="bad"><failure message="planted"/></testcase>'
 
 
@@ -423,4 +439,4 @@ def test_what_a_helper_has_left_in_doubt_runs_again_only_if_the_verdict_depends_
     assert isinstance(helper.receive(), protocol.Publish)
     helper.run(helper.receive(), 'failed!', cases=BAD, journal=ended('T::bad', 'failed'))
     assert not started_by(helper)
-    assert started_by(Shim(tmp_path / 'last', suites, role={**LAST_JOB, 'allowed_failures': allowed})) == started
+    assert started_by(Shim(tmp_path / 'last', suites, role={**LAST_JOB, 'allowed': Allowed(allowed)})) == started
