@@ -27,7 +27,7 @@ MUTATIONS = {
     'a case may lack a result': ('runner/round.py', 'not self.ledger.count(State.WAITING)', 'True'),
     'a case without a result is forgotten': ('runner/rule.py', 'if one.lacks_results', 'if False'),
     'an unconfirmed failure stands': ('runner/rule.py', 'if one.unconfirmed and is_open', 'if False'),
-    'a crash in a piece stands': ('runner/rule.py', 'and allowed < math.inf', 'and False'),
+    'a crash in a piece stands': ('runner/rule.py', 'and allowed.failures < math.inf', 'and False'),
     'reused cases are no matter': ('runner/round.py', 'attempt.is_in_order &= all(progress.listed.values())', 'pass'),
     'a donor is in order': ('runner/round.py', 'attempt.is_in_order = False', 'pass'),
     'files in a piece are no matter': ('runner/rule.py', 'comes_too_late or not attempt.is_in_order', 'comes_too_late'),

@@ -224,9 +224,11 @@ class Dispatcher:
             yield from self._check_the_order(running)
 
     def _on_progress(self, running: _Running, progress: Progress) -> Iterator[Order]:
-        if running.is_dropped:
+        if running.is_dropped or not (progress.ended or progress.left_behind or progress.listed is not None):
             return
-        running.round.note(running.attempt, progress)
+        others = (one.part for one in running.round.attempts if one is not running.attempt)
+        last_end = max(((part.start or 0) + (part.wall_seconds or math.inf) for part in others), default=0.0)
+        running.round.note(running.attempt, progress, alone_for=self._clock() - last_end)
         if progress.listed is not None:
             running.pace.expect(sum(progress.listed.values()))
             running.pace.note_the_list(self._clock())
@@ -321,7 +323,7 @@ class Dispatcher:
             yield events.Announce(f'{suite} has unconfirmed results, and runs whole if the verdict needs that')
         else:
             if not self._terms.keep_going and file.round.failure():
-                self._files = {name: other for name, other in self._files.items() if other.has_begun}
+                self._files = {name: other for name, other in self._files.items() if other.rounds[0].attempts}
                 self._queue = [job for job in self._queue if job.suite in self._files]
             yield from self._publish(suite)
         yield from self._confirm_what_the_verdict_needs()

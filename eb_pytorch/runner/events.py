@@ -86,6 +86,7 @@ class Attempt:
     has_twins: bool = False
     """Whether two of its cases have one name. Stock refuses a report with both."""
     is_countable: bool = False
+    failed_by_itself: set[str] = field(default_factory=set)
     short_of_memory: set[str] = field(default_factory=set)
     """The cases that were skipped, or failed, for lack of memory."""
 

@@ -20,26 +20,22 @@ class File:
     def __init__(self, selected: SelectedSuite, first_job: Job, kept: KeptCases) -> None:
         self._selected, self._first_job = selected, first_job
         self.round = Round(selected, kept)
-        self._rounds = [self.round]
+        self.rounds = [self.round]
         self.fallback: Round | None = None
         """The round that has ended with unconfirmed results, while a whole run is under way to confirm them."""
         self.pieces = 0
         """How many jobs have taken cases from running ones."""
 
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._rounds[0].attempts)
-
     def run_whole(self, reason: Reason) -> Iterator[Order]:
         """Replace the round with one in stock's order. The dispatcher stops what still runs of it."""
         old, selected = self.round, self._selected
-        leaving = [attempt for one in self._rounds for attempt in one.attempts if attempt.part.left_behind]
+        leaving = [attempt for one in self.rounds for attempt in one.attempts if attempt.part.left_behind]
         is_for_failures = reason not in (Reason.LEFT_FILES, Reason.SAME_NAMES)
         was_whole = any(attempt.job.is_whole_run for attempt in old.attempts)
         alone = was_whole or (selected.stock_alone and (is_for_failures or bool(old.has_serial_cases)))
         serial_pass_first = any(rule.is_serial_pass(attempt.job, selected) for attempt in leaving)
         self.round = Round(selected, KeptCases(), rule.whole_run(self._first_job, selected, alone, serial_pass_first))
-        self._rounds.append(self.round)
+        self.rounds.append(self.round)
         self.fallback, old.replaced_because = (old if is_for_failures else self.fallback), reason
         files = f' ({units.some_of(leaving[-1].part.left_behind or ())})' if reason is Reason.LEFT_FILES else ''
         yield events.Announce(f'{selected.suite} will run again, {reason.how}: {reason.words}{files}')
@@ -54,12 +50,12 @@ class File:
 
     def publish(self) -> Iterator[Order]:
         """Hand the suite to the verdict."""
-        first, last, ledger = self._rounds[0], self.round, self.round.ledger
+        first, last, ledger = self.rounds[0], self.round, self.round.ledger
         if _troubles(first) != _troubles(last) and first.replaced_because is not Reason.LEFT_FILES:
             last.attempts[-1].part = last.attempts[-1].part._replace(needed_its_whole_file=True)
             yield events.Record(last.attempts[-1].part)
         yield events.Publish(
-            self._selected.suite, [part for one in self._rounds for part in one.parts()], last.counting(),
+            self._selected.suite, [part for one in self.rounds for part in one.parts()], last.counting(),
             last.is_complete(), last.failure(), standing=last.standing(),
             reused={case: last.kept.done[case] for case in ledger.all_in(State.REUSED)},
             unconfirmed=set(ledger.all_in(State.UNCONFIRMED)), failed_in_order=set(ledger.all_in(State.FAILED)))

@@ -15,6 +15,8 @@ from eb_pytorch.runner.rule import Reason, Rerun
 from eb_pytorch.torch_side.eb_pytorch_protocol import SUBPROCESS, SelectedSuite
 from eb_pytorch.torchtests import junit
 
+REPORT_SECONDS = 1.0  # until we have read the end of a case in its journal
+
 
 class Round:
     """The cases and attempts of the try. The dispatcher tells it what happens, and asks for jobs when none runs."""
@@ -33,8 +35,8 @@ class Round:
         self.attempts.append(Attempt(job, part._replace(reused_cases=len(self.kept.done)), not job.tests.cases))
         return self.attempts[-1]
 
-    def note(self, attempt: Attempt, progress: Progress) -> None:
-        """Enter what a running attempt has told."""
+    def note(self, attempt: Attempt, progress: Progress, alone_for: float) -> None:
+        """Enter what a running attempt has told. No other piece has run in the last `alone_for` seconds."""
         self.has_serial_cases = self.has_serial_cases or progress.has_serial_cases
         if progress.left_behind and not attempt.part.left_behind:
             attempt.part = attempt.part._replace(left_behind=list(progress.left_behind))
@@ -50,6 +52,8 @@ class Round:
             state = {model.PASSED: State.PASSED, model.SKIPPED: State.SKIPPED}.get(tried.outcome, failure)
             self.ledger.move([case], state, attempt.part.number)
             (attempt.short_of_memory.add if tried.lacked_memory else attempt.short_of_memory.discard)(case)
+            if state is State.UNCONFIRMED and tried.seconds + REPORT_SECONDS < alone_for:
+                attempt.failed_by_itself.add(case)
 
     def give_up(self, attempt: Attempt, cases: Sequence[str], job: Job) -> Job:
         """Take cases from an attempt, and return `job` as the job for them. Their results there no longer count."""
@@ -66,7 +70,7 @@ class Round:
         has_gained = job.checks_our_sharing and (not job.tests.cases or bool(ledger.of(number, State.PASSED)))
         attempt.part = attempt.part._replace(needed_stocks_conditions=has_gained)
         attempt.is_countable = rule.is_countable(attempt.outcome, len(failed))
-        rerun = rule.rerun(attempt, self.selected, failed, bool(ledger.of(number, State.UNCONFIRMED)),
+        rerun = rule.rerun(attempt, self.selected, failed, ledger.of(number, State.UNCONFIRMED),
                            has_others=len(ledger.of(number, State.ASSIGNED, *RESULTS)) > len(suspects))
         if rerun:
             attempt.part = attempt.part._replace(how_run_again=rerun.reason.how, alone_again=rerun.job.needs.alone)

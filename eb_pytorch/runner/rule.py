@@ -21,8 +21,7 @@ from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
 
 # More than it takes to remove every condition in turn. So a mistake in a rule cannot make a job run without end.
 MOST_ATTEMPTS = 8
-ALL_PASSED, SOME_FAILED, INTERRUPTED, NONE_COLLECTED = 0, 1, 2, 5
-"""pytest's exit statuses."""
+ALL_PASSED, SOME_FAILED, INTERRUPTED, NONE_COLLECTED = 0, 1, 2, 5  # pytest's exit statuses
 
 
 class Reason(Enum):
@@ -119,14 +118,15 @@ def whole_run(first: Job, selected: SelectedSuite, alone: bool, serial_pass_firs
     return [serial_pass, job] if serial_pass_first else [job]
 
 
-def rerun(attempt: Attempt, selected: SelectedSuite, failed: Collection[str], has_unconfirmed: bool,
+def rerun(attempt: Attempt, selected: SelectedSuite, failed: Collection[str], unconfirmed: Collection[str],
           has_others: bool) -> Rerun | None:
     """Return what runs in place of an attempt that has ended, if anything does. Only the last attempt counts.
 
     `has_others` says whether it had any case besides those that `failed` or lacked memory.
     """
     job, outcome = attempt.job, attempt.outcome
-    reason = _our_fault(attempt, selected, has_unconfirmed or not is_countable(outcome, len(failed)))
+    is_in_doubt = not (attempt.failed_by_itself.issuperset(unconfirmed) and is_countable(outcome, len(failed)))
+    reason = _our_fault(attempt, selected, is_in_doubt)
     if not reason or job.earlier_attempts + 1 >= MOST_ATTEMPTS:
         return None
     needs = {model.ALONE: jobs.on_its_own(job.needs), model.AS_IN_STOCK: _as_in_stock(job, selected)}

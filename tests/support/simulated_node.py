@@ -58,7 +58,7 @@ class Worker:
 
     def _end_the_case(self, node):
         seconds = self.suite.seconds[self.current]
-        has_failed = self.has_begun_retries or node.fails(self, self.current)
+        has_failed = node.fails(self, self.current)
         if has_failed and not self.has_begun_retries:
             self.has_begun_retries = True
             self.busy_until += (TRIES * PROCESSES - 1) * seconds + PROCESSES * self.suite.start_seconds

@@ -35,17 +35,14 @@ class HangWatch:
         self._watch, self._say, self._timeout, self._hung_cases = watch, say, timeout, hung_cases
         self._whole_periods = 0
         self._idle = IdleTimer(timeout, now)
+        self._resting = IdleTimer(min(FREES_ITS_CPUS_SECONDS, timeout / 3), now)
         self._silent = IdleTimer(timeout, now)
         self._silence_reported = False
         self._hung: list[Process] = []
         self._hung_since = 0.0
         self._interrupted = False
         self.hangs = 0
-        self.given_up = False
-
-    @property
-    def frees_its_cpus(self) -> bool:
-        return self._idle.seconds >= min(FREES_ITS_CPUS_SECONDS, self._timeout / 3) or bool(self._hung)
+        self.given_up = self.frees_its_cpus = False
 
     def check(self, now: float, test_processes: Sequence[Process], case: str | None, is_exiting: bool = False) -> None:
         """Begin to stop the test process if it has been idle for a whole period. Call after each sample."""
@@ -53,6 +50,7 @@ class HangWatch:
         self._idle.window = short_period(self._timeout) if is_a_retry else self._timeout
         self._spinning.window = max(self._idle.window, self._usual_seconds * (1 if is_a_retry else LONGEST_SILENCE))
         watch = self._watch
+        self.frees_its_cpus = self._resting.update(now, watch.cpu_seconds or 0.0, watch.log_bytes)
         if self._hung or self.given_up:
             return
         is_idle = self._idle.update(now, watch.cpu_seconds or 0.0, watch.log_bytes)

@@ -35,10 +35,6 @@ class IdleTimer:
             self._since, self._cpu, self._log_bytes = now, cpu_seconds, log_bytes
         return now - self._since >= self.window
 
-    @property
-    def seconds(self) -> float:
-        return self._last_update - self._since
-
     def restart(self, now: float, cpu_seconds: float) -> None:
         self._since, self._cpu = now, cpu_seconds
 

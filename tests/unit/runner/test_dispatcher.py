@@ -95,7 +95,7 @@ def test_a_suite_that_stays_idle_gives_its_cpu_to_the_next(terms, running):
 def test_no_job_runs_again_without_end_whatever_happens_to_it():
     selected, job, attempts = jobs.assumed_selection('test_a'), Job('test_a', 9), 1
     while attempts < 100 and (again := rule.rerun(
-            Attempt(job, Part(0, 'test_a'), True, Conditions(evicted=True), KILLED), selected, [], False, False)):
+            Attempt(job, Part(0, 'test_a'), True, Conditions(evicted=True), KILLED), selected, [], [], False)):
         job, attempts = again.job, attempts + 1
     assert attempts == rule.MOST_ATTEMPTS
 

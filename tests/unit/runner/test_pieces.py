@@ -87,9 +87,11 @@ def test_pieces_leave_room_for_the_next_suite_of_a_lock():
     assert next(one for one in node.workers.values() if one.job.suite == 'distributed/test_store').start < 35
 
 
-def test_a_tolerated_failure_runs_again_by_itself_and_is_marked():
-    node = Planted({'test_a': suite()}, kinds={200: 'always'}).run()
-    assert node.run_again() == node.failed() == list(node.published['test_a'].unconfirmed) == ['T0::200']
+@pytest.mark.parametrize('seconds, run_again', [(0.01, ['T0::200']), (5, [])])
+def test_a_tolerated_failure_is_marked_and_runs_again_unless_its_last_try_was_by_itself(seconds, run_again):
+    made = Suite({**suite().seconds, 'T0::200': seconds}, start_seconds=0.1)
+    node = Planted({'test_a': made}, kinds={200: 'always'}).run()
+    assert node.failed() == list(node.published['test_a'].unconfirmed) == ['T0::200'] and node.run_again() == run_again
     assert not node.run_whole() and not node.is_banned()
 
 

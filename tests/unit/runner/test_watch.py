@@ -80,7 +80,8 @@ def test_a_process_that_hangs_at_its_exit_is_stopped_in_minutes_each_time():
     assert 'after its last case' in suite.said[-1]
 
 
-@pytest.mark.parametrize('seconds, cpus, frees_its_cpus', [(20, 0, False), (40, 0, True), (400, 1, False)])
+@pytest.mark.parametrize('seconds, cpus, frees_its_cpus', [
+    (20, 0, False), (40, 0, True), (30, 1, False), (400, 0.1, False)])
 def test_a_suite_frees_its_cpus_after_half_a_minute_of_idling(seconds, cpus, frees_its_cpus):
     suite = Hanging()
     for now in range(0, seconds + 1, 10):
