@@ -44,7 +44,7 @@ MUTATIONS = {
     'none beside a sibling': ('runner/rule.py', 'conditions.had_sibling and', 'False and'),
     'one for a failure before the split': ('runner/rule.py', 'had_sibling and is_in_doubt', 'had_sibling'),
     'attempts have no cap': ('runner/rule.py', 'job.earlier_attempts + 1 >= MOST_ATTEMPTS', 'False'),
-    'a case is kept before its process ends': ('runner/node/journal.py', 'else self.held)', 'else self._to_keep)'),
+    'a case is kept before its process ends': ('runner/node/journal.py', 'self.held.append(', 'self._to_keep.append('),
     'an abort at the exit is overlooked': ('runner/node/journal.py', 'if is_orderly and', 'if True and'),
     'a failure leaves an earlier pass': ('resume/kept_cases.py', 'start not in starts or', 'True or'),
     'none after a memory skip': ('runner/rule.py', 'if lacked_memory else None', 'if False else None'),
