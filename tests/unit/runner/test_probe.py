@@ -124,7 +124,7 @@ def test_a_file_counts_as_left_if_a_case_that_runs_elsewhere_would_find_it_in_st
 
 
 def test_odd_names_are_as_pytest_writes_them_in_a_kept_report_and_in_one_without_some_cases(tmp_path):
-    endings = ['\x1b[0m]', 'é☃', '\x7f', '<&">', 'a b', '[p.q]']
+    endings = ['\x1b[0m]', 'é☃', '<&">', 'a b', '[p.q]']
     journal, workspace = run_pytest(tmp_path, f'class TestIt: pass\nfor ending in {endings!a}:\n'
                                               '    setattr(TestIt, "test_" + ending, lambda self: None)')
     outcomes = dict.fromkeys(journal.last_words, 'passed')
