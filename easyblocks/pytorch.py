@@ -5,6 +5,7 @@ The PyTorch easyblock of easybuild-pytorch. It extends the stock one, or a site'
 """
 from __future__ import annotations
 
+import os
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -15,15 +16,16 @@ from typing import Any, Callable
 _ABOVE = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(_ABOVE if (_ABOVE / 'eb_pytorch').is_dir() else _ABOVE.parent))
 try:
-    from eb_pytorch.install.eb import requirements
+    from eb_pytorch import exchange
+    from eb_pytorch.install.eb import loading, requirements
 finally:
     del sys.path[0]
 
-requirements.check()
+requirements.start()
 
-from eb_pytorch.install.eb import loading  # noqa: E402 (only now is EasyBuild known to be new enough)
-
-if requirements.has_psutil():
+if requirements.can_run():
+    from eb_pytorch.install.ordered_test import OrderedTest
+    from eb_pytorch.install.shared_steps import SharedSteps
     from eb_pytorch.install.steps import Install
 
 BasePyTorch = loading.load_base()
@@ -34,8 +36,8 @@ PythonPackage = next(base for base in BasePyTorch.__mro__ if base.__name__ == 'P
 class TestCommandMixin(PythonPackage):
     """Comes after the stock easyblock in the order of methods: its test_step calls this one for the tests' output."""
 
-    # There is none without psutil, or where PyTorch is an extension of other software. Every step is then stock's.
-    plugin: Install | None = None
+    # There is none where the plugin cannot run, or where PyTorch is an extension of other software.
+    plugin: SharedSteps | None = None
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._through('test_command', super().test_step, *args, **kwargs)
@@ -57,8 +59,8 @@ class EB_PyTorch(BasePyTorch, TestCommandMixin):
 
     def run_all_steps(self, *args: Any, **kwargs: Any) -> Any:
         self.plugin = None
-        if not requirements.has_psutil():
-            requirements.warn_of_psutil()
+        if not requirements.can_run():
+            requirements.warn_that_it_is_off()
             return super().run_all_steps(*args, **kwargs)
         with ExitStack() as self._whole_run:
             return super().run_all_steps(*args, **kwargs)
@@ -66,7 +68,8 @@ class EB_PyTorch(BasePyTorch, TestCommandMixin):
     def run_step(self, step: str, step_methods: Any) -> Any:
         # Made in the first step: only then has eb set cfg.parallel, and with --job this is the job's eb.
         if self._whole_run is not None and not self.plugin:
-            self.plugin = Install(self)
+            order = exchange.read_order(os.environ)
+            self.plugin = OrderedTest(self, order) if order else Install(self)
             self._whole_run.enter_context(self.plugin.whole_run())
         stock = partial(super().run_step, step, step_methods)
         return self.plugin.any_step(step, stock) if self.plugin else stock()

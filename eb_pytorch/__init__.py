@@ -1,3 +1,3 @@
 """Install PyTorch with EasyBuild. The public interface is listed in docs/architecture.rst."""
 
-__version__ = '0.3.0'
+__version__ = '0.4.0'

@@ -1,14 +1,15 @@
-"""What `eb --use-entrypoints` runs beside a site's own hooks. It brings both our easyblock and our hooks."""
+"""What `eb --use-entrypoints` runs beside a site's own hooks. It brings both our easyblock and our hooks.
+
+eb imports this module for any software, so the rest of the plugin is imported only inside the hooks.
+"""
 from contextlib import suppress
 from typing import Any
 
 from easybuild.tools.entrypoints import EntrypointHook
 
-from eb_pytorch.hooks import adjust_pytorch
-from eb_pytorch.install.eb import loading
-
 
 def _use_our_easyblock() -> None:
+    from eb_pytorch.install.eb import loading
     if not loading.is_ours_in_use():
         loading.put_ours_on_top()
 
@@ -20,9 +21,10 @@ def eb_pytorch_start() -> None:
 
 
 def eb_pytorch_parse(ec: Any) -> None:
-    if ec.get_ref('name') == 'PyTorch':
+    if ec.get_ref('name') == 'PyTorch' and 'excluded_tests' in ec:  # the -whl ones have another easyblock
+        from eb_pytorch.hooks import adjust_pytorch
         _use_our_easyblock()  # for each entry of an easystack, eb includes the easyblocks anew
-    adjust_pytorch(ec)
+        adjust_pytorch(ec)
 
 
 EntrypointHook('start')(eb_pytorch_start)

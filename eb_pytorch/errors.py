@@ -37,6 +37,6 @@ class Guard:
             if is_first:
                 with suppress(Exception):
                     self._warn(f'eb-pytorch could not {activity} ({type(error).__name__}: {error}). '
-                               f'The install goes on. {loss}.')
+                               f'The install continues. {loss}.')
                     import traceback  # which the command would pay for at every start
                     self._log(traceback.format_exc())

@@ -19,6 +19,9 @@ class Answer(NamedTuple):
     name: str
     is_gpu_build: bool
     excluded: Sequence[str]
+    store: str
+    why_not_shared: str | None
+    """Why several jobs cannot share the suites."""
     module: str = ''
     is_installed: bool = False
     has_acl: bool = False
@@ -37,19 +40,22 @@ class Order(NamedTuple):
     """The command that gives this order again."""
     eb_arguments: Sequence[str]
     """Those that the user gave."""
+    module_path: str
+    """The MODULEPATH in which eb finds the module and its dependencies."""
     suites: Sequence[str] = ()
     cases: Sequence[str] = ()
     shows_output: bool = False
     compiles: bool = False
     """Whether a torch is built for it, as there is no module."""
+    uses_installed_skips: bool = True
     group: str | None = None
     """The id that the Slurm jobs of one test step have in common."""
     gives_verdict: bool = True
 
     @property
-    def verdict_mark(self) -> Path:
-        """The file that our easyblock makes once the tests have come to a verdict."""
-        return Path(self.folder, 'judged')
+    def list_of_records(self) -> Path:
+        """The file to which our easyblock adds the path of each record that it begins, and a NUL."""
+        return Path(self.folder, 'records')
 
 
 def write(message: Answer | Order, file: Path) -> None:

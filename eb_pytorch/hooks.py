@@ -16,9 +16,9 @@ try:
 finally:
     del sys.path[0]
 
-requirements.check()
+requirements.start()
 
-if requirements.has_psutil():
+if requirements.can_run():
     from eb_pytorch.install.eb.parse_hook import adjust
 
 __all__ = ['adjust_pytorch', 'parse_hook']
@@ -28,10 +28,10 @@ def adjust_pytorch(ec: Any) -> None:
     """Adjust an easyconfig that builds PyTorch from source, and leave any other alone. Call it from a parse_hook."""
     if ec.get_ref('name') != 'PyTorch' or 'excluded_tests' not in ec:  # the -whl ones have another easyblock
         return
-    if requirements.has_psutil():
+    if requirements.can_run():
         adjust(ec)
     else:
-        requirements.warn_of_psutil()
+        requirements.warn_that_it_is_off()
 
 
 def parse_hook(ec: Any, *args: Any, **kwargs: Any) -> None:

@@ -82,14 +82,15 @@ def answer(comparison: Comparison, causes: Sequence[Cause]) -> list[str]:
         sentences.append(f'Most likely cause: {causes[0].text}')
     elif direction:
         changed = ' What changed is listed below.' if causes else ''
-        sentences.append(f'The evidence does not tell why.{changed}')
+        sentences.append(f'The records do not show why.{changed}')
     sentences += [cause.text for cause in causes if cause.kind == 'cases']
     if comparison.newly_failing:
         sentences.append(f'Newly failing: {units.some_of(change.name for change in comparison.newly_failing)}.')
-    for how, cases in (('fail', comparison.newly_failing_cases), ('pass', comparison.newly_passing_cases)):
+    for how, cases in (('newly fail', comparison.newly_failing_cases), ('newly pass', comparison.newly_passing_cases),
+                       ('no longer fail, but were skipped or may not have run', comparison.no_longer_failing_cases)):
         if cases:
             names = (f'{one.suite} {one.finding.case}' for one in cases)
-            sentences.append(f'Cases that newly {how}: {units.some_of(names)}.')
+            sentences.append(f'Cases that {how}: {units.some_of(names)}.')
     if comparison.missing:
         sentences.append(f'{units.plural(len(comparison.missing), "suite")} of the old run did not run in the new one. '
                          'That is no speed-up.')
@@ -130,7 +131,7 @@ def _work_and_waiting(comparison: Comparison) -> Iterator[Cause]:
         names = units.some_of((change.name for change, _ in group), 3)
         wall = units.duration(sum(change.delta_seconds for change, _ in group), signed=True)
         cpu = units.duration(sum((c.new_cpu_seconds or 0) - (c.old_cpu_seconds or 0) for c, _ in group), signed=True)
-        text = (f'Wall time changed by {wall} in {names}. Without CPU times, work cannot be told from waiting.'
+        text = (f'Wall time changed by {wall} in {names}. There are no CPU times to show why.'
                 if kind == 'unknown' else
                 f'{"More" if slower else "Less"} {kind} in {names}: wall time {wall}, CPU time {cpu}.')
         yield Cause(kind, text, round(sum(seconds for _, seconds in group), 3))

@@ -2,12 +2,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from eb_pytorch.analysis import builds, noise, triage
 from eb_pytorch.analysis.change import Change, largest_first
 from eb_pytorch.analysis.triage import Failure
-from eb_pytorch.records import model
+from eb_pytorch.records import attachments, model
 from eb_pytorch.records.model import CompiledFile, Run, Step, Suite, SuiteFindings
 
 SLOWER, FASTER, ADDED, REMOVED = 'suites that got slower', 'suites that got faster', 'added suites', 'removed suites'
@@ -36,6 +37,8 @@ class Comparison(NamedTuple):
     compile: builds.CompileComparison | None = None
     newly_failing_cases: Sequence[Failure] = ()
     newly_passing_cases: Sequence[Failure] = ()
+    no_longer_failing_cases: Sequence[Failure] = ()
+    """The other cases that failed only in the old run. They are skipped, or the new run does not show that they ran."""
 
     def plain_changes(self) -> list[Change]:
         """Return the changes of the suites that had as many retries and hangs in both runs."""
@@ -88,8 +91,21 @@ def compare(old: Run, new: Run, earlier: Sequence[Run] = (),
 def with_cases(comparison: Comparison, old: Mapping[str, SuiteFindings],
                new: Mapping[str, SuiteFindings]) -> Comparison:
     """Return the comparison with the cases that newly fail and newly pass, from the findings of both runs."""
-    return comparison._replace(newly_failing_cases=triage.changes(old, new),
-                               newly_passing_cases=triage.changes(new, old))
+    mended, run = triage.changes(new, old), comparison.new
+    skipped = attachments.skipped_cases(Path(run.path), {one.suite or '' for one in mended}) if run.path else {}
+
+    def has_passed(suite: str, case: str) -> bool:
+        """A record names only failed and skipped cases. Any other has passed, unless the suite has lost some."""
+        before, after = (one.suites[suite].counts or {} if suite in one.suites else {} for one in (comparison.old, run))
+        word = model.checksum(case)
+        may_be_skipped = after.get('skipped') and word in skipped.get(suite, word)
+        return after.get('tests', 0) >= before.get('tests', 1) and not may_be_skipped
+
+    by_fate: dict[bool, list[Failure]] = {True: [], False: []}
+    for one in mended:
+        by_fate[has_passed(one.suite or '', one.finding.case or '')].append(one)
+    return comparison._replace(newly_failing_cases=triage.changes(old, new), newly_passing_cases=by_fate[True],
+                               no_longer_failing_cases=by_fate[False])
 
 
 def _is_whole(suite: Suite) -> bool:

@@ -29,7 +29,7 @@ def threshold(old: float, earlier: Sequence[float], error: float, whole_run: boo
 
 def describe(earlier_runs: int) -> str:
     if earlier_runs + 1 >= FEWEST_RUNS:
-        return (f'A change is significant if it is beyond the spread of {earlier_runs + 1} like runs, '
-                f'over {SECONDS:.0f} s, and over what the precision leaves open.')
-    return (f'A change is significant if it is over {SHARE:.0%}, over {SECONDS:.0f} s, and over what the precision '
-            f'leaves open ({RUN_SHARE:.0%} and {RUN_SECONDS:.0f} s for the whole run).')
+        return (f'A change is significant if it is beyond the spread of {earlier_runs + 1} similar runs, '
+                f'over {SECONDS:.0f} s, and over the error of the measurement.')
+    return (f'A change is significant if it is over {SHARE:.0%}, over {SECONDS:.0f} s, and over the error of the '
+            f'measurement ({RUN_SHARE:.0%} and {RUN_SECONDS:.0f} s for the whole run).')

@@ -54,14 +54,14 @@ def reasons(run: Run, failures: Sequence[Failure]) -> Iterator[str]:
         yield (f'{units.some_of(names)} {_NO_REPORT.get(status, "failed")} and left no report of a failed test. '
                'EasyBuild cannot count such a suite, and by default allows none.')
     if unfinished := _unfinished(run):
-        yield (f'{units.plural(len(unfinished), "suite")} did not run to the end ({units.some_of(unfinished)}), and a '
-               'half-run never passes.')
+        yield (f'{units.plural(len(unfinished), "suite")} did not run to the end ({units.some_of(unfinished)}), so the '
+               'test step cannot pass.')
     if run.facts.failures_ignored:
-        yield 'The test step failed, and --ignore-test-failure let the install go on.'
+        yield 'The test step failed, and --ignore-test-failure let the install continue.'
     if run.suites and not (found.total or found.uncounted or unfinished):
         yield 'No test failed.'
     if run.end.reason and run.end.status != model.SUCCESS and not _has_failed_by_its_tests(run, found):
-        yield f'The run ended so: {units.headline(run.end.reason)}'
+        yield f'The run ended with this error: {units.headline(run.end.reason)}'
 
 
 def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
@@ -74,7 +74,7 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
     can_resume = run.facts.runner in (model.PARALLEL, model.STOCK_ORDER)
     if has_failed_after_its_tests(run):
         how = ', with the compile from the cache and the test results reused,' if can_resume else ','
-        return [WayOut(f'To go on once that is mended{how} run this in the same environment:', command)]
+        return [WayOut(f'To continue once that is fixed{how} run this in the same environment:', command)]
     ways = [WayOut('To try again' + (', with only what failed or was not reached,' if can_resume else '')
                    + ' run this in the same environment:', command)]
     if to_exclude := _fewest_to_exclude(found, allowed):
@@ -82,7 +82,7 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
         also = [name for name in run.selected or () if name not in to_exclude and name.startswith(tuple(to_exclude))]
         ways.append(WayOut(
             f'To leave out what failed, add this to the end of {easyconfig}, and then run that command'
-            + (f' (it also leaves out {units.some_of(also)}, as names match by their start):' if also else ':'),
+            + (f' (it also leaves out {units.some_of(also)}, as PyTorch matches by prefix):' if also else ':'),
             f"excluded_tests = {{'': [{names}]}}" if run.facts.has_excluded_tests is False else
             f"excluded_tests.setdefault('', []).extend([{names}])"))
     if any(one.finding.case and one.finding.status != model.FLAKY for one in failures):
@@ -92,7 +92,7 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
     if found.total > allowed and not found.uncounted:
         ways.append(WayOut('To allow that many failed tests, add this instead:', f'max_failed_tests = {found.total}'))
     if _has_failed_by_its_tests(run, found) and run.header.kind == model.INSTALL:
-        ways.append(WayOut('To install whatever the tests say:', f'{command} --ignore-test-failure'))
+        ways.append(WayOut('To install despite the failures:', f'{command} --ignore-test-failure'))
     return ways
 
 

@@ -17,6 +17,8 @@ OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 # The oldest and the newest capability that nvcc compiles for, from each release on:
 NVCC_RANGES = {(11, 0): (35, 80), (11, 1): (35, 86), (11, 4): (35, 87), (11, 8): (35, 90), (12, 0): (50, 90),
                (12, 8): (50, 120), (12, 9): (50, 121), (13, 0): (75, 121)}
+# Up to this release, PyTorch's CMake refuses a family of GPUs, such as 10.0f.
+LAST_WITHOUT_FAMILIES = (2, 9)
 _CAPABILITY = re.compile(r'(\d+)\.(\d)([af]?)(\+PTX)?')
 
 
@@ -49,7 +51,7 @@ def of_the_gpus(own: Gpus, runs_tests: bool) -> Check:
 def against_the_gpus(built_for: Sequence[str], of_the_node: Sequence[str]) -> Check:
     """Check that the build has code for each GPU's compute capability."""
     if not of_the_node:
-        return Check(CAPABILITIES, model.UNKNOWN, 'nvidia-smi tells the compute capability of no GPU.')
+        return Check(CAPABILITIES, model.UNKNOWN, 'nvidia-smi shows no compute capability.')
     unserved = sorted({gpu for gpu in of_the_node if not any(parse(one).runs_on(parse(gpu)) for one in built_for)})
     if unserved:
         return Check(CAPABILITIES, model.WARNING, (
@@ -58,28 +60,37 @@ def against_the_gpus(built_for: Sequence[str], of_the_node: Sequence[str]) -> Ch
     return Check(CAPABILITIES, model.OK, f'{", ".join(built_for)} runs on {", ".join(sorted(set(of_the_node)))}.')
 
 
-def against_nvcc(built_for: Sequence[str], listed: str | None, cuda: str | None) -> Check:
-    """Check that nvcc knows each capability: by what `nvcc --list-gpu-code` has `listed`, or else by its release."""
+def against_nvcc(built_for: Sequence[str], listed: str | None, cuda: str | None, pytorch: str) -> Check:
+    """Check that PyTorch's CMake and nvcc both accept each capability.
+
+    `listed` is the output of `nvcc --list-gpu-code`. Without it, the CUDA version tells what nvcc accepts.
+    """
     if not built_for:
         return Check(NVCC, model.WARNING, f'A CUDA build must name its compute capabilities. Pass {OPTION}, as in '
                                           f'{OPTION}=8.0,9.0.')
+    has_families = (_release(pytorch) or (0, 0)) > LAST_WITHOUT_FAMILIES
+    refused = [one for one in built_for if not _CAPABILITY.fullmatch(one.strip()) or ('f' in one and not has_families)]
+    if refused:
+        return Check(NVCC, model.WARNING, (
+            f'PyTorch {pytorch} refuses the compute capability {", ".join(refused)}, so the build would fail. Give '
+            f'{OPTION} values such as 10.0, 10.0a or 10.0+PTX.'))
     known = [int(number) for number in re.findall(r'\bsm_(\d+)', listed or '')]
     if not known and (release := _release(cuda)) and release[0] in OLDEST_DRIVER:
         oldest, newest = NVCC_RANGES[max(one for one in NVCC_RANGES if one <= release)]
         known = list(range(oldest, newest + 1))
     if not known:
-        return Check(NVCC, model.UNKNOWN, 'No nvcc could be asked.')
+        return Check(NVCC, model.UNKNOWN, 'nvcc was not found.')
     if unknown := [one for one in built_for if parse(one).number not in known]:
         return Check(NVCC, model.WARNING, (
             f'The nvcc of CUDA {cuda or "in PATH"} cannot compile for {", ".join(unknown)}: it knows {min(known) / 10} '
             f'to {max(known) / 10}. Change {OPTION}, or take an easyconfig with another CUDA.'))
-    return Check(NVCC, model.OK, f'It compiles for {", ".join(built_for)}.')
+    return Check(NVCC, model.OK, f'nvcc can compile for {", ".join(built_for)}.')
 
 
 def of_the_driver(driver: str | None, cuda: str | None, has_compatibility_libraries: bool) -> Check:
     has, release = _release(driver), _release(cuda)
     if not has:
-        return Check(DRIVER, model.UNKNOWN, 'nvidia-smi tells of no driver.')
+        return Check(DRIVER, model.UNKNOWN, 'nvidia-smi shows no driver.')
     if not (release and release[0] in OLDEST_DRIVER):
         return Check(DRIVER, model.UNKNOWN, f'It is not known which driver CUDA {cuda or "of this build"} needs.')
     if has[0] < OLDEST_DRIVER[release[0]] and not has_compatibility_libraries:

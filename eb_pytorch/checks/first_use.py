@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 import signal
 from typing import NamedTuple
 
@@ -14,18 +15,28 @@ BEFORE, AFTER = 'torch', 'torch after the suites'
 # The shell adds this and the program's exit status.
 STATUS = 'exit status '
 HUNG = 128 + signal.SIGALRM
-_WAYS_OUT = {
+HAS_ACL, LACKS_ACL = program.HAS_ACL, program.LACKS_ACL
+_REMEDIES = {
     program.IMPORT: 'Every suite will fail. Look for that library or symbol in the log of the build.',
-    program.GPUS: 'Its CUDA tests skip, and prove nothing. Check the driver and CUDA_VISIBLE_DEVICES.',
+    program.GPUS: 'The CUDA tests will be skipped. Check the driver and CUDA_VISIBLE_DEVICES.',
     program.KERNEL: "Check --cuda-compute-capabilities and --optarch against this node's GPU and CPU.",
     program.BLAS: 'Check the BLAS library, or the CUDA module, against this node.',
-    program.CUDNN: 'Check that the cuDNN module fits the CUDA module and this GPU.'}
+    program.CUDNN: 'Check that the cuDNN module fits the CUDA module and this GPU.',
+    program.ONEDNN: 'Check the version of the Arm Compute Library against this CPU, or set EB_PYTORCH_ACL=off.'}
 
 
 class Use(NamedTuple):
     check: Check
     ran_a_kernel: bool | None
     """Whether it did on every device. None if that is not known."""
+
+
+def command(python: str, gpus: int, with_acl: bool) -> str:
+    return shlex.join([python, '-s', program.__file__, str(gpus), *(['--acl'] if with_acl else [])])
+
+
+def proves_acl(output: str) -> bool:
+    return HAS_ACL in output and LACKS_ACL not in output
 
 
 def judge(name: str, output: str, gpus: int) -> Use | None:
@@ -40,11 +51,11 @@ def judge(name: str, output: str, gpus: int) -> Use | None:
         what = 'a kernel, a BLAS call and a cuDNN convolution' if program.CUDNN in steps else 'a kernel and a BLAS call'
         return Use(Check(name, model.OK, f'torch imports, {where}and runs {what}.'), True)
     if status == HUNG:
-        return Use(Check(name, model.UNKNOWN, f'torch hung as it was to {step}.'), has_run or None)
+        return Use(Check(name, model.UNKNOWN, f'torch hung while it tried to {step}.'), has_run or None)
     lines = output[:ended.start()].rpartition(f'{program.MARK}{step}')[2].strip().splitlines()
     errors = [line for line in lines if re.match(r'[\w.]+(Error|Exception)\b', line)]
     why = units.headline(errors[-1], 300) if errors else (
         f'signal {status - 128}' if status > 128 else ''.join(lines[-1:]) or f'{STATUS}{status}')
-    if step not in _WAYS_OUT:
+    if step not in _REMEDIES:
         return Use(Check(name, model.UNKNOWN, f'torch could not be tried ({why}).'), None)
-    return Use(Check(name, model.WARNING, f'torch cannot {step} ({why}). {_WAYS_OUT[step]}'), has_run)
+    return Use(Check(name, model.WARNING, f'torch cannot {step} ({why}). {_REMEDIES[step]}'), has_run)

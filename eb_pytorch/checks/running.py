@@ -18,13 +18,14 @@ def answers(questions: Mapping[str, Callable[[], Answer]],
             seconds: float = LONGEST_SECONDS) -> dict[str, Answer | Check]:
     """Call all the functions at once. One that raises or takes too long gets an `unknown` check for its answer."""
     found: dict[str, Answer | Check] = {
-        name: Check(name, model.UNKNOWN, f'It gave no answer in {units.duration(seconds)}.') for name in questions}
+        name: Check(name, model.UNKNOWN, f'The check gave no answer in {units.duration(seconds)}.')
+        for name in questions}
 
     def ask(name: str) -> None:
         try:
             found[name] = questions[name]()
         except Exception as error:
-            found[name] = Check(name, model.UNKNOWN, f'It could not be checked ({type(error).__name__}: {error}).')
+            found[name] = Check(name, model.UNKNOWN, f'The check itself failed ({type(error).__name__}: {error}).')
 
     # Not a pool, which would be waited for at the exit: a call on a dead file server never returns.
     threads = [threading.Thread(target=ask, args=[name], name='eb-pytorch check', daemon=True) for name in questions]

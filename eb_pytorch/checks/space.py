@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 from eb_pytorch import units
 from eb_pytorch.machine import budget
-from eb_pytorch.machine.disks import Room
+from eb_pytorch.machine.disks import BUILD, CACHE, INSTALL, REMEDIES, SHARED_MEMORY, TEMPORARY, Room
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Check, Space
 from eb_pytorch.units import GIB
 
-BUILD, TEMPORARY, SHARED_MEMORY, CACHE, INSTALL = 'build folder', 'TMPDIR', '/dev/shm', 'cache', 'install folder'
 MEMORY = 'memory'
-WAYS_OUT = {BUILD: 'give eb another --buildpath', TEMPORARY: 'give eb another --tmpdir',
-            SHARED_MEMORY: 'mount a larger one, as with --shm-size in a container',
-            CACHE: 'set EB_PYTORCH_CCACHE to another folder', INSTALL: 'give eb another --installpath'}
 # Keyed by "is a GPU build". Orders of magnitude, model-labelled.
 ROUGH = {
     False: {BUILD: Room(budget.BUILD_FOLDER_BYTES[False], 200_000), TEMPORARY: Room(2 * GIB, 50_000),
@@ -23,7 +19,6 @@ ROUGH = {
     True: {BUILD: Room(budget.BUILD_FOLDER_BYTES[True], 200_000), TEMPORARY: Room(5 * GIB, 50_000),
            SHARED_MEMORY: Room(GIB, 1000), CACHE: Room(3 * GIB, 10_000), INSTALL: Room(3 * GIB, 20_000)}}
 MARGIN = 1.1
-FULL_BYTES, FULL_SHARE = 16 * units.MIB, 0.02
 
 
 class Need(NamedTuple):
@@ -62,17 +57,17 @@ def of_folder(folder: Folder, all_folders: Sequence[Folder]) -> Check:
     together = sharing if max(sharing, key=lambda one: one.need.room.bytes) is folder else [folder]
     need = Room(*map(sum, zip(*(one.need.room for one in together))))
     others = [one.name for one in together if one is not folder]
-    how = ('as it took before' if all(one.need.is_measured for one in together) else 'a rough figure') + (
+    how = ('measured in an earlier install' if all(one.need.is_measured for one in together) else 'a rough figure') + (
         f', with {", ".join(others)} on the same disk' if others else '')
     for room, left in ((folder.free, 'free'), (folder.quota, 'left of your quota')):
         if room.bytes < need.bytes or room.inodes < need.inodes:
             has, needs = (map(units.size, (room.bytes, need.bytes)) if room.bytes < need.bytes else
                           (f'{room.inodes:,.0f} inodes', f'{need.inodes:,.0f}'))
             return Check(folder.name, model.WARNING, f'{folder.path} has {has} {left}, and the install needs about '
-                                                     f'{needs} ({how}). Make room, or {WAYS_OUT[folder.name]}.')
+                                                     f'{needs} ({how}). Make room, or {REMEDIES[folder.name]}.')
     least = min(folder.free.bytes, folder.quota.bytes)
     has = 'no limit' if least == Room().bytes else f'{units.size(least)} free'
-    return Check(folder.name, model.OK, f'{folder.path} has {has}, for about {units.size(need.bytes)} ({how}).')
+    return Check(folder.name, model.OK, f'{folder.path} has {has}, and needs about {units.size(need.bytes)} ({how}).')
 
 
 def of_memory(folders: Sequence[Folder], memory_bytes: int, reason: str, compiler_bytes: int) -> Check:
@@ -84,7 +79,7 @@ def of_memory(folders: Sequence[Folder], memory_bytes: int, reason: str, compile
         return Check(MEMORY, model.WARNING, (
             f'The job has {has}, and about {units.size(taken)} of that goes to what is on tmpfs: '
             f'{", ".join(one.name for one in in_memory)}. Ask for more memory, or '
-            f'{" and ".join(WAYS_OUT[one.name] for one in in_memory)}.'))
+            f'{" and ".join(REMEDIES[one.name] for one in in_memory)}.'))
     if memory_bytes - taken < compiler_bytes:
         return Check(MEMORY, model.WARNING, f'The job has {has}, and one compiler may need '
                                             f'{units.size(compiler_bytes)}. Ask for more memory.')
@@ -92,12 +87,7 @@ def of_memory(folders: Sequence[Folder], memory_bytes: int, reason: str, compile
     return Check(MEMORY, model.OK, f'The job has {has}{on_tmpfs}.')
 
 
-def has_filled(at_first: Room, now: Room) -> bool:
-    """Return whether a disk is as good as full. A small one is not, merely for being small."""
-    return now.inodes < 1 or now.bytes <= min(FULL_BYTES, FULL_SHARE * at_first.bytes)
-
-
 def of_a_full_disk(names: Sequence[str], path: str) -> Check:
     return Check(f'full {names[0]}', model.WARNING, (
-        f'The disk of {path} ({", ".join(names)}) is full, so what fails from now on may fail for that. Make room, '
-        f'or {WAYS_OUT[names[0]]}.'))
+        f'The disk of {path} ({", ".join(names)}) is full, which may cause failures from now on. Make room, '
+        f'or {REMEDIES[names[0]]}.'))

@@ -15,7 +15,7 @@ from eb_pytorch import units
 from eb_pytorch.cli import output
 from eb_pytorch.errors import UserError
 
-_RUN_HELP = 'an id or the start of one, an easyconfig (its latest run), a record file, an install folder or a log'
+_RUN_HELP = 'a run id or its start, an easyconfig (its latest run), a record file, an install folder or a log'
 _INSTALL_HELP = f'{_RUN_HELP}, or an easyconfig that has never run; default: the latest whole install'
 _PLAIN, _RICH = ('table', 'json'), ('table', 'json', 'markdown', 'html', 'csv', 'trace')
 _OTHER_NAMES = {'md': 'markdown', 'text': 'table', 'xml': 'junit', 'htm': 'html'}
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parsed(words: list[str]) -> argparse.Namespace:
     split = words.index('--') if '--' in words and words[0] in _THROUGH_EB else len(words)
-    arguments = _parser(*words[:1]).parse_args(words[:split])
+    arguments = _parser().parse_args(words[:split])
     arguments.eb_options = words[split + 1:]
     if arguments.formats and not arguments.format:
         by_name = _format_called((arguments.output or '').rpartition('.')[2].lower())
@@ -77,16 +77,13 @@ def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
-def _parser(only: str | None = None) -> argparse.ArgumentParser:
-    """Build the parser. If `only` names a subcommand, leave out the others, which take milliseconds to set up."""
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog='eb-pytorch', description='Install PyTorch with EasyBuild, and see where the time went.',
                      epilog='EB_PYTORCH_STORE sets the folder of run records.')
     parser.add_argument('--version', action='version', version=f'eb-pytorch {eb_pytorch.__version__}')
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
 
     def command(name: str, handler: str, text: str, formats: Sequence[str] = _PLAIN) -> Callable[..., object]:
-        if only not in (None, name):
-            return lambda *names, **options: None
         subparser = commands.add_parser(name, help=text, description=f'{text[0].upper()}{text[1:]}.')
         subparser.set_defaults(handler=handler, output=None, top=None, formats=formats)
         if formats:
@@ -113,8 +110,8 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add('--root', metavar='DIR', help='read proc/ and sys/ under this folder')
     add('--max-parallel', type=count, metavar='N', help="as eb's option; default: $EASYBUILD_MAX_PARALLEL, or 16")
     add('--cuda', action='store_true', help='for a GPU build')
-    add('--gpus', **gpus, help='for a GPU build with these, such as 4x80G; default: those detected')
-    add = command('check', 'check.check', 'tell all that can be known before an install; options for eb follow --')
+    add('--gpus', **gpus, help='for a build with these GPUs, such as 4x80G; default: those detected')
+    add = command('check', 'check.check', 'find problems before you queue an install; options for eb follow --')
     add('easyconfig', nargs='?', metavar='EASYCONFIG', help="default: the latest run's")
     add = command('test', 'testing.test', 'run the test step on the installed module; options for eb follow --', ())
     add('easyconfig', metavar='EASYCONFIG')
@@ -122,6 +119,7 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add('--case', action='append', default=[], metavar='ID', help='one case, with its output: test_nn::TestNN.test_to')
     add('--failed', action='store_true', help='only the cases that failed in the last run')
     add('--build', action='store_true', help='test a torch that is compiled for this, as after an install that failed')
+    add('--no-installed-skips', action='store_true', help='also run the cases that the install has skipped by a list')
     add('--jobs', type=count, metavar='N', help='share the suites among this many Slurm jobs')
     add('--sbatch', type=_checked(shlex.split), default=[], metavar='OPTIONS',
         help="what each job asks for, as in --sbatch='-c 48 --gres=gpu:4'")
@@ -129,9 +127,9 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add('--group', help=argparse.SUPPRESS)
     add('--no-verdict', action='store_true', help=argparse.SUPPRESS)
     by_machine(command('list', 'runs.list_runs', 'list the recorded runs, oldest first'))
-    add = command('report', 'runs.report', 'show what each step and suite of a run cost', _RICH)
+    add = command('report', 'runs.report', 'show the time and memory of each step and test suite of a run', _RICH)
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
-    add = command('failures', 'runs.failures', 'name every test that did not simply pass, and the ways out',
+    add = command('failures', 'runs.failures', 'list the tests that failed, and what you can do about them',
                   (*_PLAIN, 'markdown', 'junit', 'skip'))
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
     add = command('compare', 'runs.compare_runs', 'explain the difference between two runs', _RICH)
@@ -148,21 +146,21 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
     add('paths', nargs='+', metavar='PATH')
     add = command('status', 'planning.status', 'show the installs that are running, here or on another node')
     add('--watch', action='store_true', help='keep showing them until none is left')
-    add = command('plan', 'planning.plan', 'model the test step for any CPUs and memory')
+    add = command('plan', 'planning.plan', 'estimate the time of the test step for any CPUs and memory')
     add('run', nargs='?', metavar='RUN', help=_INSTALL_HELP)
     add('--times', metavar='FILE', help="JSON of {suite: seconds}, or PyTorch's test-times.json, in place of a run")
     add('--cpus', type=count, metavar='N', help='default: what the run had')
     add('--memory', type=size, metavar='SIZE', help='default: what the run had, or no limit if --cpus is given')
     add('--gpus', **gpus, help='such as 4x80G, or 0; default: what the run had')
-    add('--jobs', type=count, metavar='N', help='tell what this many such nodes would buy; default: 2 and 4')
-    add = command('advise', 'planning.give_advice', 'tell what CPUs, memory and time to ask for')
+    add('--jobs', type=count, metavar='N', help='also estimate it on this many nodes; default: 2 and 4')
+    add = command('advise', 'planning.give_advice', 'suggest the CPUs, memory and time to ask Slurm for')
     add('run', nargs='?', metavar='RUN', help=_INSTALL_HELP)
-    add('--cpus', type=count, metavar='N', help='the most that a node has')
-    add('--memory', type=size, metavar='SIZE', help='the most that a node has')
-    add('--gpus', **gpus, help='those to ask for, such as 4x80G; default: what the run had, and at least one')
-    add = command('clean', 'clean.clean', 'show what the store and the cache take, and remove what is old')
+    add('--cpus', type=count, metavar='N', help='the most that one of your nodes has')
+    add('--memory', type=size, metavar='SIZE', help='the most that one of your nodes has')
+    add('--gpus', **gpus, help='the GPUs to ask for, such as 4x80G; default: as in the run, and at least one')
+    add = command('clean', 'clean.clean', 'show the disk space that the plugin uses, and remove old data')
     add('--older-than', type=_checked(units.parse_days), metavar='DAYS',
-        help='the runs and kept test results that are older; default: only results that have expired')
-    add('--cache', action='store_true', help='the compile cache too; with --older-than, what has not been used since')
-    add('--yes', action='store_true', help='remove it; without this, it is only shown')
-    return parser if commands.choices else _parser()
+        help='remove older runs and saved test results; default: only results over 60 days old')
+    add('--cache', action='store_true', help='also empty the compile cache, or its part that is --older-than')
+    add('--yes', action='store_true', help='really remove the files; without this, they are only listed')
+    return parser

@@ -11,8 +11,8 @@ from eb_pytorch.report import of_plans
 from eb_pytorch.report.document import Document, Snippet, Table
 
 USUAL_EASYCONFIG = 'PyTorch-2.9.1-foss-2024a.eb'
-INACTIVE = ('eb does not use it. Set EASYBUILD_USE_ENTRYPOINTS=1, or pass --include-easyblocks=$(eb-pytorch path '
-            'easyblock) --hooks=$(eb-pytorch path hooks).')
+INACTIVE = ('eb does not use the plugin. Set EASYBUILD_USE_ENTRYPOINTS=1, or pass '
+            '--include-easyblocks=$(eb-pytorch path easyblock) --hooks=$(eb-pytorch path hooks).')
 
 
 def check(arguments: Namespace) -> int:
@@ -21,11 +21,11 @@ def check(arguments: Namespace) -> int:
     answer, is_active = through_eb.ask(easyconfig, arguments.eb_options, with_checks=True)
     advice = planning.advice_for(store, planning.latest_or_first_run(store, answer), answer.excluded)
     line = of_plans.sbatch_line(advice)
-    time = (f'Modelled, it takes {units.duration(advice.chosen.total_seconds)} on '
-            f'{units.plural(advice.chosen.cpus, "CPU")}. Build time: {advice.sources["build time"]}. '
-            f'Suites: {advice.sources["suites"]}.')
-    checks = [Check('plugin', model.OK, 'eb uses it.') if is_active else Check('plugin', model.WARNING, INACTIVE),
-              *answer.checks]
+    time = (f'The install is estimated to take {units.duration(advice.chosen.total_seconds)} on '
+            f'{units.plural(advice.chosen.cpus, "CPU")}. Source of the build time: {advice.sources["build time"]}. '
+            f'Sources of the test times: {advice.sources["suites"]}.')
+    plugin = Check('plugin', model.OK, 'eb uses the plugin.') if is_active else Check('plugin', model.WARNING, INACTIVE)
+    checks = [plugin, *answer.checks]
     warnings = sum(one.status == model.WARNING for one in checks)
     common.show(
         arguments, lambda: [one._asdict() for one in (*checks, Check('time', model.OK, time),

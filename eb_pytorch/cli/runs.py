@@ -57,8 +57,8 @@ def failures(arguments: Namespace) -> None:
     run = common.find_run(store, arguments.run)
     found = triage.in_the_store(store, run)
     if damage := attachments.damage_to_the_findings(run):
-        common.warn(f"The findings of run {run.header.id} are damaged ({damage}), so cases may be missing here. eb's "
-                    'log has them all.')
+        common.warn(f"The list of failures of run {run.header.id} is damaged ({damage}), so cases may be missing "
+                    "here. eb's log has them all.")
     common.show(arguments, lambda: of_failures.data(run, found), lambda: of_failures.document(run, found),
                 junit=lambda: of_failures.junit(run, found), skip=lambda: of_failures.skip_list(found))
 
@@ -100,11 +100,11 @@ def _pair(store: Store, old: str | None, new: str | None) -> tuple[Run, Run]:
     if pair := pairs.last_comparable(store, name):
         return pair
     if pair := pairs.last_two(store, name):
-        common.warn('No two whole installs of one easyconfig ran through on one kind of machine, so the last two runs '
-                    'that are alike are compared.')
+        common.warn('There are no two complete installs of one easyconfig on the same hardware, so the last two '
+                    'similar runs are compared.')
         return pair
-    raise UserError(f'{store.folder} has no two ended runs of {name or "the same easyconfig"} that were to do the '
-                    'same. Name two runs or logs: eb-pytorch compare OLD NEW')
+    raise UserError(f'{store.folder} has no two similar runs of {name or "the same easyconfig"} that have ended. '
+                    'Name two runs or logs: eb-pytorch compare OLD NEW')
 
 
 def history(arguments: Namespace) -> None:

@@ -10,52 +10,76 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
-from eb_pytorch import exchange, settings, units
+from eb_pytorch import exchange, units
 from eb_pytorch.analysis import repeat, triage
 from eb_pytorch.cli import common, output, through_eb
 from eb_pytorch.errors import UserError
 from eb_pytorch.exchange import Answer, Order
-from eb_pytorch.machine import slurm
+from eb_pytorch.machine import sbatch, slurm
 from eb_pytorch.records import attachments, model
-from eb_pytorch.records.store import Store, new_id
+from eb_pytorch.records import store as records
+from eb_pytorch.records.model import Run
+from eb_pytorch.records.store import Store
 from eb_pytorch.torchtests import case_lists, rules
-
-COULD_NOT_START = 2
 
 
 def test(arguments: Namespace) -> int:
-    has_stock_runner = settings.load(os.environ).runner == 'stock'
-    if arguments.jobs and (arguments.case or arguments.failed or arguments.build or has_stock_runner):
-        raise UserError('--jobs does not go with --case, --failed, --build or EB_PYTORCH_RUNNER=stock. Drop one.')
-    if arguments.suites and not arguments.build and all(map(rules.needs_the_build_folder, arguments.suites)):
-        raise UserError(f'{units.some_of(arguments.suites)}: not run, as that needs the build folder. Add --build.')
-    asked = through_eb.ask(arguments.easyconfig, arguments.eb_options)
-    answer, store = asked.answer, common.open_store()
+    if arguments.jobs and (arguments.case or arguments.failed or arguments.build):
+        raise UserError('--jobs does not go with --case, --failed or --build. Leave one of them out.')
+    if not arguments.build and (programs := list(filter(rules.needs_the_build_folder, arguments.suites))):
+        raise UserError(f'The C++ tests need the build folder, so they cannot run on a module: '
+                        f'{units.some_of(programs)}. Leave them out, or add --build.')
+    answer, is_plugin_active = through_eb.ask(arguments.easyconfig, arguments.eb_options)
+    store = Store(Path(answer.store), common.warn)
     if not (answer.is_installed or arguments.build):
         raise UserError(f'The module {answer.module} is not installed, so there is nothing to test. Install it with '
                         f"'eb {through_eb.file_name(arguments.easyconfig)} --skip-test-step', or add --build to test a "
-                        'torch that is compiled for this alone.')
+                        'torch that is compiled for this test alone.')
     cases = [*map(case_lists.pattern_of, arguments.case), *(_last_failures(store, answer) if arguments.failed else ())]
     if arguments.failed and not cases:
         output.say(f'No test failed in the last run of {answer.name}.')
         return 0
-    suites = arguments.suites or sorted({_suite_of(case, store, answer) for case in cases})
     eb_arguments = list(repeat.from_any_folder([through_eb.file_name(arguments.easyconfig), *arguments.eb_options],
                                                os.getcwd()))
-    words = ['test', eb_arguments[0], *(['--suites', *suites] if arguments.suites else []),
-             *(f'--case={case}' for case in arguments.case), *['--failed'] * arguments.failed,
-             *['--build'] * arguments.build]
+    words = ['test', eb_arguments[0], *_own_options(arguments)]
     if arguments.jobs:
-        return _in_slurm_jobs(arguments, answer, words, eb_arguments[1:])
+        return _status_of(_run_in_slurm_jobs(arguments, answer, words, eb_arguments[1:]))
     of_eb = ['--', *repeat.without_secrets(eb_arguments[1:])] if arguments.eb_options else []
-    order = Order('', shlex.join(['eb-pytorch', *words, *of_eb]), eb_arguments, suites, cases, bool(arguments.case),
-                  arguments.build, arguments.group, not arguments.no_verdict)
-    status = _run_eb(order, answer, () if asked.is_plugin_active else through_eb.WITH_OURS)
-    if not (order.gives_verdict or status):  # no work is left, and the last job would wait for one that never starts
-        slurm.cancel_waiting_tasks(os.environ)
-    return status
+    order = Order('', shlex.join(['eb-pytorch', *words, *of_eb]), eb_arguments, answer.module_path,
+                  _suites_to_run(arguments.suites, cases, store, answer), cases, shows_output=bool(arguments.case),
+                  compiles=arguments.build, uses_installed_skips=not arguments.no_installed_skips,
+                  group=arguments.group, gives_verdict=not arguments.no_verdict)
+    runs = _run_eb(order, answer, () if is_plugin_active else through_eb.WITH_OURS)
+    return _status_of(runs) if order.gives_verdict else _end_a_helper(runs)
+
+
+def _own_options(arguments: Namespace) -> list[str]:
+    switches = {'--failed': arguments.failed, '--build': arguments.build,
+                '--no-installed-skips': arguments.no_installed_skips}
+    return [*(['--suites', *arguments.suites] if arguments.suites else []),
+            *(f'--case={case}' for case in arguments.case), *(name for name, is_on in switches.items() if is_on)]
+
+
+def _status_of(runs: Sequence[Run]) -> int:
+    """Return the exit status, from the recorded verdict and from nothing else. Raise UserError without a verdict."""
+    if not runs:
+        raise UserError("The tests did not start, so there is no verdict. eb's output above says why.")
+    if run := next((run for run in runs if not run.facts.verdict), None):
+        raise UserError(f'There is no verdict. Run {run.header.id} ended without one: '
+                        f'{run.end.reason or "eb did not run the test step."}')
+    run = next((run for run in runs if run.facts.verdict != model.PASSED), runs[-1])
+    output.say(f"The test step has {run.facts.verdict}. 'eb-pytorch report {run.header.id}' has the details.")
+    return int(run.facts.verdict != model.PASSED)
+
+
+def _end_a_helper(runs: Sequence[Run]) -> int:
+    if not runs or any(run.end.status != model.SUCCESS for run in runs):
+        return 2
+    slurm.cancel_waiting_tasks(os.environ)  # no work is left, and the last job would wait for them
+    return 0
 
 
 def _last_failures(store: Store, answer: Answer) -> list[str]:
@@ -63,39 +87,51 @@ def _last_failures(store: Store, answer: Answer) -> list[str]:
     last = next((run for run in runs if run.suites and not run.header.is_a_helper and not run.facts.is_one_look), None)
     if not last:
         raise UserError(f'{store.folder} has no run of {answer.name} with tests. Leave out --failed.')
-    return [case_lists.id_of(suite, finding.case) for suite, finding, _ in
-            triage.failures_of(last, attachments.findings(last)) if suite and finding.status != model.FLAKY]
+    failures = [one for one in triage.failures_of(last, attachments.findings(last))
+                if one.finding.status != model.FLAKY]
+    if nameless := [one.finding.case or '' for one in failures if not one.suite]:
+        raise UserError(f'Run {last.header.id} does not tell the suite of {units.some_of(nameless)}. Name the cases '
+                        'with --case, and their suites with --suites.')
+    if not failures and (last.unfinished_suites() or last.facts.verdict == model.FAILED):
+        raise UserError(f'The last run, {last.header.id}, names no failed test, but it has not passed either. Leave '
+                        'out --failed, and set EB_PYTORCH_RESUME=1 to reuse what has passed.')
+    return [case_lists.id_of(one.suite or '', one.finding.case) for one in failures]
 
 
-def _suite_of(case: str, store: Store, answer: Answer) -> str:
-    """Return the suite of a case. If its id does not tell, that is the one in which it has failed."""
-    if suite := case_lists.suite_of(case):
-        return suite
+def _suites_to_run(given: Sequence[str], cases: Sequence[str], store: Store, answer: Answer) -> list[str]:
+    """Return the suites that are given, and those of the cases. A case with no suite in its id is in a given one."""
+    of_cases = {case_lists.suite_of(case) or ('' if given else _suite_that_failed(case, store, answer))
+                for case in cases}
+    return [*given, *sorted(of_cases - {'', *given})]
+
+
+def _suite_that_failed(case: str, store: Store, answer: Answer) -> str:
     runs = store.recent(answer.name, 8)
     for failure in (one for run in runs for one in triage.failures_of(run, attachments.findings(run))):
         if failure.suite and failure.finding.case == case:
             return failure.suite
-    raise UserError(f'{case!r} does not tell its suite. Give an id as in test_nn::TestNN.test_to, or add --suites.')
+    raise UserError(f'{case!r} does not name its suite. Give an id such as test_nn::TestNN.test_to, or add --suites.')
 
 
-def _run_eb(order: Order, answer: Answer, ours: tuple[str, ...]) -> int:
-    """Run eb up to its test step. Its installation folder is a private one, so that it cannot touch the real one."""
+def _run_eb(order: Order, answer: Answer, ours: tuple[str, ...]) -> list[Run]:
+    """Run eb up to its test step, and return its records. It gets a private installation folder."""
     has_room = os.access(answer.build_path, os.W_OK)
     folder = Path(tempfile.mkdtemp(prefix='eb-pytorch-test-', dir=answer.build_path if has_room else None))
     order = order._replace(folder=str(folder))
     exchange.write(order, folder / 'order.json')
-    of_the_module = {} if order.compiles else {'EB_PYTORCH_CCACHE': 'off',
-                                               **({} if answer.has_acl else {'EB_PYTORCH_ACL': 'off'})}
-    environment = {**os.environ, **of_the_module, 'MODULEPATH': answer.module_path,
-                   exchange.ORDER_VARIABLE: str(folder / 'order.json')}
+    order.list_of_records.touch()
+    environment = {**os.environ, 'MODULEPATH': answer.module_path, exchange.ORDER_VARIABLE: str(folder / 'order.json')}
+    if not order.compiles:
+        environment.update({'EB_PYTORCH_CCACHE': 'off', **({} if answer.has_acl else {'EB_PYTORCH_ACL': 'off'})})
     try:
-        with subprocess.Popen(['eb', *order.eb_arguments, *ours, '--rebuild', '--stop=test', '--ignore-locks',
-                               '--disable-job', '--disable-skip-test-step',
+        # With failures ignored, a case that may only have failed for running out of order is not checked.
+        with subprocess.Popen(['eb', '--disable-ignore-test-failure', *order.eb_arguments, *ours, '--rebuild',
+                               '--stop=test', '--ignore-locks', '--disable-job', '--disable-skip-test-step',
                                f'--buildpath={folder}/build', *through_eb.private_paths(folder / 'install')],
                               env=environment) as eb:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda given, _: eb.send_signal(given))
-        return 0 if not eb.returncode else 1 if order.verdict_mark.exists() else COULD_NOT_START
+        return [records.read(Path(os.fsdecode(name))) for name in order.list_of_records.read_bytes().split(b'\0')[:-1]]
     finally:
         _remove_all_but_the_log(folder)
 
@@ -109,29 +145,32 @@ def _remove_all_but_the_log(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
-def _in_slurm_jobs(arguments: Namespace, answer: Answer, words: list[str], eb_options: list[str]) -> int:
-    """Submit the jobs that share the suites and the one that gives the verdict, and wait for that."""
-    group = new_id(time.time(), os.urandom(4).hex())
-    options = [*[f'--cpus-per-task={answer.job_cores}'] * bool(answer.job_cores), *arguments.sbatch]
-    if answer.is_gpu_build and 'gpu' not in ' '.join([*options, *(name.lower() + value for name, value in
-                                                                  os.environ.items() if name.startswith('SBATCH_G'))]):
-        options.append('--gres=gpu:1')
+def _run_in_slurm_jobs(arguments: Namespace, answer: Answer, words: list[str], eb_options: list[str]) -> list[Run]:
+    """Submit the jobs that share the suites and the one that gives the verdict. Return the record of that one."""
+    group = records.new_id(time.time(), os.urandom(4).hex())
+    cores = [f'--cpus-per-task={answer.job_cores}'] if answer.job_cores else []
+    options = sbatch.with_what_is_needed([f'--job-name={answer.name}-test', *cores, *arguments.sbatch], os.environ,
+                                         answer.is_gpu_build)
     if not (arguments.sbatch or answer.job_cores):
         common.warn("Each job gets Slurm's default, which may be one CPU. Pass --sbatch with what 'eb-pytorch advise' "
                     'asks for.')
 
-    def job(*own: str) -> list[str]:
-        command = [sys.executable, '-m', 'eb_pytorch', *words, f'--group={group}', *own, '--', *eb_options]
-        return [f'--job-name={answer.name}-test', *options, f'--wrap=exec {shlex.join(command)}']
+    def submit(*own: str, role: Sequence[str] = ()) -> tuple[str, list[str]]:
+        command = [sys.executable, '-m', 'eb_pytorch', *words, f'--group={group}', *role, '--', *eb_options]
+        return sbatch.submit([*options, *own, f'--wrap=exec {shlex.join(command)}'], os.environ)
 
-    array = slurm.submit(f'--array=1-{arguments.jobs}', *job('--no-verdict'))
-    output.say(f'Slurm job {array} has {arguments.jobs} tasks that share the suites. One more job then runs what is '
-               "missing and gives the verdict. 'eb-pytorch status' shows them. They go on if you stop this command.")
-    status = subprocess.run(['sbatch', '--wait', f'--dependency=afterany:{array}', *job()]).returncode
-    store = common.open_store()
-    last = next((one for one in store.newest_first() if one.header.group == group and not one.header.is_a_helper), None)
-    if not last:
-        raise UserError(f'The last job gave no verdict. See its output, and that of job {array}, in slurm-*.out.')
-    output.say(f"The test step has {'passed' if not status else 'not passed'}. 'eb-pytorch report {last.header.id}' "
-               'has it all.')
-    return int(bool(status))
+    if answer.why_not_shared:
+        output.say(f'The suites cannot be shared among jobs, so one job runs them all: {answer.why_not_shared}.')
+        job, _ = submit('--wait')
+    else:
+        array, same_cluster = submit(f'--array=1-{arguments.jobs}', role=['--no-verdict'])
+        output.say(f'Slurm job {array} has {arguments.jobs} tasks that share the suites. One more job then runs what '
+                   "is missing and gives the verdict. 'eb-pytorch status' shows them. They go on if you stop this "
+                   'command.')
+        job, _ = submit('--wait', f'--dependency=afterany:{array}', *same_cluster)
+    store = Store(Path(answer.store), common.warn)
+    last = (one for one in store.newest_first() if one.header.group == group and not one.header.is_a_helper)
+    for run in store.runs(last):
+        return [run]
+    raise UserError(f'There is no verdict: Slurm job {job} ended before it had started eb. It may have been cancelled. '
+                    f'See slurm-{job}.out, and check that its node can write to {store.folder}.')

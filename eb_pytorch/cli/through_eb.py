@@ -39,7 +39,7 @@ def private_paths(folder: Path) -> list[str]:
 def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -> Asked:
     """Start eb so that our easyblock answers, and does no more. Nothing is fetched, built or submitted."""
     if not shutil.which('eb'):
-        raise UserError(f'Only eb can tell about {easyconfig}, and there is no eb in PATH. Load EasyBuild.')
+        raise UserError(f'This command needs eb to read {easyconfig}, and there is no eb in PATH. Load EasyBuild.')
     with tempfile.TemporaryDirectory(prefix='eb-pytorch-') as name:
         folder = Path(name)
         # First a dry run, as the stock easyblock may get it. eb cannot combine one with its --try options.

@@ -1,6 +1,7 @@
 """Set ccache up so that it hits under eb, and never falsely. The launcher adds what only the command can tell."""
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -22,8 +23,10 @@ NAME = 'ccache'
 OLDEST = (4, 4)  # the first that tells of each compile whether it was a hit
 HOW_TO_GET_IT = ('Put ccache {}.{} or later in PATH, install it as a module, or set EB_PYTORCH_CCACHE=on and pass '
                  '--robot and --hooks=$(eb-pytorch path hooks)').format(*OLDEST)
-# Its keys left out part of what went into a file, so none of its entries is used.
-UNSAFE_RELEASE = '0.1.0'
+# Each entry of ours has it in its header, from ccache 4.5 on. That lets `clean` tell them from a site's own.
+NAMESPACE = 'easybuild-pytorch'
+# The releases whose keys were others, so that none of their entries is used.
+EARLIER_RELEASES = re.compile(r'0\.[1-3]\..*')
 LARGEST_SIZE = 10 * units.GIB
 # The install may need the same disk.
 SHARE_OF_FREE_SPACE = 0.25
@@ -33,6 +36,12 @@ SAFE = {'CCACHE_IGNOREOPTIONS': '', 'CCACHE_IGNOREHEADERS': '', 'CCACHE_COMPILER
         'CCACHE_NODEPEND': '1', 'CCACHE_NODIRECT': '1', 'CCACHE_NOREADONLY_DIRECT': '1', 'CCACHE_NOHASHDIR': '1'}
 # These would contradict SAFE. CCACHE_DISABLE is set for the tests, and some easyconfigs compile in the test step.
 UNSET = ['CCACHE_DISABLE', *(name.replace('_NO', '_', 1) for name in SAFE if name.startswith('CCACHE_NO'))]
+
+
+class Setting(NamedTuple):
+    """The value of one of ccache's settings, and where it is from: a file, or `environment`."""
+    value: str
+    origin: str = ''
 
 
 class Program(NamedTuple):
@@ -49,32 +58,46 @@ class Program(NamedTuple):
     def output_of(self, *arguments: str, **variables: str) -> str | None:
         return host.output_of(self.path, *arguments, environment={**os.environ, **self.variables, **variables})
 
+    def size_of(self, folder: Path) -> Room:
+        stats = dict(re.findall(r'(?m)^(\w+)\t(\d+)$', self.output_of('--print-stats', CCACHE_DIR=str(folder)) or ''))
+        return Room(int(stats.get('cache_size_kibibyte', 0)) * 1024, int(stats.get('files_in_cache', 0)))
+
+    def settings(self, **variables: str) -> dict[str, Setting]:
+        """Return the settings of ccache that are not at their defaults."""
+        if (shown := self.output_of('--show-config', **variables)) is None:
+            raise UserError(f"'{self.path} --show-config' fails, so a ccache.conf or a CCACHE_ variable is damaged")
+        lines = re.findall(r'(?m)^\((.*?)\) (\w+) = (.+)$', shown)
+        return {name: Setting(value, origin) for origin, name, value in lines if origin != 'default'}
+
 
 class Cache(NamedTuple):
     """The folder in which ccache keeps this build's files."""
     program: Program
     folder: Path
     limit: str
+    most_files: str
     is_writable: bool
     salt: str
     """It is part of every key."""
     umask: str | None = None
     """The one that lets all who may write to the folder also write to its entries."""
+    configuration: str = ''
+    """A ccache.conf with the user's settings and the folder's own. It may hold the password of a remote storage."""
 
     def size(self) -> Room:
-        shown = self.program.output_of('--print-stats', CCACHE_DIR=str(self.folder)) or ''
-        stats = dict(re.findall(r'(?m)^(\w+)\t(\d+)$', shown))
-        return Room(int(stats.get('cache_size_kibibyte', 0)) * 1024, int(stats.get('files_in_cache', 0)))
+        return self.program.size_of(self.folder)
 
     def for_launcher(self, build_folder: Path) -> dict[str, Any]:
         """Return what the launcher needs in order to use this cache."""
         variables = {
             **self.program.variables, **SAFE, 'CCACHE_DIR': str(self.folder), 'CCACHE_MAXSIZE': self.limit,
+            'CCACHE_MAXFILES': self.most_files, 'CCACHE_NAMESPACE': NAMESPACE,
             # Paths below it become relative, so the build folder may be another next time.
             'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(build_folder / OWN_FOLDER / 'ccache'),
             **({'CCACHE_UMASK': self.umask} if self.umask else {}),
             **({} if self.is_writable else {'CCACHE_READONLY': '1', 'CCACHE_NOSTATS': '1'})}
-        return {'program': self.program.path, 'salt': self.salt, 'variables': variables, 'unset': UNSET}
+        return {'program': self.program.path, 'salt': self.salt, 'variables': variables, 'unset': UNSET,
+                'configuration': self.configuration}
 
 
 def in_path() -> Program | None:
@@ -84,7 +107,7 @@ def in_path() -> Program | None:
 
 def folder_of(program: Program | None, given: Path | None, default: Path) -> Path:
     """Return the `given` folder, else that of the site's ccache.conf, else `default`."""
-    return given or Path(_configured(program).get('cache_dir', default) if program else default)
+    return given or Path(program.settings().get('cache_dir', Setting(str(default))).value if program else default)
 
 
 def open_cache(program: Program, given: Path | None, default: Path, salt: str = '') -> Cache:
@@ -97,11 +120,37 @@ def open_cache(program: Program, given: Path | None, default: Path, salt: str = 
         free = shutil.disk_usage(folder).free
     except OSError as error:
         raise UserError(f'{folder} cannot be made ({error.strerror})') from None
-    ours = max(1, int(min(LARGEST_SIZE, SHARE_OF_FREE_SPACE * free) / units.MIB))
-    configured, mode = _configured(program, CCACHE_DIR=str(folder)), folder.stat().st_mode
-    limit = configured.get('max_size', f'{ours}Mi').replace(' ', '').removesuffix('B')
-    is_shared = mode & stat.S_IWGRP and 'umask' not in configured
-    return Cache(program, folder, limit, _is_writable(folder), salt, f'{~mode & 0o777:03o}' if is_shared else None)
+    # Once we set CCACHE_DIR, ccache reads that folder's ccache.conf in place of the user's. We give it both.
+    of_the_user, of_the_folder = program.settings(), program.settings(CCACHE_DIR=str(folder))
+    is_the_users = 'cache_dir' in of_the_user and Path(of_the_user['cache_dir'].value).resolve() == folder.resolve()
+    own = {name: one for name, one in of_the_folder.items() if one.origin in ('environment', f'{folder}/ccache.conf')}
+    own.update(of_the_user if is_the_users else {})
+    both, mode = {**of_the_user, **own}, folder.stat().st_mode
+    limit = own['max_size'].value if 'max_size' in own else _limit(
+        of_the_user.get('max_size'), program.size_of(folder).bytes, free)
+    is_shared = mode & stat.S_IWGRP and 'umask' not in both
+    return Cache(program, folder, limit.replace(' ', '').removesuffix('B'), own.get('max_files', Setting('0')).value,
+                 _is_writable(folder), salt, umask=f'{~mode & 0o777:03o}' if is_shared else None,
+                 configuration=''.join(f'{name} = {one.value}\n' for name, one in both.items()))
+
+
+def _limit(of_the_user: Setting | None, held: float, free: float) -> str:
+    """Return the limit of a cache that has none of its own. It is never below what the cache holds."""
+    def is_within(limit: float) -> bool:
+        return held <= limit * 1.1  # ccache lets a cache grow a little beyond its limit
+
+    if of_the_user and is_within(_bytes_in(of_the_user.value) or math.inf):
+        return of_the_user.value
+    with_room = held + min(LARGEST_SIZE, SHARE_OF_FREE_SPACE * free)
+    # Whoever has let a cache grow beyond our own limit means to keep what is in it.
+    limit = min(with_room, max(held, LARGEST_SIZE)) if is_within(LARGEST_SIZE) else with_room
+    return f'{math.ceil(limit / units.MIB) or 1}Mi'
+
+
+def _bytes_in(size: str) -> float:
+    """Return the bytes in a size as ccache shows it, such as `100.0G`, `5.0 GiB` or `0`."""
+    number, prefix, is_binary = re.findall(r'([\d.]+) ?([kKMGT]?)(i?)', size)[0]
+    return float(float(number) * (1024 if is_binary else 1000) ** ' KMGT'.index(prefix.upper() or ' '))
 
 
 def _share_as_the_store_is(folder: Path) -> None:
@@ -117,22 +166,12 @@ def _share_as_the_store_is(folder: Path) -> None:
 
 
 def about_old_entries(folder: Path, earlier: Sequence[Run]) -> str | None:
-    """Return what to tell the user if, of the `earlier` runs, only those of the unsafe release filled this cache."""
-    releases = {run.facts.plugin for run in earlier if run.compile and run.compile.cache == str(folder)}
-    if releases != {UNSAFE_RELEASE}:
+    """Return what to tell the user if, of the `earlier` runs, only those of earlier releases filled this cache."""
+    releases = sorted({run.facts.plugin or '' for run in earlier if run.compile and run.compile.cache == str(folder)})
+    if not (releases and all(map(EARLIER_RELEASES.fullmatch, releases))):
         return None
-    return (f'What easybuild-pytorch {UNSAFE_RELEASE} put in the cache may be stale. It is set aside, and those files '
-            'are compiled again. An install that took files from that cache after a source, a header or a flag had '
-            'changed may have old code in it: rebuild it.')
-
-
-def _configured(program: Program, **variables: str) -> dict[str, str]:
-    """Return the settings of ccache that are not at their defaults."""
-    shown = program.output_of('--show-config', **variables)
-    if shown is None:
-        raise UserError(f"'{program.path} --show-config' fails, so a ccache.conf or a CCACHE_ variable is damaged")
-    return {name: value for origin, name, value in re.findall(r'(?m)^\((.*?)\) (\w+) = (.+)$', shown)
-            if origin != 'default'}
+    return (f'The files that easybuild-pytorch {" and ".join(releases)} put in the compile cache are not used by this '
+            'release, so they are compiled again. CHANGELOG.rst says why, and which installs should be rebuilt.')
 
 
 def _is_writable(folder: Path) -> bool:

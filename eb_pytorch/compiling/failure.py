@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.machine.disks import BUILD, REMEDIES, Disk
 from eb_pytorch.records import model
 
 LONGEST_ERROR = 600
 BUILD_COMMAND = 'the build command'
-# With less room than the first, a disk is full. With less than the second, it can fill between two looks.
-FULL_BYTES, TIGHT_BYTES = 4 * units.MIB, 4 * units.GIB
+# A disk with less room can fill between two looks.
+TIGHT_BYTES = 4 * units.GIB
 
 _COLOUR = re.compile(r'\x1b\[[0-9;]*[A-Za-z]')
 # GNU ld, gold, lld and mold, on x86-64, Arm and POWER.
@@ -39,13 +40,6 @@ class Failure(NamedTuple):
     file: str
     text: str
     kind: str
-
-
-class Disk(NamedTuple):
-    """A folder that the build writes to, with the least room that it was seen to have."""
-    folder: str
-    least_free_bytes: float
-    way_out: str
 
 
 def of_command(file: str, kind: str, output: str, killed: bool = False) -> Failure:
@@ -91,23 +85,22 @@ def of_a_full_disk(text: str, file: str = BUILD_COMMAND) -> Failure | None:
 
 def with_the_disks(failure: Failure, disks: Mapping[str, Disk]) -> Failure:
     """Return the failure with the disk that was full, if one was. `disks` are by the name that a user knows."""
-    def with_less_than(room: int) -> list[str]:
-        return [name for name, disk in disks.items() if disk.least_free_bytes < room]
-
-    names = with_less_than(FULL_BYTES)
+    names = [name for name, disk in disks.items() if disk.is_full]
     if failure.kind == model.DISK_ERROR:
         # A compiler removes its files as it fails, and a quota does not show as free space. So its words count too,
         # but for the first, which is the file that it was reading.
-        suspects, said = with_less_than(TIGHT_BYTES) or list(disks), failure.text.partition(': ')[2]
+        suspects = [name for name, disk in disks.items() if disk.free_bytes < TIGHT_BYTES] or list(disks)
+        said = failure.text.partition(': ')[2]
         named = sorted((name for name in suspects if f'{disks[name].folder}/' in said),
                        key=lambda name: len(disks[name].folder))
         names = named[-1:] or names or suspects
     elif failure.kind == model.MEMORY_ERROR or not names:
         return failure
-    which = ' or '.join(f'{name} ({disks[name].folder})' for name in names)
-    ways_out = ' '.join(disks[name].way_out for name in names)
-    return Failure(failure.file, f'{failure.text.rstrip(".")}. The disk of {which} was full. {ways_out}',
-                   model.DISK_ERROR)
+    which = ' or '.join(f'the {name} ({disks[name].folder})' if name == BUILD else f'{name} ({disks[name].folder})'
+                        for name in names)
+    remedies = ' or '.join(REMEDIES[name] for name in names)
+    return Failure(failure.file, f'{failure.text.rstrip(".")}. The disk of {which} was full. Make room there, or '
+                                 f'{remedies}.', model.DISK_ERROR)
 
 
 def _line_with(pattern: str, output: str) -> str | None:

@@ -77,7 +77,7 @@ class Gate:
         self._thread.join()
 
     def _serve(self) -> None:
-        with self._guard('admit the compiles one by one', 'They go on, as many at once as the largest would allow'):
+        with self._guard('schedule the compiles by their memory', 'Fewer files are compiled at once'):
             try:
                 while not self._closing:
                     self._step()

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eb_pytorch.compiling.launcher import cached_compile
 from eb_pytorch.compiling.launcher import main as launcher
 from eb_pytorch.machine import host
 
@@ -35,10 +36,13 @@ class LauncherSettings(NamedTuple):
 def install(folder: Path, settings: LauncherSettings) -> Path:
     """Write the copy to `folder`, in place of all that is there. Return the program to give to CMake."""
     shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(0o700, parents=True)  # ccache's settings may hold a password
     (modules := _modules_in(folder)).mkdir(parents=True)
     for name, source in {**_SOURCES, '../__init__.py': b'', '../../__init__.py': b''}.items():
         (modules / name).write_bytes(source)
     (modules / launcher.SETTINGS).write_bytes(marshal.dumps(settings._asdict()))
+    if settings.cache:
+        (modules / cached_compile.CONFIGURATION).write_text(settings.cache['configuration'])
     program = folder / PROGRAM
     program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", "-c", _START, str(folder)])} "$@"\n')
     program.chmod(0o755)

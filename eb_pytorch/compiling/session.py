@@ -12,14 +12,13 @@ from eb_pytorch import paths
 from eb_pytorch.compiling import launcher_copy, needs
 from eb_pytorch.compiling.admission import Admission
 from eb_pytorch.compiling.cache import Cache
-from eb_pytorch.compiling.disks import Disks
 from eb_pytorch.compiling.gate import Gate
 from eb_pytorch.compiling.inputs import Inputs
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.errors import Say, is_from_a_signal
 from eb_pytorch.machine.budget import Budget
-from eb_pytorch.machine.disks import Room
+from eb_pytorch.machine.disks import BUILD, TEMPORARY, Room, Watch
 from eb_pytorch.records import attachments
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.recorder import Recorder
@@ -41,7 +40,7 @@ class Session:
         compiles = needs.latest_compiles(file for run in earlier for file in attachments.compiled_files(run))
         links = needs.latest_compiles(link for run in earlier for link in attachments.links(run))
         self._tracker = Tracker(Progress(compiles), str(cache.folder) if cache else None,
-                                Disks(str(build_folder), tempfile.gettempdir()), recorder, say)
+                                Watch({BUILD: build_folder, TEMPORARY: Path(tempfile.gettempdir())}), recorder, say)
         admission = Admission(math.inf if budget.given_max_jobs else budget.usable_memory,
                               needs.Needs({**compiles, **links}))
         self._gate = Gate(source_folder, admission, self._tracker, self.inputs, recorder.now, self._guard,

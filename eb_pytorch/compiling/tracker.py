@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 
 from eb_pytorch import units
 from eb_pytorch.compiling import failure
-from eb_pytorch.compiling.disks import Disks
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.errors import Say
+from eb_pytorch.machine.disks import Watch
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Compile, CompiledFile
 from eb_pytorch.records.recorder import Recorder
@@ -21,7 +21,7 @@ LINES, SILENCE_SECONDS = 10, 300
 class Tracker:
     """Follows the compile. The gate's thread feeds it, and eb's own thread tells it how a build command has ended."""
 
-    def __init__(self, progress: Progress, cache: str | None, disks: Disks, recorder: Recorder, say: Say) -> None:
+    def __init__(self, progress: Progress, cache: str | None, disks: Watch, recorder: Recorder, say: Say) -> None:
         self._progress, self._disks, self._recorder, self._say = progress, disks, recorder, say
         self._lock = threading.Lock()
         self._recorded = self._shown = Compile(cache=cache)
@@ -41,7 +41,7 @@ class Tracker:
             self._has_news = True
         if file.status == model.KILLED:
             self._say(f'the {"linker" if is_link else "compiler"} of {file.name} was killed at '
-                      f'{units.size(file.peak_memory_bytes)}; what is killed is run again, alone and once')
+                      f'{units.size(file.peak_memory_bytes)}; a killed command is run once more, alone')
 
     def command_failed(self, task: Task, output: str, killed: bool) -> None:
         kind = model.LINK_ERROR if task.is_link else model.COMPILE_ERROR
@@ -68,7 +68,7 @@ class Tracker:
     def tick(self, now: float, running: Mapping[str, float]) -> None:
         """Record and show the progress if it is time to: often at first, and less so as the build goes on."""
         with self._lock:
-            self._disks.look(now)
+            self._disks.look()
             interval = min(LONGEST_INTERVAL, max(SHORTEST_INTERVAL, now / 200))
             if (self._has_news or running) and now - self._recorded.time >= interval:
                 self._record(now, self._progress.seconds_left(now, running))
@@ -92,9 +92,8 @@ class Tracker:
 
     def _fail(self, found: failure.Failure) -> None:
         with self._lock:
-            self._disks.look(self._recorder.now())
             if not (self._is_interrupted or self._failure):
-                self._failure, self._has_news = failure.with_the_disks(found, self._disks.by_name), True
+                self._failure, self._has_news = failure.with_the_disks(found, self._disks.look()), True
 
     def _record(self, now: float, seconds_left: float | None) -> None:
         progress, (file, text, kind) = self._progress, self._failure or (None, None, None)

@@ -39,7 +39,7 @@ def install_twice(folder: Path, say: Say) -> Path:
     command = [sys.executable, '-c', start_eb, str(EASYCONFIG), '--rebuild',
                f'--include-easyblocks={paths.EASYBLOCK}', f'--hooks={paths.HOOKS}']
     for runner, title in (('stock', "First install, with PyTorch's own test order."),
-                          ('parallel', 'Second install, with our scheduler.')):
+                          ('parallel', 'Second install, with the plugin\'s scheduler.')):
         say(title)
         log = folder / f'eb-{runner}.txt'
         with log.open('wb') as output:

@@ -79,5 +79,5 @@ def _best_evidence(found: ImportedRun, path: Path, warn: Say, follow: bool) -> I
             warn(f'{path} has no start of a PyTorch suite in it, so the run has no suites. '
                  "eb writes the tests' output to its own log only, and only when the test step ends.")
     except (UserError, OSError) as error:
-        warn(f'{error} What {path} tells is used instead.')
+        warn(f'{error} {path} itself is used instead.')
     return found

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from eb_pytorch import paths
+from eb_pytorch.checks import first_use
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.errors import UserError
 from eb_pytorch.install.values import Acl, Outputs, Request, Settled
@@ -103,9 +104,8 @@ def with_flags(custom_opts: Iterable[str], settled: Settled) -> list[str]:
     return options.merge(custom_opts, ['USE_MKLDNN_ACL=OFF'] * is_overruled)
 
 
-def locate(settled: Settled, written_root: str | None, environment: Mapping[str, str],
-           out: Outputs) -> tuple[Acl, Path]:
-    """Check the ACL that is installed. Return the choice with its real version, and the folder for ACL_ROOT_DIR.
+def locate(settled: Settled, written_root: str | None, environment: Mapping[str, str], out: Outputs) -> Settled:
+    """Check the ACL that is installed. Return the decisions with its folder and its real version.
 
     `written_root` is the value of ACL_ROOT_DIR in custom_opts, which wins over the module.
     """
@@ -114,7 +114,7 @@ def locate(settled: Settled, written_root: str | None, environment: Mapping[str,
               environment.get(MODULE_VARIABLE) or environment.get(ROOT_VARIABLE)
               or request.variables.get(ROOT_VARIABLE))
     if not folder:
-        raise UserError(f'The {acl.NAME} module does not tell where it is installed. Set ACL_ROOT_DIR.')
+        raise UserError(f'The {acl.NAME} module does not say where the library is installed. Set ACL_ROOT_DIR.')
     root = Path(folder)
     built_as = _version_in(acl.library_folder(root) / 'libarm_compute.so')
     if built_as and built_as != chosen.version:
@@ -122,12 +122,41 @@ def locate(settled: Settled, written_root: str | None, environment: Mapping[str,
         if warning := acl.check_version(request.version, built_as):
             out.warn(warning)
     out.say(f'building with {acl.NAME} {chosen.version or "of an unknown version"} from {root}')
-    if not acl.needs_source_layout(request.version):
-        return chosen, root
+    return settled._replace(acl=chosen._replace(root=root))
+
+
+def folder_for_the_build(settled: Settled) -> Path | None:
+    """Return the folder for ACL_ROOT_DIR. For an old PyTorch, make one of links that looks like ACL's source."""
+    request, root = settled.request, settled.acl.root
+    if not (root and acl.needs_source_layout(request.version)):
+        return root
     layout = request.build_folder / paths.OWN_FOLDER / 'acl'  # the same in each run, for the cache and a resume
     shutil.rmtree(layout, ignore_errors=True)
     acl.link_source_layout(root, layout)
-    return chosen, layout
+    return layout
+
+
+def require_proof(output: str, is_installed: bool, out: Outputs) -> None:
+    """Tell and record what the output of the first use of torch shows. Raise UserError if ACL is not in that torch."""
+    which = 'the installed torch' if is_installed else 'the torch under test'
+    if not first_use.proves_acl(output):
+        out.recorder.add(Facts(acl_proof='not compiled in'))
+        if first_use.LACKS_ACL not in output:
+            raise UserError(f'The check for ACL in {which} ended without an answer: {output[-300:].strip()}')
+        raise UserError(f'ACL was asked for, but it is not compiled into {which}. Search the log of the build for '
+                        '"ACL" to see why CMake left it out, or set EB_PYTORCH_ACL=off.')
+    found = re.search(r'exec,cpu,inner_product,([^,]+)', output)
+    if not is_installed:
+        out.say(f'ACL is compiled into {which}')
+        shown = 'compiled in'
+    elif found and 'acl' in found[1]:
+        out.say(f'ACL is compiled into {which}, and oneDNN hands it a linear layer')
+        shown = 'compiled in and used'
+    else:
+        out.warn(f'ACL is compiled into {which}, but oneDNN gave a linear layer to {found[1] if found else "nothing"} '
+                 'instead. Whether oneDNN uses ACL can depend on the CPU.')
+        shown = 'compiled in, not seen in use'
+    out.recorder.add(Facts(acl_proof=shown))
 
 
 def failures_to_skip(settled: Settled) -> list[KnownFailure]:
@@ -141,7 +170,7 @@ def tell_of_known_failures(settled: Settled, out: Outputs) -> None:
     out.recorder.add(Facts(known_skips=list(map(str, skipped)) or None))
     for known in _known_failures(settled):
         if known in skipped:
-            out.say(f'skipped, as stock does without ACL, because they are known to fail under it: {known}')
+            out.say(f'these tests are known to fail with ACL, so they are skipped, as they are without ACL: {known}')
         else:
             out.warn(f'These tests are known to fail under ACL, and may fail the install: {known}. Set '
                      f'EB_PYTORCH_ACL=off, or put this line in the file that EB_PYTORCH_SKIP names: {known.pattern}')

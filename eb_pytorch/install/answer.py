@@ -9,21 +9,24 @@ from eb_pytorch.compiling import cache
 from eb_pytorch.exchange import Answer
 from eb_pytorch.install import build, configure
 from eb_pytorch.install.values import Settled
-from eb_pytorch.machine import host
+from eb_pytorch.machine import disks, host
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Check
 from eb_pytorch.resume import identity, preview
 from eb_pytorch.torchtests import exclusions
 
 CCACHE, EXCLUDED, RESUME = 'ccache', 'excluded_tests', 'resume'
-OF_THE_NODE = (space.BUILD, space.TEMPORARY, space.SHARED_MEMORY, space.MEMORY, cuda.GPU, cuda.CAPABILITIES,
+OF_THE_NODE = (disks.BUILD, disks.TEMPORARY, disks.SHARED_MEMORY, space.MEMORY, cuda.GPU, cuda.CAPABILITIES,
                cuda.DRIVER)
 ARCHIVE_SECONDS = 300.0
+ONLY_ON_THE_NODE = 'This can only be checked on the compute node.'
 
 
 def about(settled: Settled) -> Answer:
     request = settled.request
-    return Answer(request.name, settled.decisions.budget.is_gpu_build, list(request.excluded_suites))
+    settings, budget, mode, why = settled.decisions
+    why_not_shared = (why or "PyTorch's own loop is to run them") if mode == model.STOCK else None
+    return Answer(request.name, budget.is_gpu_build, list(request.excluded_suites), str(settings.store), why_not_shared)
 
 
 def checks_from_afar(settled: Settled, of_this_machine: Sequence[Check], ccache: cache.Program | None,
@@ -39,35 +42,36 @@ def for_another_node(check: Check) -> Check:
     if check.check not in OF_THE_NODE:
         return check
     if check.check == cuda.GPU or check.status == model.UNKNOWN:
-        return Check(check.check, model.UNKNOWN, 'It must wait for the node.')
+        return Check(check.check, model.UNKNOWN, ONLY_ON_THE_NODE)
     if check.status == model.WARNING:
-        return check._replace(text=f'{check.text} That is on this machine, and the node may differ.')
-    return Check(check.check, model.UNKNOWN, f'It must wait for the node. On this machine: {check.text}')
+        return check._replace(text=f'{check.text} The compute node may differ from this machine.')
+    return Check(check.check, model.UNKNOWN, f'{ONLY_ON_THE_NODE} On this machine: {check.text}')
 
 
 def _of_ccache(settled: Settled, program: cache.Program | None) -> Check:
     if not settled.wants_a_cache:
-        return Check(CCACHE, model.OK, 'The cache is switched off.')
+        return Check(CCACHE, model.OK, 'The compile cache is switched off.')
     if program or cache.NAME in settled.request.dependencies:
         return Check(CCACHE, model.OK, f'The compile is cached by {program.path if program else "a dependency"}.')
-    return Check(CCACHE, model.WARNING, f'There is none, so a second try would compile it all. {cache.HOW_TO_GET_IT}.')
+    return Check(CCACHE, model.WARNING, 'ccache was not found, so a second attempt would compile everything again. '
+                                        f'{cache.HOW_TO_GET_IT}.')
 
 
 def _of_the_exclusions(settled: Settled, archive: Path | None, patches: Sequence[Path]) -> Check:
     request = settled.request
     if not (request.excluded_suites and configure.passes_exclusions_on(request)):
-        return Check(EXCLUDED, model.OK, 'The runner gets no names.')
+        return Check(EXCLUDED, model.OK, 'No suite is excluded.')
     if not archive:
         return Check(EXCLUDED, model.UNKNOWN, "The source is not downloaded yet. 'eb --fetch' gets it.")
     makers = ' '.join([configure.commands_before_the_tests(request),
                        *(patch.read_text(errors='replace') for patch in patches)])
     if found := exclusions.complaints(exclusions.in_archive(archive), request.version, request.excluded_tests, makers):
         return Check(EXCLUDED, model.WARNING, ' '.join(found))
-    return Check(EXCLUDED, model.OK, f'The runner takes all {len(request.excluded_suites)} names.')
+    return Check(EXCLUDED, model.OK, f'All {len(request.excluded_suites)} excluded suites exist in the source.')
 
 
 def _of_resuming(settled: Settled) -> Check:
     request = settled.request
     declared = identity.fingerprint({identity.FORMAT_TOPIC: identity.FORMAT, **build.declared(request, settled)})
-    return Check(RESUME, model.OK, preview.from_afar(settled.decisions.settings.store, request.name, declared,
-                                                     request.excluded_suites))
+    return Check(RESUME, model.OK, preview.from_the_easyconfig(settled.decisions.settings.store, request.name, declared,
+                                                               request.excluded_suites))

@@ -11,7 +11,6 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.install import record
 from eb_pytorch.install.values import Outputs, Request, Settled
 from eb_pytorch.machine import host
-from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
 from eb_pytorch.resume import identity, preview, witness
 from eb_pytorch.resume.identity import Command, Places
@@ -30,8 +29,8 @@ def open_cache(settled: Settled, program: cache.Program | None, earlier: Sequenc
                out: Outputs) -> cache.Cache | None:
     """Return the cache that the compile will use, and tell the user where it is, or why there is none."""
     if not program:
-        out.say('ccache was not found, so a second try would compile every file again, which takes hours instead of '
-                f'minutes. {cache.HOW_TO_GET_IT}.')
+        out.say('ccache was not found, so a second attempt would compile every file again, which takes hours '
+                f'instead of minutes. {cache.HOW_TO_GET_IT}.')
         return None
     try:
         opened = cache.open_cache(program, *settled.cache_folders, salt(settled.request))
@@ -79,13 +78,12 @@ def declared(request: Request, settled: Settled) -> witness.Description:
 
 
 def look(request: Request, settled: Settled, environment: Mapping[str, str], user_environment: Mapping[str, str],
-         out: Outputs) -> witness.Sighting:
+         purpose: str, private_folders: Sequence[str], out: Outputs) -> witness.Sighting:
     """Look at the build just before its compile, and say what the test step will reuse."""
     folder, settings = request.build_folder, settled.decisions.settings
-    own = [str(folder), *([request.order.folder] if request.order else [])]
+    own = [str(folder), *private_folders]
     places = Places(sorted({*map(os.path.realpath, own), *own}, key=len, reverse=True), tempfile.gettempdir(),
                     host.job_id(environment))
-    purpose = model.TEST if request.order else request.install_folder
     sighting = witness.before_the_compile(
         witness.Subject(request.name, folder, request.source_folder, purpose, places, user_environment,
                         settings.resume_ignores),

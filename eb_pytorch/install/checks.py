@@ -3,8 +3,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.install import configure, test_command
 from eb_pytorch.install.values import Outputs, Settled
 from eb_pytorch.machine import disks, gpus, host, nvidia
+from eb_pytorch.machine.polling import Poller
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Check, Space
 
@@ -30,18 +30,15 @@ def folders_of(settled: Settled) -> dict[str, Path]:
     request, of_the_cache = settled.request, None
     with suppress(UserError):  # a damaged ccache.conf, of which the configure step tells
         of_the_cache = settled.wants_a_cache and cache.folder_of(cache.in_path(), *settled.cache_folders)
-    return {space.BUILD: request.build_folder, space.TEMPORARY: Path(tempfile.gettempdir()),
-            space.SHARED_MEMORY: Path('/dev/shm'), **({space.CACHE: of_the_cache} if of_the_cache else {}),
-            **({} if request.order else {space.INSTALL: Path(request.install_folder)})}
+    return {disks.BUILD: request.build_folder, disks.TEMPORARY: Path(tempfile.gettempdir()),
+            disks.SHARED_MEMORY: Path('/dev/shm'), **({disks.CACHE: of_the_cache} if of_the_cache else {}),
+            disks.INSTALL: Path(request.install_folder)}
 
 
-def before_the_compile(settled: Settled, folders: Mapping[str, Path], earlier: Sequence[Space], nvcc: str | None,
+def before_the_compile(settled: Settled, folders: Mapping[str, Path], needs: Mapping[str, space.Need], nvcc: str | None,
                        environment: Mapping[str, str]) -> list[Check]:
-    """Probe the node, and return every check. `earlier` is what the folders took in other installs of this build."""
+    """Probe the node, and return every check."""
     budget = settled.decisions.budget
-    needs = {name: space.need_of(name, budget.is_gpu_build, earlier) for name in folders}
-    if settled.request.tests_a_module:
-        needs[space.BUILD] = space.FOR_THE_SOURCE
     probes: dict[str, Callable[[], space.Folder | Check]] = {
         name: partial(_look_at, name, path, needs[name]) for name, path in folders.items()}
     if budget.gpus and budget.gpus != gpus.FOR_ROCM:
@@ -60,7 +57,7 @@ def _look_at(name: str, path: Path, need: space.Need) -> space.Folder:
     mount = configure.mount_of(existing := disks.nearest_existing(path))
     folder = space.Folder(name, str(path), need, disks.free(path), disks.left_of_the_quota(*mount),
                           existing.stat().st_dev, is_in_memory=mount[1] == 'tmpfs')
-    if name in (space.BUILD, space.INSTALL) and space.of_folder(folder, [folder]).status == model.WARNING:
+    if name in (disks.BUILD, disks.INSTALL) and space.of_folder(folder, [folder]).status == model.WARNING:
         old = disks.taken_by(path)  # eb removes what an earlier run has left there
         return folder._replace(free=disks.Room(*map(sum, zip(folder.free, old))),
                                quota=disks.Room(*map(sum, zip(folder.quota, old))))
@@ -76,7 +73,8 @@ def _of_cuda(settled: Settled, own: gpus.Gpus, nvcc: str | None,
     return {
         cuda.GPU: lambda: cuda.of_the_gpus(own, not request.skips_tests),
         cuda.CAPABILITIES: lambda: cuda.against_the_gpus(built_for, nvidia.compute_capabilities(own.uuids)),
-        cuda.NVCC: lambda: cuda.against_nvcc(built_for, nvcc and host.output_of(nvcc, '--list-gpu-code'), version),
+        cuda.NVCC: lambda: cuda.against_nvcc(built_for, nvcc and host.output_of(nvcc, '--list-gpu-code'), version,
+                                             request.version),
         cuda.DRIVER: lambda: cuda.of_the_driver(nvidia.driver_version(), version, has_compatibility)}
 
 
@@ -92,49 +90,39 @@ def stop_if_asked(checks: Iterable[Check], settled: Settled) -> None:
     """Raise UserError for a warning, if the user has asked for that."""
     found = [f'{check.check}: {check.text}' for check in checks if check.status == model.WARNING]
     if found and settled.decisions.settings.check == 'stop':
-        raise UserError('\n'.join(['EB_PYTORCH_CHECK=stop ends the install for what the checks have found:', *found]))
+        raise UserError('\n'.join(['EB_PYTORCH_CHECK=stop ends the install because of these warnings:', *found]))
 
 
 @contextmanager
 def repeating(look: Callable[[], None], activity: str, out: Outputs) -> Iterator[None]:
     """Call `look` in a thread, often while the block runs and once at its end."""
-    is_over = threading.Event()
-
-    def keep_looking() -> None:
+    def guarded() -> None:
         with out.guard(activity, 'That check is missing'):
-            while not is_over.wait(LOOK_SECONDS):
-                look()
             look()
 
-    thread = threading.Thread(target=keep_looking, name='eb-pytorch watch', daemon=True)
-    thread.start()
+    poller = Poller(guarded, LOOK_SECONDS, activity)
     try:
         yield
     finally:
-        is_over.set()
-        thread.join(running.LONGEST_SECONDS)
+        if poller.stop():
+            running.answers({activity: guarded})  # in a thread too, which a dead file server cannot make us wait for
 
 
 class DiskWatch:
     """Names each disk once, when it fills."""
 
     def __init__(self, folders: Mapping[str, Path], out: Outputs) -> None:
-        self._folders, self._out = folders, out
-        self._at_first: dict[str, disks.Room] = {}
+        self._watch, self._out = disks.Watch(folders), out
         self._named: set[str] = set()
 
     def look(self) -> None:
-        full: dict[int, list[str]] = {}
-        for name, path in self._folders.items():
-            try:
-                now = disks.free(path)
-                if name not in self._named and space.has_filled(self._at_first.setdefault(name, now), now):
-                    full.setdefault(disks.nearest_existing(path).stat().st_dev, []).append(name)
-            except FileNotFoundError:  # eb has removed it just now
-                continue
-        for names in full.values():
+        by_device: dict[int, list[str]] = {}
+        for name, disk in (seen := self._watch.look()).items():
+            if disk.is_full and name not in self._named:
+                by_device.setdefault(disk.device, []).append(name)
+        for names in by_device.values():
             self._named.update(names)
-            tell([space.of_a_full_disk(names, str(self._folders[names[0]]))], self._out)
+            tell([space.of_a_full_disk(names, seen[names[0]].folder)], self._out)
 
 
 class FirstUses:
@@ -142,6 +130,7 @@ class FirstUses:
 
     def __init__(self, files: test_command.Files, use: test_command.FirstUse | None, out: Outputs) -> None:
         self._files, self._gpus, self._out = files, use.gpus if use else 0, out
+        self._names = (first_use.BEFORE, first_use.AFTER) if use else ()
         self._uses: dict[str, first_use.Use] = {}
 
     @property
@@ -149,7 +138,7 @@ class FirstUses:
         return [use.check for name, use in self._uses.items() if name == first_use.BEFORE]
 
     def look(self) -> None:
-        for name in (first_use.BEFORE, first_use.AFTER):
+        for name in self._names:
             file = self._files.first_use(name)
             output = file.read_text(errors='replace') if name not in self._uses and file.exists() else ''
             if use := first_use.judge(name, output, self._gpus):
@@ -166,7 +155,7 @@ class FirstUses:
 
 def measure(folders: Mapping[str, Path], of_the_cache: disks.Room | None, out: Outputs) -> None:
     """Record what the folders of a whole install have taken, for the checks of the next."""
-    own = {name: partial(disks.taken_by, folders[name]) for name in (space.BUILD, space.TEMPORARY, space.INSTALL)}
-    for name, room in {**running.answers(own, MEASURING_SECONDS), space.CACHE: of_the_cache}.items():
+    own = {name: partial(disks.taken_by, folders[name]) for name in (disks.BUILD, disks.TEMPORARY, disks.INSTALL)}
+    for name, room in {**running.answers(own, MEASURING_SECONDS), disks.CACHE: of_the_cache}.items():
         if isinstance(room, disks.Room):
             out.recorder.add(Space(name, int(room.bytes), int(room.inodes)))

@@ -1,47 +1,80 @@
-"""Which cases the test step skips or runs alone, and what came of that."""
+"""The cases that a test step skips or is asked for, and what came of them."""
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from eb_pytorch import units
-from eb_pytorch.errors import UserError
 from eb_pytorch.install import acl
 from eb_pytorch.install.values import Outputs, Settled
-from eb_pytorch.records.model import Facts
-from eb_pytorch.torch_side.eb_pytorch_choice import Choice
+from eb_pytorch.records import model
+from eb_pytorch.records.model import Facts, Run
 from eb_pytorch.torchtests import case_lists
 
 CASES_NAMED = 20
+# In the installation, beside eb's log.
+SAVED_LIST = 'eb-pytorch-skip.txt'
 
 
-def of_the_user(settled: Settled) -> dict[str, str]:
+def read_skip_list(settled: Settled) -> dict[str, str]:
     """Return the user's skip list as it is now. It may be added to while the compile runs."""
     file = settled.decisions.settings.skip
     return case_lists.read(file) if file else {}
 
 
-def choose(settled: Settled, listed: dict[str, str]) -> Choice | None:
-    """Return the choice for this test step, or None if every case runs. `listed` is the user's skip list."""
-    order = settled.request.order
-    skips = {known.pattern: f'known to fail under ACL ({known.source})' for known in acl.failures_to_skip(settled)}
-    if order and order.cases:  # whoever asks for a case wants it to run
-        return Choice({}, list(order.cases), order.shows_output)
-    return Choice({**skips, **listed}, []) if skips or listed else None
+def known_failures(settled: Settled) -> dict[str, str]:
+    """Return the skip list of the cases that fail only because we have added ACL."""
+    return {known.pattern: f'known to fail under ACL ({known.source})' for known in acl.failures_to_skip(settled)}
 
 
-def require_a_result(choice: Choice, reports: Path) -> None:
-    """Raise UserError if none of the cases that the user has named has run. Call it if the runner has ended well."""
-    if len(case_lists.effect_of(choice.only, reports).unmatched) == len(choice.only):
-        raise UserError(f"No case is called {units.some_of(choice.only)}. 'eb-pytorch failures --format skip' gives "
-                        'the ids of those that have failed.')
+def save_with_the_installation(skips: Mapping[str, str], log_folder: Path) -> None:
+    if skips:
+        log_folder.mkdir(parents=True, exist_ok=True)
+        (log_folder / SAVED_LIST).write_text(case_lists.text_of(skips), encoding='utf-8')
 
 
-def tell_the_effect(listed: dict[str, str], reports: Path, out: Outputs) -> None:
-    """Name what the user's list has skipped, and its lines that matched nothing."""
-    effect = case_lists.effect_of(listed, reports)
-    skips = [f'{units.some_of(cases, CASES_NAMED)} ({listed[pattern]})' for pattern, cases in effect.skipped.items()]
-    out.recorder.add(Facts(skips=skips or None, unmatched_skips=effect.unmatched or None))
-    for line in skips:
-        out.say(f'skipped by EB_PYTORCH_SKIP: {line}')
-    if effect.unmatched:
-        out.warn(f'These lines of EB_PYTORCH_SKIP match no case of this run: {", ".join(effect.unmatched)}')
+def read_from_the_installation(log_folder: Path, out: Outputs) -> dict[str, str]:
+    """Return the skip list that the module was installed with, and tell the user of it."""
+    if not (file := log_folder / SAVED_LIST).exists():
+        return {}
+    skips = case_lists.read(file)
+    out.say(f'using the skip list that the module was installed with ({units.plural(len(skips), "line")}, in {file}); '
+            'pass --no-installed-skips to run those cases too')
+    return skips
+
+
+def tell_the_effect(skips: Mapping[str, str], of_the_user: Mapping[str, str], reports: Path, out: Outputs) -> None:
+    """Name the cases that the `skips` have skipped, and the user's lines that matched nothing."""
+    with out.guard('list the skipped cases', "The suites' XML reports have them"):
+        effect = case_lists.effect_of(skips, reports)
+        lines = [f'{units.some_of(cases, CASES_NAMED)} ({skips[pattern]})' for pattern, cases in effect.skipped.items()]
+        unmatched = [pattern for pattern in effect.unmatched if pattern in of_the_user]
+        out.recorder.add(Facts(skips=lines or None, unmatched_skips=unmatched or None))
+        for line in lines:
+            out.say(f'skipped by the skip list: {line}')
+        if unmatched:
+            out.warn(f'These lines of EB_PYTORCH_SKIP match no case of this run: {", ".join(unmatched)}')
+
+
+def without_a_result(suites: Sequence[str], cases: Sequence[str], run: Run, reports: Path) -> str | None:
+    """Return a sentence for each name that was asked for and was not tested, or None if all were.
+
+    With `cases`, the suites only say where those are.
+    """
+    if cases:
+        effect = case_lists.effect_of(cases, reports)
+        unknown, only_skipped = effect.unmatched, [name for name in effect.skipped if name not in effect.run]
+        advice = " 'eb-pytorch failures --format skip' prints the ids of the cases that have failed."
+    else:
+        counts = {name: run.suites[name].counts or {} for name in suites if name in run.suites}
+        unknown = [name for name in suites if name not in run.suites]
+        only_skipped = [name for name, own in counts.items() if 'tests' in own and own['tests'] == own.get('skipped', 0)
+                        and run.suites[name].status == model.PASSED]
+        advice = " PyTorch's test runner leaves out suites that do not fit this build or this machine."
+    sentences = []
+    if unknown:
+        sentences.append(f'Nothing was run for {units.some_of(unknown, CASES_NAMED)}.{advice}')
+    if only_skipped:
+        sentences.append(f'Nothing was tested for {units.some_of(only_skipped, CASES_NAMED)}: every case was skipped, '
+                         'as cases are when they need a GPU or a library that is not there.')
+    return ' '.join(sentences) or None

@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,14 +72,14 @@ def custom_opts(request: Request, settled: Settled) -> list[str]:
 
 
 def check_excluded_tests(request: Request) -> None:
+    check_names(request, request.excluded_tests if passes_exclusions_on(request) else (), 'excluded_tests')
+
+
+def check_names(request: Request, names: Sequence[str], origin: str) -> None:
     """Raise UserError for a name of a suite that the runner would refuse, hours from now."""
-    names = {'excluded_tests': request.excluded_tests if passes_exclusions_on(request) else (),
-             'eb-pytorch test': request.order.suites if request.order else ()}
-    if not (request.runs_tests and any(names.values())):
-        return
-    source = exclusions.in_folder(request.source_folder)
-    if found := [complaint for origin, entries in names.items() for complaint in exclusions.complaints(
-            source, request.version, entries, commands_before_the_tests(request), origin)]:
+    if request.runs_tests and names and (found := exclusions.complaints(
+            exclusions.in_folder(request.source_folder), request.version, names, commands_before_the_tests(request),
+            origin)):
         raise UserError(' '.join(found))
 
 

@@ -5,12 +5,12 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
+from typing import Any
 
 import eb_pytorch
 from eb_pytorch.analysis import repeat, triage
 from eb_pytorch.compiling import options
 from eb_pytorch.errors import is_from_a_signal
-from eb_pytorch.exchange import Order
 from eb_pytorch.install import test_command
 from eb_pytorch.install.configure import Node
 from eb_pytorch.install.values import Outputs, Request, Settled
@@ -26,12 +26,10 @@ RECORDED_VARIABLES = ('MAX_JOBS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY', 'TORCHIN
                       'CUDA_VISIBLE_DEVICES', 'SLURM_JOB_PARTITION', 'SLURM_JOB_CONSTRAINTS')
 
 
-def begin(settled: Settled, out: Outputs) -> None:
-    """Open the record of this run, and say where it is."""
+def begin(settled: Settled, out: Outputs, **header: Any) -> None:
+    """Open the record of this run, and say where it is. `header` has the fields in which it differs from an install."""
     folder = settled.decisions.settings.store
-    order = settled.request.order
-    more = {'kind': model.TEST, 'group': order.group, 'is_a_helper': not order.gives_verdict} if order else {}
-    out.recorder.begin(folder, settled.request.name, **more)
+    out.recorder.begin(folder, settled.request.name, **header)
     if out.recorder.id:
         out.say(f'eb-pytorch records this run as {out.recorder.id} in {folder}')
 
@@ -52,14 +50,6 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
             parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount))
 
 
-def describe_the_order(order: Order, not_run: list[str], out: Outputs) -> None:
-    """Record what `eb-pytorch test` has asked for, and name the suites that cannot run."""
-    out.recorder.add(Facts(tests_a_module=not order.compiles, chosen_cases=list(order.cases) or None,
-                           is_one_look=order.shows_output or None, not_run=not_run or None))
-    if not_run:
-        out.warn(f'Not run, as they need the build folder: {", ".join(not_run)}')
-
-
 def machine_facts(settled: Settled) -> Facts:
     """Return what the record says of the node's CPU and of the job's GPUs."""
     own = settled.decisions.budget.gpus
@@ -75,10 +65,8 @@ def build_options(request: Request) -> dict[str, str]:
 
 def terms_of_the_verdict(request: Request) -> Facts:
     """Return the limit on failures, and the command that repeats this run."""
-    order = request.order
-    words = repeat.without_secrets(order.eb_arguments if order else
-                                   repeat.from_any_folder(request.arguments, request.working_folder))
-    return Facts(command=order.command if order else shlex.join(['eb', *words]), eb_arguments=words,
+    words = repeat.without_secrets(repeat.from_any_folder(request.arguments, request.working_folder))
+    return Facts(command=shlex.join(['eb', *words]), eb_arguments=words,
                  easyconfig=os.path.basename(request.easyconfig_file),
                  max_failed_tests=int(request.max_failed_tests), has_chosen_tests=test_command.chooses_tests(request),
                  has_excluded_tests=bool(re.search(r'(?m)^excluded_tests\s*=', request.easyconfig_text)))
@@ -98,5 +86,5 @@ def sum_up(run: Run, out: Outputs) -> str:
     if run.end.status == model.FAILED and run.suites:
         out.show(text.plain(Document('', [*of_failures.opening(run, failures), *[pointer] * bool(failures)])))
     elif failures:
-        out.say(f'not every test passed at once: {pointer}')
+        out.say(f'some tests failed, or passed only on a retry: {pointer}')
     return text.markdown(of_disclosure.document(run, failures))

@@ -1,4 +1,4 @@
-"""Put our shim, a copy of the output and the proof of ACL into the easyconfig's test command."""
+"""Put our shim, a copy of the output and a first use of torch into the easyconfig's test command."""
 from __future__ import annotations
 
 import json
@@ -30,10 +30,6 @@ class Files(NamedTuple):
         """A copy of what the command prints."""
         return self.folder / 'output.log'
 
-    @property
-    def proof(self) -> Path:
-        return self.folder / 'acl-proof.txt'
-
     def first_use(self, check: str) -> Path:
         """What the program for this check of torch has printed."""
         return self.folder / f'{check}.txt'
@@ -44,6 +40,7 @@ class FirstUse(NamedTuple):
     python: str
     gpus: int
     must_work: bool
+    needs_acl: bool = False
 
 
 class Changes(NamedTuple):
@@ -69,18 +66,17 @@ def chooses_tests(request: Request) -> bool:
     return bool(model.CHOICE_OF_TESTS.search(request.command_text('runtest', 'testopts').partition('run_test.py')[2]))
 
 
-def write_files(build_folder: Path, proof_command: str | None, use: FirstUse | None = None,
-                choice: Choice | None = None, with_shim: bool = True) -> Files:
+def write_files(build_folder: Path, use: FirstUse | None, choice: Choice, with_shim: bool) -> Files:
     """Make the folder, with the script that the test command's shell reads first.
 
     It is in the build folder because tmp may have room for eb's log only, and a cleaner may empty it.
     """
     (own := build_folder / paths.OWN_FOLDER).mkdir(exist_ok=True)
     files = Files(Path(tempfile.mkdtemp(prefix='tests-', dir=own)))
-    proof = f'{proof_command} > {shlex.quote(str(files.proof))} 2>&1 || exit 1\n' if proof_command else ''
     # eb shows nothing until the command has ended. tee goes on if the copy cannot be written.
     copy = f'exec > >(exec tee -a {shlex.quote(str(files.output))} 2>/dev/null) 2>&1\n'
-    script = [proof, _trying(use, files) if use else '', _choosing(choice, files, with_shim) if choice else '', copy]
+    script = [_trying(use, files) if use else '',
+              _choosing(choice, files, with_shim) if choice.skips or choice.only else '', copy]
     (files.folder / SCRIPT).write_text(''.join(script), errors='surrogateescape')
     return files
 
@@ -100,14 +96,17 @@ def _choosing(choice: Choice, files: Files, with_shim: bool) -> str:
 def _trying(use: FirstUse, files: Files) -> str:
     """Return the lines of shell that try torch now and, on GPUs, again when the runner has ended."""
     def once(check: str) -> str:
-        program = shlex.join([use.python, '-s', str(paths.TORCH_SIDE / 'eb_pytorch_first_use.py'), str(use.gpus)])
+        program = first_use.command(use.python, use.gpus, use.needs_acl)
         file = shlex.quote(str(files.first_use(check)))
         return f'{{ tried=0; {program} || tried=$?; echo "{first_use.STATUS}$tried"; }} > {file} 2>&1 < /dev/null || :'
 
-    if not (use.gpus or use.must_work):
+    if not (use.gpus or use.must_work or use.needs_acl):
         # Nothing waits for its answer or its GPU, so it runs while the runner starts.
         return f'{{ {once(first_use.BEFORE)}; }} &\ntrap "wait $! || :" EXIT\n'
     lines = [once(first_use.BEFORE)]
+    if use.needs_acl:
+        file = shlex.quote(str(files.first_use(first_use.BEFORE)))
+        lines.append(f"grep -q '{first_use.HAS_ACL}' {file} && ! grep -q '{first_use.LACKS_ACL}' {file} || exit 1")
     if use.must_work:
         lines.append(f'case $tried in 0|{first_use.HUNG}) ;; *) exit 1; esac')
     if use.gpus:

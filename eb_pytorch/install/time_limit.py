@@ -4,7 +4,6 @@ from __future__ import annotations
 import atexit
 import math
 import signal
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Callable
@@ -14,6 +13,7 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.install.values import Outputs
 from eb_pytorch.machine import slurm
 from eb_pytorch.machine.deadline import Deadline
+from eb_pytorch.machine.polling import Poller
 from eb_pytorch.machine.proctree import Command
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Facts
@@ -47,9 +47,9 @@ class TimeLimit:
             return
         self._out.recorder.add(Facts(deadline=self._out.recorder.now() + left))
         if last_install_seconds and last_install_seconds > left and not self._most:
-            self._out.warn(f'The last install of this took {units.duration(last_install_seconds)}, and '
+            self._out.warn(f'The last install of this easyconfig took {units.duration(last_install_seconds)}, and '
                            f'{units.duration(left)} is left of {self.deadline.origin}. '
-                           "'eb-pytorch advise' tells what to ask for.")
+                           "'eb-pytorch advise' suggests a time limit.")
 
     def requeue(self, kept: KeptResults | None, otherwise: str = '') -> str:
         """Have the job queued again once eb has ended, if that helps. Return what to tell the user."""
@@ -60,7 +60,7 @@ class TimeLimit:
             return why_not + otherwise
         self._out.recorder.add(Facts(left_suites=reached.suites, left_cases=reached.cases, left_files=reached.files))
         atexit.register(self._tell_slurm)
-        return f'Slurm job {self._job} is queued again, and will go on from here.'
+        return f'Slurm job {self._job} is queued again, and will continue from here.'
 
     @contextmanager
     def watching(self, step: str, kept: KeptResults | None = None) -> Iterator[None]:
@@ -68,29 +68,25 @@ class TimeLimit:
         if not self._most:
             yield
             return
-        command, is_over, has_stopped = Command(), threading.Event(), threading.Event()
+        command, is_stopping = Command(), None
 
-        def watch() -> None:
+        def look() -> None:
+            nonlocal is_stopping
             with self._out.guard('watch the time limit', 'The job may not be queued again'):
-                while not self.deadline.reached():
-                    if is_over.wait(LOOK_SECONDS):
-                        return
-                if why_not := self._why_not(self._reached(kept)):
-                    self._out.warn(f'{why_not}The {step} step goes on until the job ends.')
-                    return
-                while not is_over.is_set():
-                    has_stopped.set()
+                if is_stopping is None and self.deadline.reached():
+                    why_not = self._why_not(self._reached(kept))
+                    is_stopping = not why_not
+                    if why_not:
+                        self._out.warn(f'{why_not}The {step} step continues until the job ends.')
+                if is_stopping:
                     command.end()
-                    is_over.wait(LOOK_SECONDS)
 
-        thread = threading.Thread(target=watch, name='eb-pytorch time limit', daemon=True)
-        thread.start()
+        poller = Poller(look, LOOK_SECONDS, 'watch the time limit')
         try:
             yield
         finally:
-            is_over.set()
-            thread.join()
-            if has_stopped.is_set():
+            poller.stop()
+            if is_stopping:
                 raise OutOfTime(f'The {step} step was stopped just before the end of {self.deadline.origin}. '
                                 f'{self.requeue(kept)}')
 
@@ -106,7 +102,7 @@ class TimeLimit:
 
     def _reached(self, kept: KeptResults | None) -> Reached:
         suites = cases = 0
-        with self._out.guard('count the kept test results', 'The job may not be queued again'):
+        with self._out.guard('count the saved test results', 'The job may not be queued again'):
             suites, cases = kept.counts() if kept else (0, 0)
         return Reached(suites, cases, self._files_in_the_cache())
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from eb_pytorch.compiling import cache
 from eb_pytorch.errors import Guard, Say
-from eb_pytorch.exchange import Order
 from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.planning.decisions import Decisions
 from eb_pytorch.records.recorder import Recorder
@@ -67,12 +66,11 @@ class Request(NamedTuple):
     compute_capabilities: Sequence[str] = ()
     working_folder: str = '/'
     """The folder in which eb was started."""
-    order: Order | None = None
-    """What `eb-pytorch test` has started eb for, if it has."""
 
     @property
-    def tests_a_module(self) -> bool:
-        return self.order is not None and not self.order.compiles
+    def reports_folder(self) -> Path:
+        """The folder in which the stock verdict reads the XML reports."""
+        return self.source_folder / 'test/test-reports'
 
     @property
     def runs_tests(self) -> bool:
@@ -101,6 +99,8 @@ class Acl(NamedTuple):
     """Whether the same build would have ACL without the plugin."""
     warning: str | None = None
     note: str | None = None
+    root: Path | None = None
+    """The folder of its installation, once the configure step has checked that."""
 
     @property
     def fact(self) -> str:
@@ -113,6 +113,10 @@ class Settled(NamedTuple):
     request: Request
     decisions: Decisions
     acl: Acl
+
+    @property
+    def is_checked(self) -> bool:
+        return self.request.builds and self.decisions.settings.check != 'off'
 
     @property
     def wants_a_cache(self) -> bool:

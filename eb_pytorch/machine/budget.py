@@ -99,15 +99,15 @@ class Budget(NamedTuple):
     def announcement(self, parallel_runner: bool) -> str:
         plain, building = (self.suite_max_jobs(parallel_runner, builds) for builds in (False, True))
         by_need = self.one_by_one and not self.given_max_jobs
-        memory = (f'each file starts when its share of {units.size(self.usable_memory)} is free' if by_need else
+        memory = (f'compiles share {units.size(self.usable_memory)} of memory' if by_need else
                   f'memory allows {self.compilers_that_fit}')
         line = (f'MAX_JOBS={self.max_jobs.amount} for the build ({self.max_jobs.reason}; '
                 f'{units.plural(self.visible_cpus, "CPU")} visible, {memory}), '
-                f'MAX_JOBS={plain} for a suite')
+                f'MAX_JOBS={plain} for a test suite')
         if not self.given_max_jobs:
             at_once = self.slots.amount if parallel_runner else STOCK_POOL_SIZE
-            more = f'; {building} if it builds extensions' if building > plain else ''
-            line += f' (up to {at_once} at once{more})'
+            more = f'; MAX_JOBS={building} for one that builds extensions' if building > plain else ''
+            line += f' (up to {at_once} suites at once{more})'
         possible = self.cpus.amount if by_need else min(self.cpus.amount, self.compilers_that_fit)
         if options := self.parallelism.options_for(possible, self.visible_cpus):
             line += f'. The job has room for {possible}: pass {" ".join(options)} to use it'
@@ -116,9 +116,9 @@ class Budget(NamedTuple):
     def reasons(self, parallel_runner: bool) -> list[str]:
         return [self.announcement(parallel_runner), f'CPUs: {self.cpus.amount} ({self.cpus.reason})',
                 f'Memory: {units.size(self.memory.amount)} ({self.memory.reason}), of which '
-                f'{units.size(self.usable_memory)} is used',
-                f'MAX_JOBS={self.bound.amount} where files cannot be admitted one by one, as in a build without Ninja '
-                f'and in the test cases ({self.bound.reason}; {units.size(self.compiler_bytes)} for a compiler)',
+                f'the install may use {units.size(self.usable_memory)}',
+                f'MAX_JOBS={self.bound.amount} where the plugin cannot schedule each file, as in a build without Ninja '
+                f'and in the sanity check ({self.bound.reason}; {units.size(self.compiler_bytes)} for a compiler)',
                 *self.about_the_gpus(parallel_runner)]
 
     def about_the_gpus(self, parallel_runner: bool) -> list[str]:
@@ -127,7 +127,7 @@ class Budget(NamedTuple):
         if not parallel_runner:
             return [f'GPUs: {self.gpus}']
         width = self.gpus.width(self.slots.amount)
-        return [f'GPUs: {self.gpus}; up to {width} suites share each, with '
+        return [f'GPUs: {self.gpus}; up to {width} suites share each GPU, with '
                 f'{units.size(self.gpus.cap_bytes(width))} for a suite']
 
 

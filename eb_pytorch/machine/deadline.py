@@ -51,8 +51,8 @@ class Deadline:
     def _drop_if_outlived(self) -> None:
         if self._job and self._end <= time.monotonic():
             self._end = math.inf
-            self._warn(f'The time limit of Slurm job {self._job} is over and eb still runs, as in a shell that has '
-                       'outlived its job. That limit is ignored; EB_PYTORCH_TIME_LIMIT sets another.')
+            self._warn(f'The time limit of Slurm job {self._job} is over, but eb still runs, as it can in a shell '
+                       'that has outlived its job. That limit is ignored; EB_PYTORCH_TIME_LIMIT sets another.')
 
     def _ask_slurm(self) -> float | None:
         return slurm.seconds_left(self._job) if self._job else None

@@ -101,7 +101,7 @@ def of_the_job(environ: Mapping[str, str], devices: Sequence[Device] | None) -> 
     seen, entries = _seen(environ, devices or ()), _entries(environ)
     if not seen:
         is_unread = entries != [] and (devices is None or bool(entries))
-        return Gpus(obstacle='nvidia-smi does not tell which GPUs the job has' if is_unread else None)
+        return Gpus(obstacle='nvidia-smi does not show which GPUs the job has' if is_unread else None)
     used = list(seen.values())
     if any(device.uuid.startswith('MIG-') for device in used):  # a process can use only one instance
         used = [next(device for device in used if device.uuid.startswith('MIG-'))]
@@ -110,7 +110,7 @@ def of_the_job(environ: Mapping[str, str], devices: Sequence[Device] | None) -> 
     kinds = {(device.name, device.memory_bytes) for device in ((devices or ()) if is_unsure else used)}
     modes = sorted({device.compute_mode for device in used} - {'Default', '[N/A]'})
     obstacle = (f'a GPU is in compute mode {modes[0]}' if modes else
-                'nvidia-smi does not tell the memory of a GPU' if not all(one.memory_bytes for one in used) else
+                'nvidia-smi does not show the memory of a GPU' if not all(one.memory_bytes for one in used) else
                 'the GPUs are of different kinds' if len(kinds) > 1 else None)
     return Gpus(len(used), min(device.memory_bytes or 0 for device in used), list(seen),
                 [device.uuid for device in used], obstacle)

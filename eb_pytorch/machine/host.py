@@ -6,6 +6,7 @@ import re
 import resource
 import sys
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from eb_pytorch.machine.kernel_files import read
@@ -67,6 +68,13 @@ def cpu_type() -> str:
     text = read(Path('/proc/cpuinfo')) or ''
     fields = re.findall(r'(?m)^(?:vendor_id|cpu family|model|model name|cpu|CPU implementer|CPU part)\s*: .+', text)
     return ' '.join([cpu_model(), *sorted(set(fields))])
+
+
+@cache
+def initial_environment() -> dict[str, str]:
+    """Return the variables that this process was started with, whatever a hook or a module has done to them since."""
+    entries = (read(Path('/proc/self/environ')) or '').split('\0')
+    return dict(entry.split('=', 1) for entry in entries if '=' in entry) or dict(os.environ)
 
 
 def job_id(environ: Mapping[str, str]) -> str | None:

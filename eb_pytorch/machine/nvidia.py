@@ -2,8 +2,8 @@
 from __future__ import annotations
 
 import glob
+import os
 import re
-import shutil
 from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -37,10 +37,10 @@ def _query(option: str, columns: int) -> list[list[str]] | None:
 
 @cache
 def devices() -> list[Device] | None:
-    """Return the GPUs of the node, or None if there are signs of one that cannot be read."""
+    """Return the GPUs that this job can open, or None if there are signs of one that nvidia-smi cannot describe."""
     rows = _query('--query-gpu=index,uuid,memory.total,compute_mode,name', 5)
     if rows is None:
-        return None if glob.glob('/dev/nvidia[0-9]*') or _fails_for_another_reason() else []
+        return None if _may_have_a_gpu() else []
     listing = re.split(r'(?m)^GPU ', host.output_of('nvidia-smi', '-L') or '')
     return [Device(number, uuid, name, int(mebibytes) * MIB if mebibytes.isdecimal() else None, mode,
                    _instances(name, mode, ''.join(part for part in listing if uuid in part)))
@@ -58,12 +58,17 @@ def compute_capabilities(uuids: Collection[str]) -> list[str]:
     return [capability for uuid, capability in rows if uuid in uuids] or [capability for _, capability in rows]
 
 
-def _fails_for_another_reason() -> bool:
-    """Return whether nvidia-smi fails although the node may have a GPU. Status 6 is no device, and 9 no driver."""
+def _may_have_a_gpu() -> bool:
+    """Return whether the job may have a GPU that nvidia-smi has not listed. Status 6 is no device, and 9 no driver.
+
+    A job that has asked for no GPU still sees /dev/nvidia0, but its cgroup does not let it open that file.
+    """
     import subprocess
     try:
-        return bool(shutil.which('nvidia-smi')) and subprocess.run(
-            ['nvidia-smi', '-L'], capture_output=True, timeout=20, stdin=subprocess.DEVNULL).returncode not in (6, 9)
+        return subprocess.run(['nvidia-smi', '-L'], capture_output=True, timeout=20,
+                              stdin=subprocess.DEVNULL).returncode not in (6, 9)
+    except FileNotFoundError:
+        return any(os.access(file, os.R_OK) for file in glob.glob('/dev/nvidia[0-9]*'))
     except (OSError, subprocess.SubprocessError):
         return True
 

@@ -100,7 +100,7 @@ def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]
     if last and _ran_out_of_time(last) and chosen.cpus <= (last.facts.usable_cpus or 0):
         limit = max(limit, math.ceil(1.5 * (last.end.wall_seconds or 0) / 900) * 900)
     sources = {'build time': build_source,
-               'compiler memory': f'{units.size(compilers.usual_bytes)} as a rule, '
+               'compiler memory': f'{units.size(compilers.usual_bytes)} for a typical file, '
                                   f'{units.size(compilers.largest_bytes)} at most: {compilers.source}',
                'suites': ', '.join(f'{count} {source}' for source, count in test_sources.items())}
     by_gpus = {count: forecast.plan_for(selected, estimates, chosen.cpus, most_memory, gpus._replace(amount=count),
@@ -166,7 +166,7 @@ def _ran_out_of_time(run: Run) -> bool:
 def _requeue_note(limit: float) -> Iterator[str]:
     if limit > SHORT_QUEUE_SECONDS:
         yield (f'If your queue allows less time, set EB_PYTORCH_REQUEUE={math.ceil(limit / SHORT_QUEUE_SECONDS)}: the '
-               'job then queues itself again at its limit, and goes on. That number is enough for jobs of an hour.')
+               'job then queues itself again at its limit, and continues. That number is enough for one-hour jobs.')
 
 
 def _gpu_notes(gpus: Gpus | None, last: Run | None, are_given: bool) -> Iterator[str]:
@@ -175,7 +175,7 @@ def _gpu_notes(gpus: Gpus | None, last: Run | None, are_given: bool) -> Iterator
     if gpus and gpus.amount and not are_given:
         yield f'This is for GPUs of {units.size(gpus.memory_bytes)}. --gpus 4x80G gives the advice for others.'
     if gpus and gpus.amount:
-        yield 'With one GPU most distributed tests skip. With several they run, so more GPUs test more.'
+        yield 'Most distributed tests are skipped with one GPU, and run with several.'
 
 
 def _notes(last: Run, compilers: Compilers) -> Iterator[str]:
@@ -186,7 +186,7 @@ def _notes(last: Run, compilers: Compilers) -> Iterator[str]:
                f'keep that amount and pass --max-parallel={fewer}.')
     elif had and last.facts.cpus:
         yield (f'In the {units.size(had)} and {units.plural(last.facts.cpus, "CPU")} of the last run, '
-               f'{compilers.at_once(last.facts.cpus, had)} of the usual files compile at once.')
+               f'{compilers.at_once(last.facts.cpus, had)} typical files can compile at once.')
     if _ran_out_of_time(last):
         yield (f'Run {last.header.id} hit its time limit after {units.duration(last.end.wall_seconds)}. Ask for the '
                'time above, and set EB_PYTORCH_RESUME=1 to reuse the tests that passed, or EB_PYTORCH_REQUEUE=3 to '

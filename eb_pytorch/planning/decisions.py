@@ -12,8 +12,9 @@ from eb_pytorch.machine.limits import Limits
 from eb_pytorch.records import model
 from eb_pytorch.settings import Settings
 
-NO_GPU = ('This is a CUDA build, and no GPU is in sight. Its CUDA tests will be skipped, so the install can pass '
-          "without one of them. Ask for a GPU ('eb-pytorch advise' tells how), or check CUDA_VISIBLE_DEVICES.")
+NO_GPU = ('This is a CUDA build, but the job has no GPU. The CUDA tests will be skipped, so the install can pass '
+          "without them. Ask for a GPU ('eb-pytorch advise' shows how), or check CUDA_VISIBLE_DEVICES.")
+CANNOT_RESUME = "PyTorch's own test loop cannot resume, so every suite runs"
 
 
 class Situation(NamedTuple):
@@ -64,13 +65,13 @@ def decide(situation: Situation) -> Decisions:
 def _mode(situation: Situation) -> tuple[str, str | None]:
     settings = situation.settings
     if settings.runner == 'stock':
-        return model.STOCK, 'the stock runner cannot resume, so every suite runs' if settings.resume else None
+        return model.STOCK, CANNOT_RESUME if settings.resume else None
     if situation.why_no_shim:
-        return model.STOCK, f'the tests run the stock way: {situation.why_no_shim}'
+        return model.STOCK, f"PyTorch's own loop runs the tests: {situation.why_no_shim}"
     return _our_mode(situation.gpus)
 
 
 def _our_mode(own: Gpus | None) -> tuple[str, str | None]:
     if own and own.obstacle:
-        return model.STOCK_ORDER, f"the suites keep stock's order and concurrency: {own.obstacle}"
+        return model.STOCK_ORDER, f"the suites keep PyTorch's own order and concurrency: {own.obstacle}"
     return model.PARALLEL, None

@@ -117,7 +117,7 @@ class Estimator:
                 return _amended(default, self._site(suite, shown))
             except (Exception, SystemExit) as error:
                 self._site = None
-                self._warn(f'EB_PYTORCH_ESTIMATOR failed on {suite} ({error!r}). Our own estimates are used instead.')
+                self._warn(f'EB_PYTORCH_ESTIMATOR failed on {suite} ({error!r}). The built-in estimates are used.')
         return default
 
 

@@ -38,9 +38,9 @@ def whole_selection(runs: Sequence[Run], excluded: Sequence[str] = ()) -> tuple[
         return selection_of(whole), None
     names = dict.fromkeys([*rules.typical_release(), *(runs[0].suites if runs else ())])
     selected = selection_of(whole) if whole else list(map(jobs.assumed_selection, names))
-    source = f'those of run {whole.header.id}' if whole else 'those of a typical release, as no run has had them all'
+    source = f'those of run {whole.header.id}' if whole else 'those of a typical release: no recorded run has them all'
     return ([one for one in selected if not one.suite.startswith(tuple(excluded))],
-            f'This is for a whole install. Its suites are {source}.')
+            f'This estimate is for a complete install. Its suites are {source}.')
 
 
 def capacity_for(cpus: int, memory_bytes: int | None, gpus: Gpus | None) -> Capacity:

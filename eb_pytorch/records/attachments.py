@@ -11,7 +11,8 @@ from eb_pytorch import units
 from eb_pytorch.records import model, record
 from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
 
-COMPILED_FILES, LINKS, FINDINGS, SKIPPED = 'compile.jsonl', 'links.jsonl', 'findings.jsonl', 'skipped.jsonl'
+NAMES = 'compile.jsonl', 'links.jsonl', 'findings.jsonl', 'skipped.jsonl'
+COMPILED_FILES, LINKS, FINDINGS, SKIPPED = NAMES
 
 
 def folder_of(record_path: Path) -> Path:
@@ -87,11 +88,15 @@ def statuses(record_path: Path, suites: Iterable[str]) -> dict[str, Statuses]:
         if (suite := wanted.get(_prefix(line))) and suite not in found:
             with suppress(record.BadRecord):
                 found[suite] = record.parse_statuses(line)
-    for line in _lines(record_path, SKIPPED):
-        prefix, _, skipped = line.partition(b'"skipped":')
-        if (suite := wanted.get(prefix)) in found:
-            found[suite] = found[suite]._replace(skipped=skipped)
-    return found
+    skipped = skipped_cases(record_path, found)
+    return {suite: one._replace(skipped=skipped.get(suite, b'')) for suite, one in found.items()}
+
+
+def skipped_cases(record_path: Path, suites: Iterable[str]) -> dict[str, bytes]:
+    """Return a text with the `checksum` of each skipped case, for those of the suites of which that is recorded."""
+    wanted = {record.findings_prefix(suite): suite for suite in suites}
+    lines = (line.partition(b'"skipped":') for line in _lines(record_path, SKIPPED))
+    return {wanted[prefix]: skipped for prefix, _, skipped in lines if prefix in wanted}
 
 
 def _prefix(line: bytes) -> bytes:

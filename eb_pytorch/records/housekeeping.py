@@ -1,10 +1,11 @@
-"""Find what can be removed from a store and from a compile cache."""
+"""Find what can be removed from a store and from a compile cache. Either folder may hold files that are not ours."""
 from __future__ import annotations
 
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from eb_pytorch.records import attachments, model, store
@@ -12,6 +13,7 @@ from eb_pytorch.records.store import Store
 
 # A draft that is this old has been left by a process that was killed.
 DRAFT_SECONDS = 86400
+_DRAFT, _LOG = re.compile(r'\.[0-9a-f]{16}\.tmp'), re.compile(r'\S+-\d+\.log')
 
 
 def is_ours_to_remove(path: Path) -> bool:
@@ -25,21 +27,33 @@ def old_runs(runs: Store, before: float) -> Iterator[list[Path]]:
         record = runs.path(summary.header.id)
         ended = summary.header.started + (summary.end.wall_seconds or 0) if summary.header.started else None
         if summary.end.status != model.RUNNING and (ended or record.stat().st_mtime) < before:
-            yield [record, *filter(Path.exists, [attachments.folder_of(record)])]
+            yield [record, *filter(_holds_only_attachments, [attachments.folder_of(record)])]
 
 
 def leftovers(folder: Path, now: float) -> Iterator[list[Path]]:
     """Yield the drafts of killed processes, and the attachments of records that have been deleted."""
-    orphans = (one for one in folder.glob('*.d')
-               if not one.with_suffix(store.SUFFIX).exists() and any(one.glob('*.jsonl')))
-    drafts = (one for one in folder.glob('.*.tmp') if re.fullmatch(r'\.[0-9a-f]{16}\.tmp', one.name))
+    orphans = (one for one in folder.glob('*.d') if store.OWN_ID.fullmatch(one.stem)
+               and not one.with_suffix(store.SUFFIX).exists() and _holds_only_attachments(one))
+    drafts = (one for one in folder.glob('.*.tmp') if _DRAFT.fullmatch(one.name) and one.is_file())
     return ([one] for one in (*orphans, *drafts) if now - one.stat().st_mtime > DRAFT_SECONDS)
 
 
-def cache_entries(cache: Path, before: float) -> Iterator[list[Path]]:
-    """Yield the entries of a ccache that were last used `before` that time. Whatever else is in its folder stays."""
-    return ([file] for file in cache.glob('[0-9a-f]/[0-9a-f]/**/*')
-            if re.fullmatch(r'[0-9a-z]{28,}[A-Z]?', file.name) and file.stat().st_mtime < before)
+def _holds_only_attachments(folder: Path) -> bool:
+    return folder.is_dir() and not folder.is_symlink() and all(
+        file.is_file() and (file.name in attachments.NAMES or _LOG.fullmatch(file.name) or _DRAFT.fullmatch(file.name))
+        for file in folder.iterdir())
+
+
+def cache_entries(cache: Path) -> Iterator[Path]:
+    """Yield the entries of a ccache, whoever has made them."""
+    return (file for file in cache.glob('[0-9a-f]/[0-9a-f]/**/*') if re.fullmatch(r'[0-9a-z]{28,}[A-Z]?', file.name))
+
+
+def is_in_namespace(entry: Path, namespace: str) -> bool:
+    """Return whether the header of a ccache entry names this namespace. Its length comes before it, in one byte."""
+    with suppress(OSError), entry.open('rb') as file:
+        return bytes([len(namespace)]) + namespace.encode() in file.read(128)
+    return False
 
 
 def remove(paths: Iterable[Path]) -> None:

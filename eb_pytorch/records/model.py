@@ -29,11 +29,12 @@ COMPILE_ERROR, LINK_ERROR, CONFIGURE_ERROR, MEMORY_ERROR, DISK_ERROR = 'compile'
 # What can be found of a case, besides PASSED and FAILED. A flaky one passed only on a later try.
 ERROR, SKIPPED, CRASHED, HUNG, FLAKY = 'error', 'skipped', 'crashed', 'hung', 'flaky'
 # How a second attempt runs.
-ALONE, AMONG_FEWER, BY_ITSELF, WHOLE = 'alone', 'among fewer', 'by itself', 'whole'
-AS_IN_STOCK = "under stock's conditions"
+ALONE, AMONG_FEWER, BY_ITSELF, WHOLE = 'alone', 'beside fewer suites', 'without its other pieces', 'whole and in order'
+AS_IN_STOCK = 'with the resources that PyTorch normally gives it'
 HAD_LESS_THAN_IN_STOCK = 'it failed or lacked memory, with less of the machine than stock gives'
 KNOWN_FAILURE = 'it failed in an earlier run, and failures are ignored, so it was not run again'
-UNCONFIRMED = "counted as failed without a run of its whole file in stock's order: the verdict did not depend on it"
+UNCONFIRMED = ('unconfirmed: it failed without the cases before it, and counts as failed without a run of its '
+               'whole file, as the verdict did not depend on it')
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
 COPIED_BEFORE_ITS_END, STOPPED_AFTER = 'its record was copied without an end', 'stopped after'
 KNOWN_SKIPS = 'Skipped, because they are known to fail under the ACL that the plugin added'
@@ -135,6 +136,10 @@ class Facts(NamedTuple):
     skips: list[str] | None = None
     """For each line of the user's skip list, the cases that it has skipped and its reason."""
     unmatched_skips: list[str] | None = None
+    verdict: str | None = None
+    """Whether the test step has PASSED or FAILED, before --ignore-test-failure."""
+    missing_patches: list[str] | None = None
+    """The patches of the easyconfig that change PyTorch itself, and that the tested module was built without."""
 
     @property
     def usable_cpus(self) -> int | None:
@@ -308,7 +313,8 @@ class End(NamedTuple):
     reason: str | None = None
     tests: str | None = None
     tested_on_gpu: bool | None = None
-    """These two repeat what the rest of the record tells, for those who read only its end."""
+    has_skips: bool | None = None
+    """These three repeat what the rest of the record tells, for those who read only its end."""
 
     @property
     def was_stopped(self) -> bool:
@@ -317,7 +323,7 @@ class End(NamedTuple):
 
     def marks(self) -> list[str]:
         """Return what makes the run less than its status says."""
-        marks = (self.was_stopped and self.reason, _MARKS.get(self.tests or ''),
+        marks = (self.was_stopped and self.reason, _MARKS.get(self.tests or ''), self.has_skips and 'skip list',
                  self.tested_on_gpu is False and 'not tested on a GPU')
         return [mark for mark in marks if mark]
 
@@ -379,28 +385,17 @@ class Suite(NamedTuple):
 
     @property
     def how_run_again(self) -> str:
-        if (part := self._run_again) and part.how_run_again:
-            return part.how_run_again
-        replaced = [part for part in self.parts if part.run_again_because]  # by an earlier release
-        return (AS_IN_STOCK if not replaced else ALONE if any(part.alone_again for part in replaced)
-                else WHOLE if self._was_unsharded else AMONG_FEWER)
+        return (self._run_again and self._run_again.how_run_again) or AS_IN_STOCK
 
     @property
     def needs_its_whole_file(self) -> bool:
         """Whether it leaves files behind, or running it whole made a difference after its pieces."""
-        is_known = any(part.needed_its_whole_file or part.left_behind for part in self.parts)
-        return is_known or (self._was_unsharded and self.status == PASSED)
+        return any(part.needed_its_whole_file or part.left_behind for part in self.parts)
 
     @property
     def _run_again(self) -> Part | None:
         return (next((part for part in self.parts if part.run_again_because), None)
                 or next((part for part in self.parts if part.cases_run_again), None))
-
-    @property
-    def _was_unsharded(self) -> bool:
-        """Whether an earlier release, which split files into the runner's shards, ran it whole after that."""
-        main = [part for part in self.parts if part.tests != SERIAL_TESTS]
-        return bool(main) and main[0].shards > 1 and any(part.shards == 1 for part in main)
 
     @property
     def hangs(self) -> int:
@@ -438,15 +433,13 @@ class Run(NamedTuple):
     space: Sequence[Space] = ()
 
     def summary(self) -> Summary:
-        end = self.end._replace(tests=self.end.tests or self.tests, tested_on_gpu=self.tested_on_gpu)
+        end = self.end._replace(tests=self.end.tests or self.tests, tested_on_gpu=self.tested_on_gpu,
+                                has_skips=bool(self.facts.skips or self.facts.known_skips) or None)
         return Summary(self.header, end, self.facts.cpu_model, self.facts.gpu)
 
     @property
     def has_chosen_tests(self) -> bool:
-        """Whether it was to run only some tests. An earlier release has noted only eb's command."""
-        told = self.facts.has_chosen_tests
-        options = (self.facts.command or '').partition('testopts=')[2].partition("'")[0]
-        return bool(CHOICE_OF_TESTS.search(options)) if told is None else told
+        return bool(self.facts.has_chosen_tests)
 
     @property
     def tests(self) -> str | None:

@@ -9,6 +9,7 @@ from typing import Callable
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine import nvidia, proctree
 from eb_pytorch.machine.counters import Counters
+from eb_pytorch.machine.polling import Poller
 from eb_pytorch.records.model import Sample
 
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 1.0, 30.0
@@ -28,9 +29,7 @@ class Monitor:
         self._step_peak = self._compiler_peak = self._sample_peak = 0
         self._look()
         self._before = (clock(), self._cpu, self._counters.read())
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name='eb-pytorch monitor', daemon=True)
-        self._thread.start()
+        self._poller = Poller(self._poll, 0.5, 'sample the install')
 
     def take_peaks(self) -> tuple[int | None, int | None]:
         """Return the most memory of the tree, and of one compiler, since the last call."""
@@ -42,19 +41,17 @@ class Monitor:
         return peaks
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join(10)
+        self._poller.stop()
 
-    def _run(self) -> None:
-        while not self._stopping.wait(0.5):
-            with self._guard('sample the install'):
-                if self._pacer.due():
-                    with self._pacer:
-                        self._look()
-                        # Dense at first, so that a short run has a curve; 5,500 samples in 44 hours.
-                        interval = min(LONGEST_INTERVAL, max(SHORTEST_INTERVAL, self._clock() / 100))
-                        if self._clock() - self._before[0] >= interval:
-                            self._sample()
+    def _poll(self) -> None:
+        with self._guard('sample the install'):
+            if self._pacer.due():
+                with self._pacer:
+                    self._look()
+                    # Dense at first, so that a short run has a curve; 5,500 samples in 44 hours.
+                    interval = min(LONGEST_INTERVAL, max(SHORTEST_INTERVAL, self._clock() / 100))
+                    if self._clock() - self._before[0] >= interval:
+                        self._sample()
 
     def _look(self) -> None:
         tree = proctree.snapshot(os.getpid())

@@ -9,7 +9,7 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, Callable, NamedTuple, TypeVar
 
-from eb_pytorch.records import model
+from eb_pytorch.records import model, upgrade
 from eb_pytorch.records.model import CaseEnd, Cases, Compile, CompiledFile, End, Facts, Header, Part, Run, Sample, Step
 
 FORMAT = 1
@@ -202,11 +202,12 @@ class RecordReader:
                     self.done[event['suite']] = None if counts is None else _only(int, counts)
                 else:
                     self._apply(event)
-            self.parts = []
+            self.parts: list[Part] = []
             for number, event in latest_parts.values():  # noqa: B007 (the error names the line)
                 self.parts.append(_build(Part, event))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise BadRecord(f'is damaged in line {number}') from None
+        self.facts, self.parts = upgrade.facts(self.facts), upgrade.parts(self.parts)
 
     def _apply(self, event: dict[str, Any]) -> None:
         kind = event['event']
@@ -226,10 +227,8 @@ class RecordReader:
             self.space.append(_build(model.Space, event))
         elif kind == 'cases':
             self.cases = _build(Cases, event)
-        elif kind == 'end' and event.get('status') == model.RUNNING:  # as an earlier release imported a fresh copy
-            self.end = _build(End, {**event, 'status': model.INTERRUPTED, 'reason': model.COPIED_BEFORE_ITS_END})
         elif kind == 'end':
-            self.end = _build(End, event)
+            self.end = _build(End, upgrade.end(event))
 
     def run(self, live: bool) -> Run:
         """Return the run. Without an end event, a run whose process is gone was interrupted."""

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -23,6 +24,8 @@ COPY_PREFIX = 'eb-pytorch-'  # in an install folder
 # A live run writes at least every 30 s. The rest allows for NFS caches and for clocks that differ.
 HEARTBEAT_TIMEOUT = 300
 LARGEST_RECORD = 256 * units.MIB
+# What `new_id` makes.
+OWN_ID = re.compile(r'(\d{8}-\d{6}|undated)-[0-9a-f]{6,}')
 Filter = Callable[[Run], bool]
 
 
@@ -189,9 +192,8 @@ class Store:
         name = os.path.basename(given).removesuffix('.eb') if given.endswith('.eb') else given.replace('/', '-')
         return name if any(summary.header.name == name for summary in self.newest_first()) else None
 
-    def is_running(self, run_id: str) -> bool:
-        summary = self._summary(str(self.path(run_id))) if self.path(run_id).exists() else None
-        return summary is not None and summary.end.status == model.RUNNING
+    def running(self) -> list[Header]:
+        return [summary.header for summary in self.summaries() if summary.end.status == model.RUNNING]
 
     def latest(self) -> Run:
         for run in self.runs(self.newest_first()):

@@ -12,7 +12,8 @@ def summary_data(run: Run | Summary) -> dict[str, Any]:
     return {'id': run.header.id, 'name': run.header.name, 'status': run.end.status,
             'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds,
             'host': run.header.host, 'cpu_model': known.cpu_model, 'gpu': known.gpu, 'user': run.header.user,
-            'kind': run.header.kind, 'tests': known.end.tests, 'tested_on_gpu': known.end.tested_on_gpu}
+            'kind': run.header.kind, 'tests': known.end.tests, 'tested_on_gpu': known.end.tested_on_gpu,
+            'has_skips': known.end.has_skips}
 
 
 def suite_data(suite: Suite) -> dict[str, Any]:

@@ -16,7 +16,8 @@ CSV_COLUMNS = ('name', 'group', 'old_seconds', 'new_seconds', 'delta_seconds', '
                'significant', 'precision')
 _APART = {'newly_failing': 'Newly failing suites', 'added': 'New suites', 'missing': 'Missing suites',
           'not_compared': 'Suites that were reused or did not finish'}
-_CASES = {'newly_failing_cases': 'Newly failing cases', 'newly_passing_cases': 'Newly passing cases'}
+_CASES = {'newly_failing_cases': 'Newly failing cases', 'newly_passing_cases': 'Newly passing cases',
+          'no_longer_failing_cases': 'Cases that no longer fail, but were skipped or may not have run'}
 _COLUMNS = ('old', 'new', 'change', 'CPU change', 'significant')
 _SMALL_CHANGES_SHOWN, _FILES_SHOWN = 15, 10
 

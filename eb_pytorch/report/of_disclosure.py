@@ -11,7 +11,7 @@ from eb_pytorch.report.document import Document
 
 _HOW = {
     model.PARALLEL: "ran the tests, in its own order and with long files split, in place of PyTorch's loop",
-    model.STOCK_ORDER: "ran the tests, in stock's order, in place of PyTorch's loop",
+    model.STOCK_ORDER: "ran the tests, in PyTorch's order, in place of PyTorch's loop",
     model.STOCK: "was used, and PyTorch's own loop ran the tests",
     None: 'was used, and no test ran',
 }
@@ -24,11 +24,13 @@ def caveats(run: Run) -> Iterator[str]:
     if run.tests == model.NONE and run.end.status == model.SUCCESS:
         yield 'No test was run.'
     if run.has_chosen_tests:
-        yield 'Only a choice of the tests was run.'
+        yield 'Only some of the tests were run.'
     if run.facts.tests_a_module:
         yield 'This was a test of the installed module.'
     if run.facts.not_run:
         yield f'Not run, as they need the build folder: {", ".join(run.facts.not_run)}.'
+    if run.facts.missing_patches:
+        yield f'The module was built without these patches of the easyconfig: {", ".join(run.facts.missing_patches)}.'
     if run.facts.unmatched_skips:
         yield f'Lines of EB_PYTORCH_SKIP that matched no case: {", ".join(run.facts.unmatched_skips)}.'
     if run.tested_on_gpu is False:
@@ -53,7 +55,7 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
                               if suite.second_chance],
         'Failed before, and passed on this resume': cases(model.PASSED_ON_RESUME),
         model.KNOWN_SKIPS: run.facts.known_skips or [],
-        'Skipped by EB_PYTORCH_SKIP': run.facts.skips or [],
+        'Skipped by the skip list': run.facts.skips or [],
         'Crashed': cases(model.CRASHED), 'Hung': cases(model.HUNG),
     }
     nothing = ['Nothing was reused or run again, and nothing crashed.'] if suites and not any(lists.values()) else []

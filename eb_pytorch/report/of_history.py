@@ -49,7 +49,7 @@ def document(history: History) -> Document:
     times = [entry['wall_seconds'] for entry in data(history)
              if entry['status'] in (model.SUCCESS, model.PASSED) and entry['wall_seconds'] is not None
              and not entry['shortcuts']]
-    spread = (f' The whole ones that went well took {units.duration(min(times))} to {units.duration(max(times))}, '
+    spread = (f' The complete, successful ones took {units.duration(min(times))} to {units.duration(max(times))}, '
               f'with a median of {units.duration(median(times))}.' if times else '')
     answer = f'{history.suite or history.name}: {units.plural(len(history.runs), "run")}.{spread}'
     return Document('', [answer], [table])

@@ -35,12 +35,12 @@ def plan_document(plan: Plan, gpus: Gpus | None, basis: str | None, by_nodes: Ma
     gain = f' ({plan.stock_seconds / plan.predicted_seconds:.1f} times as long)' if plan.predicted_seconds else ''
     longest = sorted(plan.bookings, key=lambda booking: -booking.job.seconds)
     return Document('', [
-        f'Modelled, on {units.plural(cpus, "CPU")} with '
+        f'Estimate: on {units.plural(cpus, "CPU")} with '
         f'{"no limit on memory" if math.isinf(memory) else units.size(memory) + " usable"}, the test step takes '
         f'{units.duration(plan.predicted_seconds)}.',
-        f'The stock runner takes {units.duration(plan.stock_seconds)}{gain}. '
-        f'The lower bound is {units.duration(plan.lower_bound_seconds)}.',
-        f'Suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
+        f'PyTorch\'s own loop takes {units.duration(plan.stock_seconds)}{gain}. '
+        f'No schedule can take less than {units.duration(plan.lower_bound_seconds)}.',
+        f'Sources of the suite times: {", ".join(f"{number} {source}" for source, number in plan.sources.items())}.',
         *filter(None, [basis]), *_about_the_gpus(plan, gpus),
     ], [_nodes_table(by_nodes), Table('Longest jobs', ('job', 'start', 'end', 'CPUs', 'memory'), [
         (job.label, seconds(start), seconds(end), count(job.needs.cpus), size(job.needs.memory_bytes or None))
@@ -52,13 +52,13 @@ def _node_sizes(by_nodes: Mapping[int, float]) -> list[dict[str, Any]]:
 
 
 def _nodes_table(by_nodes: Mapping[int, float]) -> Table:
-    return Table("What more such nodes would buy, with 'eb-pytorch test --jobs'", ('nodes', 'tests'),
+    return Table("The time on more nodes, with 'eb-pytorch test --jobs'", ('nodes', 'tests'),
                  [(count(number), seconds(test)) for number, test in by_nodes.items()])
 
 
 def _about_the_gpus(plan: Plan, gpus: Gpus | None) -> list[str]:
     if gpus and gpus.obstacle:
-        return [f"The suites keep stock's order: {gpus.obstacle}."]
+        return [f"The suites keep PyTorch's own order: {gpus.obstacle}."]
     if gpus and gpus.amount:
         return [f'GPUs: {gpus}, each shared by up to {plan.capacity.gpu_width} suites, which are assumed not to slow '
                 'one another.']
@@ -149,16 +149,16 @@ def advice_document(advice: Advice, name: str | None) -> Document:
     return Document('', [
         f'For {name or "a typical PyTorch, as no run is recorded"}, ask for {units.plural(chosen.cpus, "CPU")}, '
         + f'{units.plural(data["gpus"], "GPU")}, ' * bool(data['gpus']) +
-        f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}. Modelled, the install '
-        f'then takes {units.duration(chosen.total_seconds)}, with MAX_JOBS={advice.max_jobs}.',
+        f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}. The install is then '
+        f'estimated to take {units.duration(chosen.total_seconds)}, with MAX_JOBS={advice.max_jobs}.',
         f'    {sbatch_line(advice)}', f'    {data["eb_job"]} ...',
         *advice.notes,
     ], [
-        Table('What more CPUs would buy', ('CPUs', 'memory', 'build', 'tests', 'total', 'against the advice'), [
+        Table('The time by number of CPUs', ('CPUs', 'memory', 'build', 'tests', 'total', 'against the advice'), [
             (count(one.cpus), size(one.memory_bytes), seconds(one.build_seconds), seconds(one.test_seconds),
              seconds(one.total_seconds), Amount(f'{one.total_seconds / (chosen.total_seconds or 1) - 1:+.0%}', None))
             for one in advice.sizes]),
-        Table(f'What more GPUs would buy, on {chosen.cpus} CPUs', ('GPUs', 'tests', 'against the advice'), [
+        Table(f'The time by number of GPUs, with {chosen.cpus} CPUs', ('GPUs', 'tests', 'against the advice'), [
             (count(number), seconds(test), Amount(f'{test / (chosen.test_seconds or 1) - 1:+.0%}', None))
             for number, test in advice.test_seconds_by_gpus.items()]),
         _nodes_table(advice.test_seconds_by_nodes),

@@ -29,8 +29,8 @@ CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_byt
                'failed_tests', 'second_attempt', 'reused_from')
 SUITES_ON_A_TERMINAL = 20
 CASES_ON_A_PAGE = 100
-PRECISION_NOTE = ('Times marked ~ are not measurements. "minutes" is right to 30 s for each pass of a suite; '
-                  '"estimated" is inferred from the times of other lines, or lacks a pass.')
+PRECISION_NOTE = ('Times marked ~ are not measurements. "minutes" is accurate to 30 s for each run of a suite; '
+                  '"estimated" is inferred from the times of other lines, or misses a run of the suite.')
 
 
 def longest_first(run: Run) -> list[Suite]:
@@ -117,13 +117,13 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
     if len(details.chain) > 1:
         in_all = model.total(one.end.wall_seconds for one in details.chain)
         yield (f'This {run.header.kind} took {len(details.chain)} Slurm jobs, and {units.duration(in_all)} in them '
-               'together. ' + ('It has the suites of all.' if run.header.group else 'What follows is of the last.'))
+               'together. ' + ('This report covers all.' if run.header.group else 'This report covers the last.'))
     yield (f'{end.status.capitalize()} after {units.duration(end.wall_seconds)}'
            + (f', of which {units.duration(tests)} in the test step' if tests else '')
            + (f': {units.headline(end.reason).rstrip(":").removesuffix(".")}.' if end.reason else '.'))
     yield from of_disclosure.caveats(run)
     if run.facts.skips:
-        yield f'Skipped by EB_PYTORCH_SKIP: {"; ".join(run.facts.skips)}.'
+        yield f'Skipped by the skip list: {"; ".join(run.facts.skips)}.'
     if run.facts.known_skips:
         yield f'{model.KNOWN_SKIPS}: {"; ".join(run.facts.known_skips)}.'
     if run.compile:
@@ -143,7 +143,7 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
     lucky = [suite for suite in suites if suite.second_chance and suite.status == model.PASSED]
     for how in dict.fromkeys(suite.how_run_again for suite in lucky):
         names = [suite.name for suite in lucky if suite.how_run_again == how]
-        yield f'Passed only on a second attempt, {how}: {", ".join(names)}.'
+        yield f'Passed only when they were run again, {how}: {", ".join(names)}.'
     if details.failures:
         yield f"'eb-pytorch failures {run.header.id}' has the cases, with their messages and logs."
 
@@ -158,7 +158,7 @@ def _notes(suite: Suite) -> Iterator[str]:
     if suite.hangs:
         yield units.plural(suite.hangs, 'hang')
     if suite.second_chance:
-        yield f'second attempt: {suite.second_chance}'
+        yield f'run again: {suite.second_chance}'
     if suite.reused_from:
         yield f'reused from {suite.reused_from}'
     elif suite.reused_cases:

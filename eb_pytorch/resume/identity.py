@@ -95,6 +95,12 @@ def without_the_choice_of_suites(test_command: str) -> str:
     return before + runner + _CHOICE_OF_SUITES.sub('', arguments) if runner else test_command
 
 
+def chosen_suites(test_command: str) -> list[str]:
+    """Return the names after each -i of the command."""
+    choices = map(str.split, _CHOICE_OF_SUITES.findall(test_command.rpartition('run_test.py')[2]))
+    return [' '.join(sorted(names)) for option, *names in choices if option in ('-i', '--include')]
+
+
 def folders_of_modules(environment: Mapping[str, str], before: Mapping[str, str], places: Places) -> dict[str, str]:
     """Return the folders that the loaded modules provide, by a name for each. `before` is without those modules."""
     roots = {name.removeprefix('EBROOT'): folder for name, folder in environment.items() if name.startswith('EBROOT')}

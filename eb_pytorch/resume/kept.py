@@ -4,7 +4,7 @@
         suite-NAME@SOURCES/                      the reports of a suite that has passed in full
         ended-NAME@SOURCES/                      those of one that has ended with a failure, a listed skip or a doubt
         cases-NAME@SOURCES/RUN.jsonl             the cases of any other suite, as they end
-        runs/RUN                                 each run that may still want all this, and where it installs
+        runs/RUN                                 each run that may still want all this, with its purpose
         claims/GROUP/NAME                        the run that has taken a suite, of the jobs that share a test step
 
 SOURCES is the digest of the test files that can affect the suite. What earlier releases kept, here or in passed/, is
@@ -15,6 +15,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -81,8 +82,9 @@ def entries(build: Path, kind: str) -> Iterable[tuple[str, str, Path]]:
 class KeptResults:
     """The kept results of one build. Opening them tells other runs that this one may want them."""
 
-    def __init__(self, store: Path, name: str, built: Identity, run_id: str, install_folder: str) -> None:
-        self._sources_of, self._run_id, self._install_folder = built.sources_of, run_id, install_folder
+    def __init__(self, store: Path, name: str, built: Identity, run_id: str, purpose: str) -> None:
+        """Open the results. `purpose` is where the run installs, and on a second line the suites that it has chosen."""
+        self._name, self._sources_of, self._run_id, self._purpose = name, built.sources_of, run_id, purpose
         self._builds = builds_folder(store, name)
         self._folder = self._builds / identity.digest(_text(built.build))
         self._format_1_builds = _format_1_folder(store, name)
@@ -92,7 +94,7 @@ class KeptResults:
                                                                         built.ignored_variables)
         """Why nothing of this build had been kept, if so."""
         (self._folder / 'runs').mkdir(parents=True, exist_ok=True)
-        (self._folder / 'runs' / run_id).write_text(install_folder)
+        (self._folder / 'runs' / run_id).write_text(purpose)
         (self._folder / BUILD).write_text(_text(built.build))
         (self._folder / BEFORE_THE_COMPILE).write_text(_text(built.before_the_compile))
 
@@ -190,13 +192,18 @@ class KeptResults:
             return None
         return found._replace(reports=restored)
 
-    def clear(self, is_running: Callable[[str], bool]) -> None:
-        """Remove the results after a successful install, unless another run still runs, or installs elsewhere."""
+    def clear(self, running: Collection[Header]) -> None:
+        """Remove the results after a success, unless another run may want them. Results that have expired go too.
+
+        A run of chosen suites speaks only for earlier runs of the same choice, and a whole run for all.
+        """
+        if any(header.name == self._name and header.id != self._run_id for header in running):
+            return  # it may be a resume that is still compiling, and has yet to open them
         for claim in list(self._folder.glob('runs/*')):
-            if claim.read_text() == self._install_folder and not is_running(claim.name):
+            if f'{claim.read_text()}\n'.startswith(f'{self._purpose}\n'):
                 claim.unlink()
         unwanted = [] if any(self._folder.glob('runs/*')) else [self._folder]
-        for folder in (*self._builds.glob('*'), *self._format_1_builds.glob('*')):
+        for folder in filter(_is_a_build, (*self._builds.glob('*'), *self._format_1_builds.glob('*'))):
             with suppress(OSError):
                 if folder in unwanted or time.time() - folder.stat().st_mtime > FORGET_AFTER_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)
@@ -216,11 +223,24 @@ class KeptResults:
         return self._folder / f'{kind}-{quote(suite, safe="")}@{self._sources_of(suite)}'
 
 
-def unwanted(store: Path, before: float, is_running: Callable[[str], bool]) -> Iterator[Path]:
-    """Yield the folder of each build whose results were last added to `before` that time, and that no run is using."""
-    for folder in store.glob('passed*/*/*'):
-        if folder.stat().st_mtime < before and not any(is_running(claim.name) for claim in folder.glob('runs/*')):
-            yield folder
+def all_builds(store: Path) -> Iterator[Path]:
+    """Yield the folder of each build that has results in the store, of any user and any release."""
+    return (folder for folder in store.glob('passed*/*/*')
+            if re.fullmatch(r'passed(-\d+)?', folder.parts[-3]) and _is_a_build(folder))
+
+
+def unwanted(store: Path, before: float, running: Collection[Header]) -> Iterator[Path]:
+    """Yield the builds whose results were last added to `before` that time, but not of an easyconfig that is running.
+
+    A resume opens its results only after its compile.
+    """
+    in_use = {header.name for header in running}
+    return (folder for folder in all_builds(store)
+            if folder.stat().st_mtime < before and unquote(folder.parent.name) not in in_use)
+
+
+def _is_a_build(folder: Path) -> bool:
+    return bool(re.fullmatch(r'[0-9a-f]{20}', folder.name)) and (folder / BUILD).is_file()
 
 
 def fingerprints(builds: Path, which: str, ignored: Collection[str] = ()) -> dict[Path, Fingerprint]:
@@ -244,8 +264,8 @@ def why_none_fits(store: Path, name: str, which: str, fingerprint: Fingerprint, 
     for latest in (other for other in kept if other.get(topic) == fingerprint.get(topic)):
         return f'this build differs from the unfinished one in {identity.differences(latest, fingerprint)}'
     if kept or any(_format_1_folder(store, name).glob('*/suite-*')):
-        return ('the results that an earlier release of easybuild-pytorch kept are set aside, because it did not note '
-                'enough to show that they still hold')
+        return ('the results that an earlier release of easybuild-pytorch saved cannot be reused, because that release '
+                'did not record enough to show that they are still valid')
     return 'the store has no results of an unfinished run of this build'
 
 

@@ -19,5 +19,5 @@ class Reached(NamedTuple):
 def obstacle(most: int, restarts: int, before: Reached, now: Reached) -> str | None:
     """Return why the job is not queued again, or None if it is. `before` is how far the job before it came."""
     if restarts >= most:
-        return f'it has been {units.plural(restarts, "time")} already, all that EB_PYTORCH_REQUEUE allows'
-    return None if now > before else 'it has added nothing to the compile cache or the kept test results'
+        return f'it has been queued again {units.plural(restarts, "time")}, the most that EB_PYTORCH_REQUEUE allows'
+    return None if now > before else 'it has added nothing to the compile cache or the saved test results'

@@ -29,7 +29,8 @@ class Subject(NamedTuple):
     name: str
     build_folder: Path
     source_folder: Path
-    install_folder: str
+    purpose: str
+    """The installation folder, or `test` for a run that installs nothing."""
     places: Places
     user_environment: Mapping[str, str]
     """The environment before any module was loaded."""
@@ -82,7 +83,8 @@ def before_the_compile(subject: Subject, declared: Description, written: Command
 def kept_results(witness: Witness, runner_environment: Mapping[str, str], store: Path, run_id: str) -> KeptResults:
     """Open the kept results of the build. `runner_environment` is the one in which PyTorch's runner was started."""
     subject = witness.sighting.subject
-    return KeptResults(store, subject.name, whole_identity(witness, runner_environment), run_id, subject.install_folder)
+    purpose = '\n'.join([subject.purpose, *identity.chosen_suites(witness.test_commands[-1].text)[-1:]])
+    return KeptResults(store, subject.name, whole_identity(witness, runner_environment), run_id, purpose)
 
 
 def whole_identity(witness: Witness, runner_environment: Mapping[str, str]) -> Identity:

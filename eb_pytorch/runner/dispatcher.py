@@ -287,7 +287,7 @@ class Dispatcher:
     def _narrow(self, most_at_once: int, reason: str) -> Iterator[Order]:
         if max(1, most_at_once) < self._most_at_once:
             self._most_at_once = max(1, most_at_once)
-            yield events.Announce(f'from now on at most {self._most_at_once} at once: {reason}')
+            yield events.Announce(f'from now on at most {self._most_at_once} suites run at once: {reason}')
 
     def _on_end(self, running: _Running, outcome: Outcome) -> Iterator[Order]:
         attempt, job = running.attempt, running.placed.job
@@ -320,7 +320,7 @@ class Dispatcher:
             return
         self._standings[suite], file.fallback = file.round.standing(), None
         if self._standings[suite].is_in_doubt:
-            yield events.Announce(f'{suite} has unconfirmed results, and runs whole if the verdict needs that')
+            yield events.Announce(f'{suite} has unconfirmed failures, and runs again if the verdict depends on them')
         else:
             if not self._terms.keep_going and file.round.failure():
                 self._files = {name: other for name, other in self._files.items() if other.rounds[0].attempts}

@@ -19,7 +19,7 @@ LONG_MESSAGES, LONG_MESSAGE, SHORT_MESSAGE = 200, 4000, 200
 
 
 class Evidence(Listener):
-    activity, loss = 'keep what went wrong in a suite', "'eb-pytorch failures' may lack it; eb's log has it"
+    activity, loss = "save a suite's failures", "'eb-pytorch failures' may lack them; eb's log has them"
 
     def __init__(self, recorder: Recorder, has_every_case: bool) -> None:
         self._recorder, self._has_every_case = recorder, has_every_case
@@ -53,7 +53,7 @@ class Evidence(Listener):
                 if finding.case not in seen and (finding.case or end.passed or not why):
                     seen.add(finding.case)
                     if why:
-                        finding = finding._replace(status=model.FLAKY, note=f'passed on our second attempt: {why}')
+                        finding = finding._replace(status=model.FLAKY, note=f'passed when the plugin reran it: {why}')
                     yield finding._replace(note=model.UNCONFIRMED) if finding.case in unconfirmed else finding
         for case in end.passed_on_resume:
             if case not in seen:

@@ -45,7 +45,7 @@ class File:
         """Drop a whole run that is no longer needed, and let the `earlier` round count again."""
         dropped, self.round, self.fallback = self.round, earlier, None
         dropped.replaced_because, earlier.replaced_because = Reason.DECIDED, None
-        yield events.Announce(f'{self._selected.suite} need not run whole: {Reason.DECIDED.words}')
+        yield events.Announce(f'{self._selected.suite} need not run again: {Reason.DECIDED.words}')
         yield from map(events.Record, [*dropped.parts(), *earlier.parts()])
 
     def publish(self) -> Iterator[Order]:

@@ -125,7 +125,7 @@ class Terminal(Listener):
         suite = end.as_suite()
         self._done.add(suite.name)
         if not end.is_reused:
-            attempt = ' on its second attempt' if suite.second_chance else ''
+            attempt = ' on a rerun' if suite.second_chance else ''
             self._line(f'{suite.name}: {suite.status}{attempt} ({units.duration(suite.wall_seconds)})')
         if end.passed_on_resume:
             cases = units.some_of((case or 'the suite as a whole' for case in end.passed_on_resume), 20)
@@ -142,7 +142,7 @@ class Terminal(Listener):
 
 class ForAResume(Listener):
     """Keeps results for a later run. A suite with a handler of its own is kept whole or not at all."""
-    activity, loss = 'keep test results', 'A resume would run those tests again'
+    activity, loss = 'save test results', 'A resume would run those tests again'
 
     def __init__(self, kept: KeptResults, with_own_handler: Collection[str]) -> None:
         self._kept, self._with_own_handler = kept, with_own_handler

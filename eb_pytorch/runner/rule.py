@@ -26,20 +26,20 @@ ALL_PASSED, SOME_FAILED, INTERRUPTED, NONE_COLLECTED = 0, 1, 2, 5  # pytest's ex
 
 class Reason(Enum):
     """Why results do not count. Each reason has the way in which their cases then run, and words for the user."""
-    EVICTED = model.ALONE, 'we stopped it to keep within the memory budget'
+    EVICTED = model.ALONE, 'the plugin stopped it because memory ran short'
     OOM_KILLER = model.ALONE, 'the OOM killer stopped it'
     NO_PROCESSES = model.AMONG_FEWER, 'it ran out of processes or open files beside other suites'
     NO_PROCESSES_AGAIN = model.ALONE, 'it ran out of processes or open files beside other suites'
     LESS_THAN_IN_STOCK = model.AS_IN_STOCK, model.HAD_LESS_THAN_IN_STOCK
-    HANG = model.ALONE, 'it hung, and we stopped it'
-    COMPANY = model.ALONE, 'it failed beside other suites, and stock runs it alone'
+    HANG = model.ALONE, 'it hung, and the plugin stopped it'
+    COMPANY = model.ALONE, 'it failed beside other suites, and PyTorch normally runs it alone'
     SIBLING = model.BY_ITSELF, 'it failed beside other pieces of its file'
     LEFT_FILES = model.WHOLE, 'its cases leave files or processes behind, which may affect later ones'
     SAME_NAMES = model.WHOLE, 'two of its cases have the same name in the reports'
     NO_RESULT = model.WHOLE, 'some cases got no result when they ran out of order'
     UNCOUNTABLE = model.WHOLE, 'it failed out of order, in a way that EasyBuild cannot count'
     VERDICT = model.WHOLE, 'the verdict depended on cases that had failed out of order'
-    DECIDED = model.WHOLE, 'the verdict no longer depended on it'
+    DECIDED = model.WHOLE, 'the verdict no longer depends on it'
 
     def __init__(self, how: str, words: str) -> None:
         self.how, self.words = how, words

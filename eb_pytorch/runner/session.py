@@ -68,14 +68,14 @@ class Session:
                 self._link.close()  # a shim that still takes orders then ends all that it started
         while not self._command_has_ended:
             if self._is_interrupted or self._result.ending is Ending.OUT_OF_TIME:
-                with self._context.guard('stop the tests', 'They may go on until the job ends'):
+                with self._context.guard('stop the tests', 'They may continue until the job ends'):
                     self._command.end()
             time.sleep(POLL_SECONDS)
 
     def _accompany(self) -> StepResult:
         result, numbers, link = StepResult(Ending.STOCK_LOOP), count(), self._link
         if link:
-            with self._context.guard('schedule the suites', 'The remaining ones run the stock way'):
+            with self._context.guard('schedule the suites', "PyTorch's own loop runs the remaining ones"):
                 supervisor = None
                 try:
                     first = self._first_message(link)
@@ -86,7 +86,7 @@ class Session:
                     executor = Executor(link, first, terms, self._context, supervisor.listeners)
                     return supervisor.result(supervisor.run(terms, executor, self._must_stop))
                 except ShimTookOver as reason:
-                    self._context.say(f'the tests run the stock way, with MAX_JOBS='
+                    self._context.say(f"PyTorch's own loop runs the tests, with MAX_JOBS="
                                       f'{self._context.decisions.budget.suite_max_jobs(False)} for a suite: {reason}')
                 except Exception:
                     link.send(protocol.HandOver('the scheduler of eb-pytorch failed'))
@@ -94,6 +94,10 @@ class Session:
                 finally:
                     if supervisor:
                         result, numbers = supervisor.result(Ending.STOCK_LOOP), supervisor.numbers
+        if not self._context.gives_verdict:  # PyTorch's loop would run every suite in each of the jobs
+            self._context.say('this job ends here, and leaves the remaining suites to the last job')
+            self.interrupt()
+            return result._replace(ending=Ending.INTERRUPTED)
         return result._replace(ending=self._watch_stock_loop(result, next(numbers)))
 
     def _first_message(self, link: Link) -> protocol.Selected | Ending:
@@ -128,7 +132,7 @@ class Session:
     def _must_stop(self) -> Ending | None:
         if self._is_interrupted:
             return Ending.INTERRUPTED
-        with self._context.guard('check the time limit', 'The tests go on until the job ends'):
+        with self._context.guard('check the time limit', 'The tests continue until the job ends'):
             if not self._command_has_ended and self._context.deadline.reached():
                 return Ending.OUT_OF_TIME
         return None

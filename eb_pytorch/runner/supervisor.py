@@ -27,7 +27,7 @@ from eb_pytorch.runner.result import Ending, StepResult
 from eb_pytorch.torch_side.eb_pytorch_protocol import OWN_HANDLER, SUBPROCESS, Selected, SelectedSuite
 from eb_pytorch.torchtests import rules
 
-HANDED_OVER = "our scheduler failed, and PyTorch's own loop ran it"
+HANDED_OVER = "the plugin's scheduler failed, and PyTorch's own loop ran it"
 # How often the record hears of the cases: after a twentieth of the time so far, within these seconds.
 CASES_EVERY = (2.0, 30.0)
 
@@ -90,7 +90,7 @@ class Supervisor:
                     self._record(part)
         except Exception:
             for part in [part for part in self._parts.values() if part.suite not in self._published]:
-                self._record(part._replace(run_again_because=HANDED_OVER, alone_again=False))
+                self._record(part._replace(run_again_because=HANDED_OVER, how_run_again=model.AS_IN_STOCK))
             raise
         finally:
             executor.close()
@@ -152,7 +152,7 @@ class Supervisor:
     def _prepare(self, terms: Terms, executor: Executor) -> Dispatcher:
         context, selection = self._context, self._selection
         if context.decisions.mode == model.PARALLEL and not terms.is_our_order:
-            context.say(f"the suites keep stock's order, with MAX_JOBS={terms.max_jobs_of('')} for a suite: "
+            context.say(f"the suites keep PyTorch's own order, with MAX_JOBS={terms.max_jobs_of('')} for a suite: "
                         f'{_why_stock_order(context, selection)}')
         mode = model.PARALLEL if terms.is_our_order else model.STOCK_ORDER
         self.listeners.tell(lambda listener: listener.began(mode))
@@ -162,7 +162,7 @@ class Supervisor:
                       for kind in (SUBPROCESS, OWN_HANDLER)}
         context.recorder.add(model.Facts(own_handlers=sorted(by_handler[SUBPROCESS] + by_handler[OWN_HANDLER]),
                                          subprocess_handlers=by_handler[SUBPROCESS]))
-        with context.guard('keep the test results of this build', 'They are neither kept nor reused'):
+        with context.guard('identify this build', 'Its test results are neither saved nor reused'):
             if context.witness and context.recorder.id:
                 self._kept = witness.kept_results(context.witness, selection.environment,
                                                   context.decisions.settings.store, context.recorder.id)
@@ -199,9 +199,9 @@ class Supervisor:
         if whole or cases:
             context.say(f'resuming: {len(whole) - failed} of {len(self._selected)} suites passed before, '
                         + f'{failed} failed, ' * bool(failed)
-                        + f'and {units.plural(cases, "case")} of the others; their reports are reused')
+                        + f'and {units.plural(cases, "case")} of other suites; these results are reused')
         else:
-            context.say(f'not resuming, so every suite runs: {kept.why_new or "none of their results is kept"}')
+            context.say(f'not resuming, so every suite runs: {kept.why_new or "no result of these suites is saved"}')
         return by_suite
 
     def _take_over(self, suite: str, found: KeptSuite, executor: Executor) -> None:
@@ -224,4 +224,4 @@ class Supervisor:
         if seconds > (left := context.deadline.seconds_left()) and not context.decisions.settings.requeue:
             context.warn(f'The tests need about {units.duration(seconds)}, and {units.duration(max(0, left))} is '
                          f'left of {context.deadline.origin}. If they do not fit, eb stops just before the end. '
-                         'Run it again with EB_PYTORCH_RESUME=1 to go on from there.')
+                         'Run it again with EB_PYTORCH_RESUME=1 to continue from there.')

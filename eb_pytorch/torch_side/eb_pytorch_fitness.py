@@ -72,9 +72,9 @@ def lacking_interface(runner: Any) -> str | None:
             return f'run_test.py has no {name}'
     for name, parameters in FUNCTIONS.items():
         if list(inspect.signature(getattr(runner, name)).parameters) != parameters:
-            return f'{name}() in run_test.py takes other arguments than we know'
+            return f'{name}() in run_test.py takes arguments unknown to the plugin'
     if runner.retry_shell.__module__ != UTILITIES or 'shell' not in runner.retry_shell.__code__.co_names:
-        return 'run_test.py starts its test processes in a way that we do not know'
+        return 'run_test.py starts its test processes in a way unknown to the plugin'
     if built_for() == ROCM:
         return "on ROCm, PyTorch's own pool gives each worker its GPU"
     return None
@@ -96,7 +96,7 @@ def calls_of_the_loop(runner: Any, tests: list[Any], folder: str, options: Any) 
         is_in_two = ([call.is_pooled for call in own] == [False, True] and own[0].is_only_for('serial')
                      and own[1].is_only_for('not serial'))
         if len(own) != 1 and not is_in_two:
-            raise Unfit(f'run_tests() in run_test.py starts {suite} in a way that we do not know')
+            raise Unfit(f'run_tests() in run_test.py starts {suite} in a way unknown to the plugin')
     return calls
 
 

@@ -83,7 +83,7 @@ class Loop:
                         self._carry_out(order)
         except Exception as error:
             traceback.print_exc()
-            return f'the shim of eb-pytorch failed ({error!r})'
+            return f"the plugin's wrapper of run_test.py failed ({error!r})"
         finally:
             for pipe in self._forks:
                 os.close(pipe)
@@ -229,7 +229,7 @@ def main() -> None:
         except fitness.Unfit as error:
             start_again_the_stock_way(str(error))
         except Exception as error:
-            start_again_the_stock_way(f'run_test.py does not answer as we know it ({error!r})')
+            start_again_the_stock_way(f'run_test.py does not behave as the plugin expects ({error!r})')
         if reason := loop.serve():
             rest = loop.take_back_the_rest()
             channel.send(protocol.Unfit(reason))

@@ -23,6 +23,8 @@ class Effect(NamedTuple):
     skipped: dict[str, list[str]]
     """The ids of the skipped cases that each pattern matches."""
     unmatched: list[str]
+    run: set[str]
+    """The patterns that match a case that was not skipped."""
 
 
 def id_of(suite: str, case: str | None) -> str:
@@ -51,7 +53,7 @@ def read(file: Path) -> dict[str, str]:
     try:
         content = file.read_bytes()
     except OSError as error:
-        raise UserError(f'EB_PYTORCH_SKIP: {file} cannot be read ({error.strerror}). Check that path.') from None
+        raise UserError(f'The skip list {file} cannot be read ({error.strerror}). Check that path.') from None
     lines = (line.partition('#') for line in content.decode(json.detect_encoding(content), 'replace').splitlines())
     return {pattern_of(written): reason.strip() or NO_REASON for written, _, reason in lines if written.strip()}
 
@@ -63,7 +65,7 @@ def text_of(reasons: Mapping[str, str]) -> str:
 
 def effect_of(patterns: Iterable[str], reports: Path) -> Effect:
     skipped: dict[str, list[str]] = {}
-    unmatched = dict.fromkeys(patterns)
+    unmatched, run = dict.fromkeys(patterns), set()
     matcher = Patterns(unmatched)
     for suite in sorted({folder.name.replace('.', '/') for folder in reports.glob('*/*/')} if unmatched else ()):
         for name, case in junit.read(junit.of_suite(reports, suite)).items():
@@ -71,4 +73,6 @@ def effect_of(patterns: Iterable[str], reports: Path) -> Effect:
                 unmatched.pop(pattern, None)
                 if case.outcome == model.SKIPPED:
                     skipped.setdefault(pattern, []).append(f'{suite}::{name}')
-    return Effect(skipped, list(unmatched))
+                else:
+                    run.add(pattern)
+    return Effect(skipped, list(unmatched), run)

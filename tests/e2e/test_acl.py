@@ -49,8 +49,8 @@ if __name__ == '__main__':
 """
 # The x86 torch has no ACL, so this answers for it.
 PROOF = """import os, sys
-if any(word.endswith('acl_proof.py') for word in sys.orig_argv):
-    print('ACL-PROOF: {"compiled_in": true, "implementation": null, "error": null}', flush=True)
+if '--acl' in sys.orig_argv:
+    print('ACL: compiled in', flush=True)
     os._exit(0)
 """
 
@@ -165,7 +165,7 @@ def test_the_proof_of_the_sanity_check_on_a_real_torch(site, needs):
     (python,) = (site.world.folder / 'modules/Python').iterdir()
     shutil.copytree(python.parent, site.folder / 'modules/Python')
     rig.write_program(site.folder / 'tools/python',
-                      f'#!/bin/sh\ncase $2 in *acl_proof.py) exec {aarch64.python()} "$@"; esac\n'
+                      f'#!/bin/sh\ncase $2 in *first_use.py) exec {aarch64.python()} "$@"; esac\n'
                       f'exec {site.world.prebuilt.env}/bin/python "$@"\n')
     with (site.folder / 'modules/Python' / python.name).open('a') as module:
         module.write(f'prepend_path("PATH", "{site.folder}/tools")\n')

@@ -127,7 +127,7 @@ def test_check_answers_for_easyconfigs_that_have_never_run_and_builds_nothing(si
 
     found = check(site, CUDA_EASYCONFIG, '--', '--cuda-compute-capabilities=12.0')
     assert {name for name, one in found.items() if one['status'] == 'warning'} >= {'plugin', 'nvcc'}
-    assert '--gres=gpu:1' in found['Slurm']['text'] and 'must wait for the node' in found['GPU']['text']
+    assert '--gres=gpu:1' in found['Slurm']['text'] and 'only be checked on the compute node' in found['GPU']['text']
 
     (site.folder / 'wrong.eb').write_text((site.world.folder / 'easyconfigs' / rig.EASYCONFIG).read_text()
                                           + "\nexcluded_tests = {'': ['test_type_infoo']}\n")

@@ -227,7 +227,7 @@ def test_if_our_part_fails_the_compile_goes_on_under_the_old_bound(build):
     build.plugin = (paths.EASYBLOCK, hooks)
     build.add_files('light', 6, 'holds 0 for 1')
     assert len(build.build(EB_PYTORCH_MEMORY='4G', **EIGHT_CPUS)) == 6
-    assert build.most_at_once() <= 2 and build.output.count('could not admit the compiles') == 1
+    assert build.most_at_once() <= 2 and build.output.count('could not schedule the compiles') == 1
 
 
 def test_without_ccache_one_line_says_how_to_get_it_and_a_module_will_do(build):

@@ -58,7 +58,7 @@ def test_an_edit_that_only_one_pass_sees_reaches_the_library_also_on_a_cache_of_
     build.plugin = rig.PLUGIN
     build.build()
     assert marks(build) == dict.fromkeys(edited, 'second')
-    assert cuda_files(build, 'cached') == [] and 'may be stale. It is set aside' in build.output
+    assert cuda_files(build, 'cached') == [] and 'are not used by this release' in build.output
 
     # In this build, a child of nvcc is killed too.
     edit(build, 'third')
@@ -66,7 +66,7 @@ def test_an_edit_that_only_one_pass_sees_reaches_the_library_also_on_a_cache_of_
     for _ in rig.polling(lambda: not kill_a_child_of_nvcc(process), 300):
         pass
     assert process.wait(300) == 0 and marks(build) == dict.fromkeys(edited, 'third'), build.output
-    assert cuda_files(build, 'cached') == ['untouched'] and 'set aside' not in build.output
+    assert cuda_files(build, 'cached') == ['untouched'] and 'not used by' not in build.output
     assert build.compile()['killed'] == ['src/host.cu']
     assert {(file['architectures'], file['threads']) for file in build.compile()['files']} == {(1, 1), (2, 2)}
 

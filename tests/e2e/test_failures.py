@@ -20,7 +20,7 @@ def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
     build.add_tests()
     build.easyconfig += f"testopts = '-i {SUITES} %(excluded_tests)s'\nmax_failed_tests = 0\n"
     assert build.eb(stop=None, **rig.TWO_CPUS) != 0
-    assert build.output.index('test results are kept in') < build.output.index('compiling:')
+    assert build.output.index('test results are saved in') < build.output.index('compiling:')
     assert '1 test failed and 0 are allowed.' in build.output and 'crashed and left no report' in build.output
     count = count_of_stock(build)
     shutil.rmtree(build.folder / 'prefix/build')
@@ -44,7 +44,7 @@ def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
     assert snippet in build.output
     build.easyconfig += snippet
     assert build.build(stop=None, EB_PYTORCH_RESUME='1') == []
-    assert 'excluded, so their kept results do not count' in build.output
+    assert 'excluded now, so their saved results are not used' in build.output
     assert {name: len(notes) for name, notes in build.notes().items()} == {'pass': 1, 'pass_too': 2}
     assert len(build.suites()) == 2 and list(build.folder.glob('prefix/modules/all/PyTorch/*'))
 

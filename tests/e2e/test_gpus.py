@@ -43,7 +43,7 @@ def test_the_width_the_share_the_rotation_and_the_exclusive_suites(site):
         assert process.wait(300) == 0, site.output
     finally:
         process.kill()
-    assert 'GPUs: 2 x 30.0 GiB; up to 4 suites share each, with 6.6 GiB for a suite' in site.output
+    assert 'GPUs: 2 x 30.0 GiB; up to 4 suites share each GPU, with 6.6 GiB for a suite' in site.output
     assert [len(gpu['running']) for gpu in status['gpus']] == [2, 2] and len(status['running']) == 6
     notes = {name: note for name, (note,) in site.notes().items()}
     assert {(notes[name]['NUM_PARALLEL_PROCS'], notes[name]['CUDA_VISIBLE_DEVICES']) for name in POOLED} == {
@@ -69,7 +69,7 @@ def test_after_a_memory_skip_or_an_out_of_memory_error_the_cases_are_stocks(worl
 
 def test_without_a_gpu_there_is_a_warning_a_mark_and_the_cpu_scheduler(site):
     assert site.eb(*OPTIONS, suites='test_planted_pass', CUDA_VISIBLE_DEVICES='', EB_PYTORCH_CHECK='warn') == 0
-    assert site.output.index('no GPU is in sight') < site.output.index('== building...')
+    assert site.output.index('the job has no GPU') < site.output.index('== building...')
     facts = site.command('report')['facts']
     assert (facts['gpus'], facts['runner']) == (0, 'parallel') and 'had no GPU' in site.command_text('report')
 

@@ -70,7 +70,7 @@ def test_from_a_plain_clone_with_a_glob_and_an_unwritable_store(world, tmp_path)
     status = site.eb('--try-amend=custom_opts=MAX_JOBS=$((3+4)),', suites='test_planted_pass', OMP_NUM_THREADS='3',
                      MAX_JOBS='5', EB_PYTORCH_STORE=str(tmp_path / 'file/store'))
     assert status == 0, site.output
-    assert site.output.count('The install goes on') == 1
+    assert site.output.count('The install continues') == 1
     assert 'MAX_JOBS=7' in build_environment(site) and 'CASE-ENV MAX_JOBS=7' in site.log_file.read_text()
     assert [(note['MAX_JOBS'], note['OMP_NUM_THREADS']) for note in site.notes()['pass']] == [('7', '3')]
 

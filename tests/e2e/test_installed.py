@@ -21,7 +21,7 @@ def post_test_hook(easyblock):
 @pytest.fixture(scope='module')
 def prefix(world, tmp_path_factory):
     stock = rig.Site(world, tmp_path_factory.mktemp('installed'), None)
-    assert stock.eb('--skip-test-step') == 0, stock.output
+    stock.install_without_tests()
     return stock.folder / 'prefix'
 
 
@@ -54,13 +54,13 @@ def test_a_reader_gets_the_outcomes_and_the_verdict_of_stock_and_changes_nothing
     rig.check('chown', '-R', 'nobody', prefix)
     try:
         before = contents(prefix)
-        assert site.test('--suites', *suites, 'cpp/basic', '--', '--hooks=hooks.py', launcher=AS_A_USER) == 0
+        assert site.test('--suites', *suites, '--', '--hooks=hooks.py', launcher=AS_A_USER) == 0
         assert contents(prefix) == before
     finally:
         rig.check('chown', '-R', 'root', prefix)
     assert site.test_cases() == stock.test_cases() != {}
     assert verdict(site.output) == verdict(stock.output) and bool(verdict(stock.output)) == (suites == SUITES)
-    assert 'Not run, as they need the build folder: cpp/basic' in site.output and '== building [skipped]' in site.output
+    assert '== building [skipped]' in site.output
     runs = site.command('list')
     assert [run['kind'] for run in runs] == ['install', 'test']
     assert [step['name'] for step in site.command('compare', *(run['id'] for run in runs))['steps']] == ['test']
@@ -74,7 +74,7 @@ def test_the_printed_command_runs_one_case_and_a_skip_list_costs_a_resume_nothin
     (skips := site.folder / 'skip.txt').write_bytes(
         f'\ufeff{site.command_text("failures", "--format=skip")}\n\nno_such_suite::*\n'.replace('\n', '\r\n').encode())
     assert site.test(*strict, EB_PYTORCH_SKIP=skips.name, EB_PYTORCH_RESUME='1') == 0, site.output
-    assert f'skipped by EB_PYTORCH_SKIP: {FAILING} (AssertionError: planted)' in site.output
+    assert f'skipped by the skip list: {FAILING} (AssertionError: planted)' in site.output
     assert 'match no case of this run: no_such_suite::*' in site.output and FAILING in site.command_text('report')
     assert len(site.notes()['shared']) == 1 and site.suites()['test_planted_fail']['reused_cases'] == 2
 
@@ -87,10 +87,68 @@ def test_the_printed_command_runs_one_case_and_a_skip_list_costs_a_resume_nothin
     assert site.test('--failed') == 0 and 'No test failed in the last run' in site.output
 
 
-def test_what_cannot_start_has_exit_status_2(site, tmp_path):
-    assert site.test('--case', 'test_planted_fail::TestPlanted.test_z') == 2 and 'No case is called' in site.output
+def amend(site, text):
+    """From now on eb finds this copy of the easyconfig."""
+    (site.folder / EASYCONFIG).write_text(f'{(site.world.folder / "easyconfigs" / EASYCONFIG).read_text()}\n{text}\n')
+
+
+def wrap_eb(site, before='', after=''):
+    """A site's own eb script."""
+    (site.folder / 'wrapper').mkdir(exist_ok=True)
+    rig.write_program(site.folder / 'wrapper/eb', f'#!/bin/sh\n{before}\nexec {site.eb_bin}/eb "$@" {after}\n')
+    site.env['PATH'] = f'{site.folder}/wrapper:{site.env["PATH"]}'
+
+
+def test_nothing_that_a_site_has_set_turns_a_failure_into_exit_status_0(site, prefix):
+    """The suite is excluded, the step is skipped, failures are ignored, and a wrapper sets MODULEPATH."""
+    (site.folder / 'late.patch').write_text('--- a/setup.py\n+++ b/setup.py\n@@ -0,0 +1 @@\n+# late\n')
+    (site.folder / 'tests.patch').write_text('--- a/test/new.txt\n+++ b/test/new.txt\n@@ -0,0 +1 @@\n+new\n')
+    amend(site, "max_failed_tests = 0\nskipsteps = ['test']\nexcluded_tests = {'': ['test_planted_f']}\n"
+                "patches += ['late.patch', 'tests.patch']")
+    wrap_eb(site, f'export MODULEPATH={site.env["MODULEPATH"]}', '--ignore-test-failure')
+    assert site.test('--suites', 'test_planted_fail') == 1, site.output
+    assert outcomes(site) == {'test_planted_fail': ['failed', 3, 1, 0]} and '== building [skipped]' in site.output
+    assert site.command('report')['facts']['missing_patches'] == ['late.patch']
+    assert 'built without these patches of the easyconfig: late.patch.' in site.output
+
+    assert site.test('--failed') == 1 and outcomes(site) == {'test_planted_fail': ['failed', 1, 1, 0]}
+
+    wrap_eb(site, after=f'--installpath-modules={prefix}/modules')
+    assert site.test() == 2 and 'eb would write to' in site.output and list(prefix.glob('modules/all/PyTorch/*'))
+
+
+def test_what_was_not_tested_has_exit_status_2(site, tmp_path):
+    names = [f'--case=test_planted_fail::TestPlanted.{name}' for name in ('test_a*', 'test_z')]
+    assert site.test(*names) == 2 and 'Nothing was run for test_planted_fail::TestPlanted.test_z.' in site.output
+
+    (tmp_path / 'skip.txt').write_text('test_planted_pass::*')
+    assert site.test('--suites', 'test_planted_pass', EB_PYTORCH_SKIP='skip.txt') == 2
+    assert 'Nothing was tested for test_planted_pass' in site.output
+
+    assert site.test('--', '--skip') == 2 and 'There is no verdict' in site.output and 'Traceback' not in site.output
     site.env['EASYBUILD_PREFIX'] = str(tmp_path / 'empty')
     assert site.test() == 2 and f"Install it with 'eb {EASYCONFIG} --skip-test-step'" in site.output
+
+
+def test_the_skip_list_of_the_install_is_used_and_the_torch_must_be_the_modules(world, tmp_path):
+    site = rig.Site(world, tmp_path, rig.PLUGIN)
+    site.allow_no_failure()
+    (tmp_path / 'skip.txt').write_text(f'{FAILING}  # known\n')
+    assert site.eb('--skip-test-step', EB_PYTORCH_SKIP='skip.txt') == 0, site.output
+    (tmp_path / 'skip.txt').unlink()
+    assert site.test() == 2 and "which is not in the module's folder" in site.output and not site.notes()
+
+    site.link_torch()
+    assert site.test('--suites', 'test_planted_fail') == 0, site.output
+    assert 'using the skip list that the module was installed with' in site.output
+    assert site.command('list')[-1]['has_skips'] and outcomes(site) == {'test_planted_fail': ['passed', 3, 0, 1]}
+
+
+def test_one_passing_suite_leaves_the_results_of_a_larger_test_that_has_failed(site):
+    site.allow_no_failure()
+    assert site.test('--suites', 'test_planted_fail', 'test_planted_pass') == 1
+    assert site.test('--suites', 'test_planted_pass_too') == 0
+    assert list(site.store.glob('passed-*/*/*/suite-test_planted_pass@*')) and site.kept_cases()
 
 
 def test_after_a_failed_install_one_case_is_built_for_and_ignoring_runs_no_known_failure_again(world, tmp_path):

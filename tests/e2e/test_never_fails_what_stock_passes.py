@@ -23,7 +23,7 @@ def test_a_piece_that_fails_for_a_port_that_another_holds_passes_by_itself(site)
         "from decimal import Decimal\nestimate = lambda suite, default: {'seconds': Decimal('9000.5')}\n")
     env = {'EB_PYTORCH_ESTIMATOR': str(site.folder / 'split.py'), **TWO_CPUS}
     assert site.eb('--stop=test', suites='test_planted_port', **env) == 0, site.output
-    assert 'passed only on a second attempt, by itself: test_planted_port' in site.output
+    assert 'when they were run again, without its other pieces: test_planted_port' in site.output
     assert list(site.test_cases().values()) == [{'passed'}] * 8
 
 
@@ -52,7 +52,7 @@ def test_after_a_fault_of_our_scheduler_the_rest_runs_the_stock_way(site):
     site.plugin = (paths.EASYBLOCK, site.folder / 'hooks.py')
     assert site.eb('--stop=test', suites='test_planted_fail test_planted_pass test_planted_serial', EB_PYTORCH_CPUS='1',
                    SLURM_JOB_ID='7', SLURM_JOB_END_TIME='1700000000', SLURM_CONF=os.devnull) == 0, site.output
-    assert 'The remaining ones run the stock way' in site.output and 'That limit is ignored' in site.output
+    assert 'own loop runs the remaining ones' in site.output and 'That limit is ignored' in site.output
     assert '1 test failure, 0 test errors (out of 6)' in site.output
     assert {name: suite['status'] for name, suite in site.suites().items()} == {
         'test_planted_fail': 'failed', 'test_planted_pass': 'passed', 'test_planted_serial': 'passed'}

@@ -32,7 +32,7 @@ def test_with_no_failure_allowed_a_case_that_needs_an_earlier_one_passes_and_its
     site.allow_no_failure()
     assert site.eb('--stop=test', suites=SLEEPERS, PLANTED_CASES='36', PLANTED_NEEDS_THE_FIRST='1',
                    **EIGHT_CPUS) == 0, site.output
-    assert f'passed only on a second attempt, whole: {SLEEPERS}' in site.output
+    assert f'passed only when they were run again, whole and in order: {SLEEPERS}' in site.output
     assert list(site.test_cases().values()) == [{'passed'}] * 36
     assert [job['shards'] for job in site.command('plan', site.command('report')['id'])['jobs']] == [1]
 
@@ -48,5 +48,5 @@ def test_a_suite_with_subprocess_is_split_and_starts_one_process_for_each_case(s
 
 def test_a_suite_that_aborts_at_every_exit_is_given_up(site):
     assert site.eb('--stop=test', suites='test_planted_endless', EB_PYTORCH_CPUS='1') != 0
-    assert re.search('test_planted_endless 1/1 is given up: .* with no case to blame', site.output), site.output
+    assert re.search('test_planted_endless 1/1 is abandoned: .* outside any test case', site.output), site.output
     assert [one['status'] for one in site.command('failures') if one['case'] is None] == ['crashed']

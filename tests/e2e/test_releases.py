@@ -69,7 +69,7 @@ def test_its_record_opens_whole_and_its_kept_passes_are_set_aside(release, site)
 
     site.plugin = rig.PLUGIN
     assert site.eb(*options, suites='test_planted_pass', EB_PYTORCH_RESUME='1', **rig.TWO_CPUS) == 0, site.output
-    assert 'kept are set aside' in site.output and len(site.notes()['pass']) == 2
+    assert 'saved cannot be reused' in site.output and len(site.notes()['pass']) == 2
     assert '(measured here' in site.output  # the estimate is from its record
     both = [run['id'] for run in site.command('list')]
     assert site.command('compare', *both)['suites'][0]['name'] == 'test_planted_pass'

@@ -51,7 +51,7 @@ def test_of_two_files_called_pytorch_ours_extends_the_other(site, first):
                    'a pull request': (paths.EASYBLOCK, site.folder / 'hooks.py')}[first]
     assert site.eb('--stop=configure') == 0, site.output
     assert site.output.count('SITE-CHANGE-A') == 1 and f'extends the easyblock {THEIRS}' in site.output
-    assert site.output.count('WARNING: eb has dropped the easyblock') == (first != 'ours')
+    assert site.output.count('WARNING: eb has chosen') == (first != 'ours')
     assert site.command('report')['steps'][-1]['name'] == 'configure'
 
 
@@ -61,11 +61,29 @@ def test_the_hooks_warn_where_our_easyblock_is_not_given(site):
     assert f'Add {paths.EASYBLOCK} to --include-easyblocks' in site.output and not site.store.exists()
 
 
-def test_a_copy_of_an_earlier_easyblock_is_refused_with_the_way_out(site, needs):
-    needs("the project's git history", released := rig.released_plugin('c8351b8'))
-    site.plugin = (shutil.copy(released[0], site.folder), None)
-    assert site.eb() != 0 and f'Use --include-easyblocks={paths.EASYBLOCK}' in site.output
-    assert 'Traceback' not in site.output
+@pytest.mark.parametrize('how', ['entry points', 'files'])
+def test_a_bad_setting_stops_only_an_install_of_pytorch(site, how):
+    if how == 'entry points':
+        configure(site, '[override]\nuse-entrypoints = True\n')
+    site.env['EB_PYTORCH_SKIP'] = 'deleted.txt'
+    (site.folder / 'Other-1.eb').write_text("easyblock = 'Bundle'\n" + OTHER_EASYCONFIG)
+    assert site.eb(easyconfig='Other-1.eb') == 0 and not warnings(site), site.output
+    shutil.copy(site.world.folder / 'easyconfigs' / rig.EASYCONFIG, site.folder / 'mine.eb')
+    for easyconfig in (rig.EASYCONFIG, 'mine.eb'):
+        assert site.eb(easyconfig=easyconfig) != 0 and "deleted.txt' is not valid" in site.output
+        assert 'Traceback' not in site.output and 'unpacking' not in site.output
+
+
+def test_a_hook_that_unsets_slurms_variables_does_not_free_eb_of_the_jobs_limits(site):
+    (site.folder / 'hooks.py').write_text(
+        'import os\n[os.environ.pop(name) for name in list(os.environ) if name.startswith("SLURM_")]\n')
+    rig.write_program(site.folder / 'tools/squeue', '#!/bin/sh\n[ "$SLURM_CONF" ] && echo 1:00:00\n')
+    site.plugin = (paths.EASYBLOCK, site.folder / 'hooks.py')
+    assert site.eb('--stop=configure', SLURM_JOB_ID='7', SLURM_CPUS_ON_NODE='1', SLURM_MEM_PER_NODE='4096',
+                   SLURM_CONF=os.devnull) == 0, site.output
+    facts = site.command('report')['facts']
+    assert (facts['job_id'], facts['cpus'], facts['memory_bytes']) == ('7', 1, 2**32)
+    assert 3000 < facts['deadline'] < 3600
 
 
 def test_one_line_in_the_configuration_file(site):

@@ -4,7 +4,9 @@ Slurm runs as root and signals whole process trees, so it gets process ids of it
 """
 import os
 import re
+import shlex
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +15,9 @@ import psutil
 import pytest
 import rig
 
-from eb_pytorch import paths
+from eb_pytorch import cli, paths
+from eb_pytorch.cli import through_eb
+from eb_pytorch.exchange import Answer
 from eb_pytorch.records.store import Store
 
 pytestmark = pytest.mark.first
@@ -36,7 +40,9 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-NodeName=node NodeAddr=127.0.0.2 CPUs=2 RealMemory=8000
+GresTypes=gpu
+NodeName=node NodeAddr=127.0.0.2 CPUs=2 RealMemory=8000 Gres=gpu:4
+PartitionName=gpu Nodes=node MaxTime=INFINITE State=UP
 PartitionName=all Nodes=node Default=YES MaxTime=INFINITE State=UP
 """
 NAMESPACES = ('--net', '--uts', '--pid', '--mount')
@@ -55,6 +61,9 @@ def cluster(site, needs):
         shutil.which(name, path=site.env['PATH']) for name in ('slurmctld', 'slurmd', 'sbatch', 'ip')))
     (folder := site.folder / 'slurm').mkdir()
     (folder / 'slurm.conf').write_text(CONFIGURATION.format(folder=folder))
+    for number in range(4):  # to Slurm, any device is a GPU; these are copies of /dev/null
+        os.mknod(folder / f'gpu{number}', stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    (folder / 'gres.conf').write_text(f'Name=gpu File={folder}/gpu[0-3]\n')
     site.env['SLURM_CONF'] = str(folder / 'slurm.conf')
     with (folder / 'log').open('w') as log:
         holder = psutil.Popen(['unshare', *NAMESPACES, '--mount-proc', '--kill-child', 'sh', '-c', START],
@@ -118,7 +127,7 @@ def test_an_install_that_needs_three_jobs_finishes_from_one_submission(site, clu
 @pytest.mark.parametrize('is_one_killed', [pytest.param(False, marks=pytest.mark.slow), True])
 def test_three_jobs_share_a_test_step_and_count_each_case_once(site, cluster, is_one_killed):
     """The node has room for two, so the third starts late or never."""
-    assert site.eb('--skip-test-step') == 0, site.output
+    site.install_without_tests()
     suites = ['test_planted_sleepers', 'test_planted_many', 'test_planted_fail', 'test_planted_serial']
     process = site.start_test('--jobs=3', '--suites', *suites, launcher=cluster, PLANTED_CASES='20',
                               EB_PYTORCH_CPUS='1')
@@ -142,3 +151,39 @@ def test_three_jobs_share_a_test_step_and_count_each_case_once(site, cluster, is
     assert sum('1 test failure, 0 test errors (out of 45)' in file.read_text()
                for file in site.folder.glob('slurm-*.out')) == 1
     assert len(site.command('report')['chain']) >= 3 and 'Timeline' in site.command_text('report', '--format=html')
+
+
+def test_helpers_that_cannot_share_run_nothing_and_a_cancelled_last_job_gives_no_verdict(site, cluster):
+    """The site has SBATCH_EXPORT=NONE, and the test command makes the runner fall back to PyTorch's own loop."""
+    site.install_without_tests()
+    (site.folder / rig.EASYCONFIG).write_text(
+        (site.world.folder / 'easyconfigs' / rig.EASYCONFIG).read_text()
+        + "pretestopts = 'sed -i s/must_serial/has_to_be_serial/ test/run_test.py && '\n")
+    process = site.start_test('--jobs=2', '--suites', 'test_planted_patient', launcher=cluster, SBATCH_EXPORT='NONE')
+    try:
+        rig.wait_for(lambda: any(not run.is_a_helper for run in Store(site.store, pytest.fail).running()), 300)
+        rig.wait_for(site.suites)
+        rig.check(*cluster, 'scancel', '--state=RUNNING', '--user=root', env=site.env)
+        assert process.wait(120) == 2 and 'There is no verdict' in site.output, site.output
+    finally:
+        process.kill()
+    helpers = [file.read_text() for file in site.folder.glob('slurm-*_*.out')]
+    assert helpers and all('leaves the remaining suites to the last job' in text for text in helpers)
+
+
+def test_what_the_jobs_ask_slurm_for(site, cluster, monkeypatch):
+    """A second cluster needs Slurm's database, so a script around the real sbatch only answers as one would."""
+    rig.write_program(site.folder / 'tools/sbatch', f"""#!/bin/bash
+echo "$@" >> {site.folder}/asked
+shopt -s extglob
+echo "$({shlex.join(cluster)} /usr/bin/sbatch --hold "${{@/#--@(wait|clusters=*)/--hold}}");second"
+""")
+    for name, value in site.env.items():
+        monkeypatch.setenv(name, value)
+    answer = Answer('PyTorch', True, (), str(site.store), None, is_installed=True)
+    monkeypatch.setattr(through_eb, 'ask', lambda *_: (answer, True))
+    for options in ('-p gpu', '-G 4'):
+        assert cli.main(['test', rig.EASYCONFIG, '--jobs=1', f'--sbatch={options}']) == 2
+    queued = rig.check(*cluster, 'squeue', '-h', '--sort=i', '--Format=tres-per-node,tres-per-job', env=site.env)
+    assert queued.split() == ['gres:gpu:1', 'N/A'] * 2 + ['N/A', 'gres:gpu:4'] * 2
+    assert ['--clusters=second' in line for line in (site.folder / 'asked').open()] == [False, True] * 2

@@ -59,7 +59,7 @@ def test_same_cases_outcomes_and_verdict(world, tmp_path, version):
 def test_only_a_suite_that_stock_runs_alone_gets_a_second_attempt(site):
     suites = 'test_planted_distributed_port test_planted_fail'
     assert site.eb('--stop=test', suites=suites, **TWO_CPUS) == 0, site.output
-    assert 'passed only on a second attempt, alone: test_planted_distributed_port' in site.output
+    assert 'when they were run again, alone: test_planted_distributed_port' in site.output
     assert {name: (suite['status'], bool(suite['second_attempt'])) for name, suite in site.suites().items()} == {
         'test_planted_distributed_port': ('passed', True), 'test_planted_fail': ('failed', False)}
     assert [outcomes for case, outcomes in site.test_cases().items() if 'port' in case[0]] == [{'passed'}]
@@ -92,7 +92,7 @@ def test_a_runner_without_our_interface_runs_the_stock_way_as_does_a_replay_from
     rename = "sed -i 's/must_serial(/runs_alone(/; s/=must_serial/=runs_alone/' test/run_test.py && "
     assert site.eb('--stop=test', '--disable-cleanup-tmpdir', f'--try-amend=pretestopts={rename}',
                    suites='test_planted_serial') == 0, site.output
-    assert re.search(r'the tests run the stock way, .*: run_test.py has no must_serial', site.output)
+    assert re.search(r'own loop runs the tests, .*: run_test.py has no must_serial', site.output)
     assert site.command('report')['facts']['runner'] == 'stock'
     assert [(suite['status'], suite['tests']) for suite in site.suites().values()] == [('passed', 2)]
 

@@ -264,6 +264,15 @@ class Site:
         finally:
             process.kill()
 
+    def install_without_tests(self, *options, **keywords):
+        """Install the module, and link the prebuilt torch into it, where a real install would have put its own."""
+        assert self.eb('--skip-test-step', *options, **keywords) == 0, self.output
+        self.link_torch()
+
+    def link_torch(self):
+        (packages,) = Path(self.env['EASYBUILD_PREFIX']).glob('software/PyTorch/*/lib/python*/site-packages')
+        (packages / 'torch').symlink_to(prebuilt.Prebuilt(self.world.prebuilt.folder).site_packages / 'torch')
+
     def allow_no_failure(self):
         """From now on eb finds this copy of the easyconfig. --try-amend would make the number a string."""
         stock = (self.world.folder / 'easyconfigs' / EASYCONFIG).read_text()

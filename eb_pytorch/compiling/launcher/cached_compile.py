@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from eb_pytorch.compiling.launcher import nvcc
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+CONFIGURATION = 'ccache.conf'
 # Raise it when entries that were made so far may be wrong: none of them hits after that.
 KEY_VERSION = '2'
 # What a site may tell ccache to overlook. A build with precompiled headers needs both, and the key makes up for them.
@@ -61,7 +62,8 @@ class Compile:
                self._hidden_text(), *self._options()]
         environment = {
             **{name: value for name, value in os.environ.items() if name not in cache['unset']}, **cache['variables'],
-            'CCACHE_STATSLOG': statistics, 'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
+            'CCACHE_CONFIGPATH': f'{HERE}/{CONFIGURATION}', 'CCACHE_STATSLOG': statistics,
+            'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
             'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
             **({'CCACHE_PREFIX': own_launcher[0]} if own_launcher else {})}
         result = process.run([cache['program'], *self.command], environment)

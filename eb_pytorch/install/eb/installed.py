@@ -1,16 +1,23 @@
-"""Make eb test the module that is installed, in place of a torch that it has built."""
+"""Make eb follow the order of `eb-pytorch test`: run the test step, on the installed module unless it is to compile."""
 from __future__ import annotations
 
 import os
 import shlex
+from pathlib import Path
 from typing import Any
 
 from easybuild.tools import environment
-from easybuild.tools.config import build_option, build_path
+from easybuild.tools.build_log import EasyBuildError
+from easybuild.tools.config import build_option, build_path, install_path, log_path
+from easybuild.tools.filetools import det_patched_files
+from easybuild.tools.modules import get_software_root
 
+from eb_pytorch import units
+from eb_pytorch.errors import UserError
 from eb_pytorch.exchange import Answer, Order
 from eb_pytorch.install.acl import MODULE_VARIABLE
 from eb_pytorch.install.eb import dependencies
+from eb_pytorch.install.module_under_test import Module, Patch
 from eb_pytorch.machine import nvidia
 from eb_pytorch.torchtests import rules
 
@@ -27,28 +34,60 @@ def described(block: Any, answer: Answer) -> Answer:
                            job_cores=build_option('job_cores'))
 
 
-def prepare(block: Any, order: Order) -> list[str]:
-    """Change the easyconfig so that it does what is ordered. Return the suites that cannot run without a build."""
+def require_private_folders(block: Any, order: Order) -> None:
+    """Raise UserError if eb would work in the real installation, whose module file its next step removes."""
+    for folder in (block.installdir, install_path('mod')):
+        if not Path(folder).resolve().is_relative_to(Path(order.folder).resolve()):
+            raise UserError(f'eb would write to {folder}, although eb-pytorch test has given it a temporary folder. If '
+                            'eb is a wrapper script, have it put its own options before those that it is given.')
+
+
+def follow(block: Any, order: Order) -> None:
+    """Change the easyconfig so that the test step runs, and excludes nothing that is asked for. It may be repeated."""
     cfg = block.cfg
-    not_run = [] if order.compiles else [suite for suite in order.suites if rules.needs_the_build_folder(suite)]
-    if suites := [suite for suite in order.suites if suite not in not_run]:
-        cfg['testopts'] = f'{cfg.get_ref("testopts")} -i {shlex.join(suites).replace("%", "%%")}'
+    skipped = [step for step in cfg.get_ref('skipsteps') if step not in ('test', 'build')]
+    cfg['skipsteps'] = skipped if order.compiles else [*skipped, 'build']
+    if order.suites:
+        cfg['excluded_tests'] = {}
     if order.cases:
         cfg['max_failed_tests'] = 0
-    if order.compiles:
-        return []
-    block.testinstall = False
-    cfg['skipsteps'] = [*cfg.get_ref('skipsteps'), 'build']
-    # The runner refuses to exclude a suite that it cannot find.
-    cfg['excluded_tests'] = {architecture: [name for name in names if not rules.needs_the_build_folder(name)]
-                             for architecture, names in cfg.get_ref('excluded_tests').items()}
-    if 'CUDA' in cfg.dependency_names() and not cfg['cuda_compute_capabilities']:
-        cfg['cuda_compute_capabilities'] = sorted(set(nvidia.compute_capabilities(()))) or [ANY_CAPABILITY]
+    if not order.compiles:
+        block.testinstall = False
+        # The runner refuses to exclude a suite that it cannot find.
+        cfg['excluded_tests'] = {architecture: [name for name in names if not rules.needs_the_build_folder(name)]
+                                 for architecture, names in cfg.get_ref('excluded_tests').items()}
+        if 'CUDA' in cfg.dependency_names() and not cfg['cuda_compute_capabilities']:
+            cfg['cuda_compute_capabilities'] = sorted(set(nvidia.compute_capabilities(()))) or [ANY_CAPABILITY]
+
+
+def choose_the_suites(block: Any, order: Order) -> list[str]:
+    """Add the suites of the order to the test command. Return those of its own that cannot run without a build."""
+    cfg = block.cfg
+    if order.suites:
+        cfg['testopts'] = f'{cfg.get_ref("testopts")} -i {shlex.join(order.suites).replace("%", "%%")}'
     wants_programs = '--cpp' in f'{cfg.get_ref("runtest")} {cfg.get_ref("testopts")}'.split()
-    return [*not_run, *[f'{rules.PROGRAMS}*'] * wants_programs]
+    return [f'{rules.PROGRAMS}*'] if wants_programs and not order.compiles else []
 
 
-def load(block: Any) -> None:
+def load(block: Any) -> Module:
     """Load the module, for the rest of the run. Python is kept from writing to it."""
-    block.modules_tool.load([block.short_mod_name])
+    try:
+        block.modules_tool.load([block.short_mod_name])
+    except EasyBuildError as error:
+        raise UserError(f"The module {block.full_mod_name} cannot be loaded. Try 'module load' on it, and mend what "
+                        f'that shows. The error was: {units.headline(" ".join(error.msg.split()), 500)}') from None
     environment.setvar('PYTHONDONTWRITEBYTECODE', '1')
+    if not (root := get_software_root(block.name)):
+        raise UserError(f'The module {block.full_mod_name} does not set EBROOTPYTORCH. Only a module that EasyBuild '
+                        'has written can be tested.')
+    return Module(block.full_mod_name, Path(root), Path(root, log_path(ec=block.cfg)))
+
+
+def patches(block: Any) -> list[Patch]:
+    """Return the easyconfig's patches. One that is a plain file to copy changes the place that it is copied to."""
+    def changes(patch: dict[str, Any]) -> list[str]:
+        file, folder = patch['path'], patch.get('copy') or patch.get('sourcepath', '')
+        names = [os.path.basename(file)] if 'copy' in patch else det_patched_files(file, omit_ab_prefix=True)
+        return [os.path.normpath(os.path.join(folder, name)) for name in names]
+
+    return [Patch(Path(patch['path']), changes(patch)) for patch in block.patches]

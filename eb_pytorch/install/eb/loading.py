@@ -7,7 +7,6 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import os
-import re
 import shlex
 import sys
 import tempfile
@@ -47,7 +46,7 @@ def about_the_base() -> Iterator[str]:
     if _theirs:
         yield f'easybuild-pytorch extends the easyblock {_theirs[0]}'
     for unused in _theirs[1:]:
-        yield f'{unused} is not used: of several files called pytorch.py, the first counts'
+        yield f'{unused} is not used: of several files called pytorch.py, eb takes the first'
 
 
 def count_failures(reports: Path) -> int:
@@ -90,8 +89,8 @@ def _called_pytorch(patterns: Iterable[str]) -> list[Path]:
 
 
 def _is_ours(file: Path) -> bool:
-    """Return whether the file is our easyblock, of this or any other release."""
-    return bool(re.search(rb'from eb_pytorch\.(glue|install\.eb) import', file.read_bytes()))
+    """Return whether the file is our easyblock, of this or another release."""
+    return b'from eb_pytorch.install.eb import' in file.read_bytes()
 
 
 def _file_of(module: str) -> Path:

@@ -5,13 +5,15 @@ from functools import cache, partial
 from typing import Any
 
 from easybuild.tools import systemtools
+from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
 
 from eb_pytorch import paths
 from eb_pytorch.compiling import options
 from eb_pytorch.compiling.acl import NAME as ACL
+from eb_pytorch.errors import UserError
 from eb_pytorch.install import acl
-from eb_pytorch.install.eb import ccache, console, dependencies, loading, read
+from eb_pytorch.install.eb import ccache, console, dependencies, loading, read, requirements
 
 # eb parses an easyconfig several times.
 _say_once, _warn_once = cache(console.say), cache(console.warn)
@@ -20,23 +22,32 @@ _say_once, _warn_once = cache(console.say), cache(console.warn)
 def adjust(ec: Any) -> None:
     """Add our custom_opts, ACL and ccache to the easyconfig of a source build of PyTorch."""
     _see_to_our_easyblock()
-    with console.as_easybuild_errors():
-        settings = read.settings(ec)
-        if settings.custom_opts:
-            ec['custom_opts'] = options.merge(ec.get_ref('custom_opts'), map(options.quoted, settings.custom_opts))
-        _add_acl(ec, settings.acl)
-        if settings.insists_on_ccache and (version := ccache.add_build_dependency(ec)):
-            _say_once(f'ccache {version} is added to the build dependencies of PyTorch {ec.get_ref("version")}')
+    try:
+        _add_our_options(ec)
+    except UserError as error:
+        if requirements.is_pytorch_named():
+            raise EasyBuildError('%s', str(error)) from None
+        # eb also parses a PyTorch that is installed already, and must then go on with the software that needs it.
+        _warn_once(f'PyTorch {ec.get_ref("version")} cannot be installed with these settings: {error}')
+
+
+def _add_our_options(ec: Any) -> None:
+    settings = read.settings(ec)
+    if settings.custom_opts:
+        ec['custom_opts'] = options.merge(ec.get_ref('custom_opts'), map(options.quoted, settings.custom_opts))
+    _add_acl(ec, settings.acl)
+    if settings.insists_on_ccache and (version := ccache.add_build_dependency(ec)):
+        _say_once(f'ccache {version} is added to the build dependencies of PyTorch {ec.get_ref("version")}')
 
 
 def _see_to_our_easyblock() -> None:
     if loading.is_ours_in_use():
         return
     if loading.was_ours_given():
-        _warn_once(f'eb has dropped the easyblock of easybuild-pytorch for {loading.put_ours_on_top()}, so the hooks '
-                   'put ours on top of that one. To do without them, name ours first in --include-easyblocks.')
+        _warn_once(f'eb has chosen {loading.put_ours_on_top()} over the easyblock of easybuild-pytorch, so the '
+                   "plugin's hooks now extend that one. To avoid this, put the plugin first in --include-easyblocks.")
     else:
-        _warn_once('eb does not use the easyblock of easybuild-pytorch, so PyTorch gets only our hooks, and tests that '
+        _warn_once('eb does not use the easyblock of easybuild-pytorch, so PyTorch gets only its hooks, and tests that '
                    f'are known to fail under ACL are not skipped. Add {paths.EASYBLOCK} to --include-easyblocks; a '
                    'list on the command line replaces the configured one.')
 

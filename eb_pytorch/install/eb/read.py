@@ -20,6 +20,7 @@ from eb_pytorch import settings as our_settings
 from eb_pytorch.compiling import acl, options
 from eb_pytorch.install.eb import requirements
 from eb_pytorch.install.values import Request
+from eb_pytorch.machine import slurm
 from eb_pytorch.machine.budget import Parallelism
 
 COMMANDS = ('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installopts', 'pretestopts', 'runtest',
@@ -59,8 +60,12 @@ def request(block: Any) -> Request:
             builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
                         or build_option('sanity_check_only')),
             skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not is_asked)),
-            working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()),
-            order=exchange.read_order(os.environ))
+            working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()))
+
+
+def environment() -> dict[str, str]:
+    """Return the environment as it is now, but with the batch system's variables as eb was started with them."""
+    return slurm.with_job_variables(os.environ)
 
 
 def settings(cfg: Any, first_folder: str = '') -> our_settings.Settings:

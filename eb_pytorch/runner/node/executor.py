@@ -155,7 +155,7 @@ class Executor:
             for watched in self._watched.values():
                 watched.journal.read()
             news.append(_progress_of(self._watched))
-        with self._context.guard('watch the suites', 'Hangs and greedy suites may go unnoticed'):
+        with self._context.guard('watch the suites', 'Hangs and memory use may go unnoticed'):
             news += self._watch()
         return news
 
@@ -292,7 +292,7 @@ class Executor:
         hangs.check(self._awake_seconds, test_processes, journal.current, is_exiting=journal.has_finished)
         if journal.blameless_exits >= MOST_RESTARTS and not watched.is_endless:
             watched.is_endless = True
-            self._context.say(f'{watch.label} is given up: {WHY_GIVEN_UP}')
+            self._context.say(f'{watch.label} is abandoned: {WHY_GIVEN_UP}')
         return Usage(watch.memory_bytes, watch.peak_memory_bytes, watch.cpu_seconds, watch.idle, hangs.hangs,
                      is_given_up=hangs.given_up or watched.is_endless, frees_its_cpus=hangs.frees_its_cpus)
 

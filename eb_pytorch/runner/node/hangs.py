@@ -56,7 +56,7 @@ class HangWatch:
         is_idle = self._idle.update(now, watch.cpu_seconds or 0.0, watch.log_bytes)
         if is_idle or self._spinning.update(now, 0.0, watch.log_bytes):
             state = (f'been idle for {units.duration(self._idle.window)}' if is_idle else
-                     f'spun without output for {units.duration(self._spinning.window)}')
+                     f'been busy without output for {units.duration(self._spinning.window)}')
             self.hangs += 1
             watch.expect_signals()
             self._whole_periods += not is_a_retry
@@ -71,7 +71,7 @@ class HangWatch:
         elif self._silent.update(now, 0.0, watch.log_bytes) and not watch.idle and not self._silence_reported:
             self._silence_reported = True
             self._say(f'{watch.label} has printed nothing for {units.duration(self._timeout)}, but it is using the '
-                      'CPU, so it goes on')
+                      'CPU, so it is left running')
 
     def go_on_stopping(self, now: float) -> None:
         """Send the next signal when it is due. Call often. SIGINT lets pytest write its report."""

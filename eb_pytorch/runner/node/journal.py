@@ -27,7 +27,7 @@ from eb_pytorch.runner.node.tail import Tail
 
 # PyTorch's runner gives up on a case after three tries. With no case to blame, it goes on for ever.
 MOST_RESTARTS = 6
-WHY_GIVEN_UP = f'its test process ended badly {MOST_RESTARTS} times, with no case to blame'
+WHY_GIVEN_UP = f'its test process failed {MOST_RESTARTS} times outside any test case'
 
 
 class Journal:

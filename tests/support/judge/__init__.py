@@ -79,7 +79,7 @@ def run(scenario, folder, plugin):
         for note in (folder / 'notes').iterdir():
             note.unlink()
     verdict, cases = install(site, EB_PYTORCH_RESUME=str(is_a_resume)), None
-    fault = re.search('xmlrunner|eb-pytorch could not|the stock way', site.output)
+    fault = re.search('xmlrunner|eb-pytorch could not|own loop runs', site.output)
     assert '== testing' in site.output and not fault, site.output
     with suppress(ValueError):
         cases = None if verdict == ENDLESS else site.outcomes()

@@ -56,7 +56,7 @@ def test_other_load_on_idle_cpus_is_no_cause(compared):
 
 def test_without_cpu_times_it_says_that_the_evidence_does_not_tell(compared):
     result = compared(*(run({'test_a': {'wall_seconds': wall, 'cpu_seconds': None}}) for wall in (600, 900)))
-    assert 'The evidence does not tell why' in result['summary']
+    assert 'The records do not show why' in result['summary']
     assert [cause['kind'] for cause in result['causes']] == ['unknown']
 
 

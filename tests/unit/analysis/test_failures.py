@@ -71,11 +71,11 @@ def test_what_the_other_runs_say_of_a_case(command, tmp_path, earlier, history):
     assert [one['history'] for one in command('failures', '--format=json').json] == [history]
 
 
-def test_compare_names_the_cases_that_newly_fail_or_pass(command, tmp_path):
+def test_compare_names_the_cases_that_newly_fail_or_no_longer_do(command, tmp_path):
     ids = samples.stored(tmp_path, failed({'test_a': ['T.old', 'T.both'], 'test_b': [Finding(None, 'error')]}),
                          failed({'test_a': ['T.both', 'T.new'], 'test_b': ['T.not_known_before']}))
     found = command('compare', *ids, '--format=json').json
-    assert [[one['case'] for one in found[f'newly_{how}_cases']] for how in ('failing', 'passing')] == [
+    assert [[one['case'] for one in found[f'{how}_failing_cases']] for how in ('newly', 'no_longer')] == [
         ['T.new'], ['T.old']]
 
 

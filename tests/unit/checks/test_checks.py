@@ -13,7 +13,7 @@ from eb_pytorch.records.model import Check, Space
 from eb_pytorch.units import GIB, MIB
 
 
-def folder(name=space.BUILD, needs=10, free=50, **changes):
+def folder(name=disks.BUILD, needs=10, free=50, **changes):
     return Folder(name, '/scratch', Need(Room(needs * GIB, 1000), False), Room(free * GIB, 5000))._replace(**changes)
 
 
@@ -28,12 +28,12 @@ def test_space_quota_and_inodes(changes, said):
 
 @pytest.mark.parametrize('device, statuses', [(0, ['warning', 'ok']), (1, ['ok', 'ok'])])
 def test_folders_on_one_disk_need_their_sum_and_only_the_largest_warns(device, statuses):
-    folders = [folder(free=12), folder(space.TEMPORARY, needs=4, free=12, device=device)]
+    folders = [folder(free=12), folder(disks.TEMPORARY, needs=4, free=12, device=device)]
     assert [space.of_folder(one, folders).status for one in folders] == statuses
 
 
 @pytest.mark.parametrize('name, taken, expected', [
-    (space.BUILD, [], (10, False)), (space.BUILD, [20, 30], (33, True)), (space.TEMPORARY, [1], (2, False))])
+    (disks.BUILD, [], (10, False)), (disks.BUILD, [20, 30], (33, True)), (disks.TEMPORARY, [1], (2, False))])
 def test_the_need_is_what_the_build_took_before(name, taken, expected):
     need = space.need_of(name, False, [Space(name, size * GIB, 5) for size in taken])
     assert (round(need.room.bytes / GIB), need.is_measured) == expected
@@ -46,6 +46,12 @@ def test_the_need_is_what_the_build_took_before(name, taken, expected):
     ('/lustre/scratch/of/a/long/name\n   4096*  0  1024  -  7  0  0  -\n', Room(0)), ('Disk quotas: none', Room())])
 def test_what_quota_and_lfs_say(text, left):
     assert disks.parse_quota(text) == left
+
+
+@pytest.mark.parametrize('grace, left', [
+    ('1700000000', 0), ('none', 0), ('expired', 0), ('3h10m', 0), ('6d23h59m', 6), ('9999999999', 6), ('-', 6)])
+def test_over_a_soft_quota_nothing_is_left_once_its_grace_is_over(grace, left):
+    assert disks.parse_quota(f'/home 3* 2 9 {grace} 3* 2 9 {grace}') == Room(left * 1024, left)
 
 
 @pytest.mark.parametrize('memory, is_in_memory, said', [
@@ -65,7 +71,7 @@ def test_the_memory_of_a_gh200_is_not_the_machines(name, memory):
 @pytest.mark.parametrize('at_first, now, is_full', [
     (Room(GIB), Room(MIB), True), (Room(GIB), Room(GIB, 0), True), (Room(10 * MIB), Room(5 * MIB), False)])
 def test_when_a_disk_has_filled(at_first, now, is_full):
-    assert space.has_filled(at_first, now) == is_full
+    assert disks.has_filled(at_first, now) == is_full
 
 
 @pytest.mark.parametrize('built_for, node, status', [
@@ -81,7 +87,13 @@ def test_the_capabilities_against_the_gpus(built_for, node, status):
     (['10.0'], None, '12.6.0', 'warning'), (['10.0'], None, '12.8.0', 'ok'), (['7.0'], None, '13.0.1', 'warning'),
     (['9.0'], None, '14.0', 'unknown'), ([], None, None, 'warning')])
 def test_the_capabilities_against_nvcc(built_for, listed, version, status):
-    assert cuda.against_nvcc(built_for, listed, version).status == status
+    assert cuda.against_nvcc(built_for, listed, version, '2.9.1').status == status
+
+
+@pytest.mark.parametrize('written, pytorch, status', [
+    ('10.0f', '2.9.1', 'warning'), ('10.0f', '2.13.0', 'ok'), ('100', '2.9.1', 'warning'), ('10.0a', '2.9.1', 'ok')])
+def test_a_capability_that_nvcc_knows_and_pytorch_refuses(written, pytorch, status):
+    assert cuda.against_nvcc([written], 'sm_100', '12.9.1', pytorch).status == status
 
 
 @pytest.mark.parametrize('driver, version, has_compatibility, status', [
@@ -121,8 +133,8 @@ def test_a_check_that_fails_or_hangs_is_unknown_and_keeps_nothing_from_the_other
 
 
 @pytest.mark.parametrize('name, here, there', [
-    (space.BUILD, 'ok', 'unknown'), (space.BUILD, 'warning', 'warning'), (cuda.GPU, 'warning', 'unknown'),
-    (space.INSTALL, 'ok', 'ok'), (cuda.NVCC, 'warning', 'warning')])
+    (disks.BUILD, 'ok', 'unknown'), (disks.BUILD, 'warning', 'warning'), (cuda.GPU, 'warning', 'unknown'),
+    (disks.INSTALL, 'ok', 'ok'), (cuda.NVCC, 'warning', 'warning')])
 def test_from_a_login_node_some_checks_must_wait(name, here, there):
     found = answer.for_another_node(Check(name, here, 'So it is.'))
-    assert found.status == there and ('must wait for the node' in found.text) == (there == 'unknown')
+    assert found.status == there and ('only be checked on the compute node' in found.text) == (there == 'unknown')

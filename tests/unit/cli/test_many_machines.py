@@ -60,7 +60,7 @@ def test_a_bare_compare_takes_the_last_comparable_pair(command, tmp_path):
 
 def test_with_no_comparable_pair_it_warns_and_takes_the_last_two(command, tmp_path):
     ids = samples.stored(tmp_path, not_whole('failed'), samples.run(SUITES))
-    assert compared(command) == ids and 'No two whole installs' in command('compare').err
+    assert compared(command) == ids and 'no two complete installs' in command('compare').err
 
 
 def test_another_cpu_comes_before_the_work_that_it_explains(command, tmp_path):

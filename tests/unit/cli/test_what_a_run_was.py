@@ -1,10 +1,9 @@
 """A run that did less than a whole install is marked, and nothing takes it for one."""
-import os
 
 import pytest
 import samples
 
-from eb_pytorch.records import attachments
+from eb_pytorch.records import attachments, record
 from eb_pytorch.records.model import End, Finding, Step
 from eb_pytorch.units import GIB
 
@@ -32,7 +31,6 @@ def shown(command, *arguments):
     (lambda: samples.run(SUITES), 'all', None, ''), (chosen, 'some', None, 'some suites'),
     (untested, 'none', None, 'no tests'), (stopped, 'all', None, 'stopped after test'),
     (lambda: samples.run(SUITES, failures_ignored=True), 'ignored', None, 'failures ignored'),
-    (lambda: samples.run({'a': 5}, command="eb x.eb '--try-amend=testopts=-i a'"), 'some', None, 'some suites'),
     (lambda: samples.run(SUITES, **ON_A_GPU, gpu_works=True), 'all', True, ''),
     (lambda: samples.run(SUITES, **ON_A_GPU, gpu_works=False), 'all', False, 'not tested on a GPU'),
     (lambda: untested(**ON_A_GPU), 'none', False, 'no tests, not tested on a GPU')])
@@ -129,41 +127,28 @@ def test_other_load_is_no_cause_of_a_run_that_was_shorter(command, tmp_path):
     assert 'load' not in [cause['kind'] for cause in found['causes']] and 'Most likely' not in found['summary']
 
 
-@pytest.fixture
-def full_store(tmp_path):
-    """An old run with findings and a new one, old and new kept results, and a cache."""
-    old = samples.with_failures(samples.run(SUITES), {'a': ['T.test_it']})
-    new = samples.run(SUITES)
-    samples.stored(tmp_path, old._replace(header=old.header._replace(id='old')),
-                   new._replace(header=new.header._replace(id='new', started=4e9)))
-    for name in ('passed-0/x/old/build.json', 'passed-0/x/new/build.json', f'ccache/a/b/{"c" * 31}R',
-                 'ccache/ccache.conf'):
-        (file := tmp_path / 'store' / name).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text('x')
-    os.utime(tmp_path / 'store/passed-0/x/old', (0, 0))
-    return lambda: {str(file.relative_to(tmp_path / 'store')) for file in tmp_path.glob('store/**/*') if file.is_file()}
+@pytest.mark.parametrize('tests, skipped, names, passing', [
+    (9, 0, None, ['T.a', 'T.b']), (9, 1, ['T.b'], ['T.a']), (9, 1, None, []), (7, 0, None, [])],
+    ids=['both pass', 'one is skipped', 'the skipped case is not named', 'the suite has lost cases'])
+def test_compare_calls_a_case_newly_passing_only_if_it_has_run(command, tmp_path, tests, skipped, names, passing):
+    def run(failed, **counts):
+        made = samples.with_failures(samples.run({'a': 50}), {'a': failed})
+        return made._replace(suites={'a': made.suites['a']._replace(counts=counts)})
+
+    _, new = samples.stored(tmp_path, run(['T.a', 'T.b'], tests=9), run([], tests=tests, skipped=skipped))
+    if names:
+        (tmp_path / f'store/{new}.d/skipped.jsonl').write_bytes(record.skipped_line('a', names))
+    found = shown(command, 'compare')
+    assert [one['case'] for one in found['newly_passing_cases']] == passing
+    assert len(found['no_longer_failing_cases']) == 2 - len(passing)
+    assert ('newly pass' in found['summary']) == bool(passing)
 
 
-@pytest.mark.parametrize('options, gone', [
-    ([], {'passed-0/x/old/build.json'}),
-    (['--older-than=30'], {'passed-0/x/old/build.json', 'old.jsonl', 'old.d/findings.jsonl'}),
-    (['--cache'], {'passed-0/x/old/build.json', f'ccache/a/b/{"c" * 31}R'})])
-def test_clean_removes_only_what_it_has_shown_and_only_with_yes(command, full_store, options, gone):
-    before = full_store()
-    planned = shown(command, 'clean', *options)
-    assert full_store() == before and all(row['bytes'] for row in planned)
-    assert shown(command, 'clean', *options, '--yes') == [{**row, 'removed': True} for row in planned]
-    assert before - full_store() == gone
+def test_an_earlier_release_has_noted_a_choice_of_suites_only_in_the_command(command, tmp_path):
+    samples.stored(tmp_path, samples.run({'a': 5}, command="eb x.eb '--try-amend=testopts=-i a'"))
+    assert shown(command, 'report')['tests'] == 'some'
 
 
-def test_clean_leaves_what_other_users_made(command, full_store, monkeypatch):
-    monkeypatch.setattr(os, 'getuid', lambda: 4242)
-    before = full_store()
-    assert 'nothing of yours' in command('clean', '--older-than=0', '--cache', '--yes').out and full_store() == before
-
-
-@pytest.mark.parametrize('option', ['--failed', '--build', '--case=test_a::T.test_b'])
-def test_what_does_not_go_with_several_jobs_is_refused_before_eb_is_asked(command, monkeypatch, option):
-    monkeypatch.setenv('PATH', '')
-    refused = command('test', 'PyTorch-2.9.1-foss-2024a.eb', '--jobs=2', option)
-    assert refused.status == 2 and '--jobs does not go with' in refused.err
+def test_list_marks_a_run_with_a_skip_list(command, tmp_path):
+    samples.stored(tmp_path, samples.run(SUITES, skips=['a::T.a (too slow)']), samples.run(SUITES))
+    assert ['skip list' in line for line in command('list').out.splitlines()[1:]] == [True, False]

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from eb_pytorch.compiling import failure
-from eb_pytorch.compiling.failure import Disk, Failure
+from eb_pytorch.compiling.failure import Failure
+from eb_pytorch.machine.disks import BUILD, TEMPORARY, Disk
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "gen.py", line 3, in <module>\n    main()\n'
 OF_SETUP_PY = f"{TRACEBACK}subprocess.CalledProcessError: Command '['cmake']' returned non-zero exit status 1.\n"
@@ -70,14 +71,14 @@ def test_any_mix_of_such_lines_gives_one_short_line():
 
 
 @pytest.mark.parametrize('found, free, named', [
-    (Failure('a', 'as: cannot write /tmp/b/a.o: No space left on device', 'disk'), (2**24, 0), ['build']),
-    (Failure('a', '/tmp/a.s: cannot write a.o: No space left on device', 'disk'), (2**24, math.inf), ['build']),
-    (Failure('a', 'cc: cannot write /tmp/a.s: Disk quota exceeded', 'disk'), (math.inf, math.inf), ['tmp']),
-    (Failure('a', 'No space left on device', 'disk'), (math.inf, math.inf), ['build', 'tmp']),
-    (failure.of_command('a', 'compile', 'ptxas fatal   : Internal error: writing file'), (2**40, 2**24), ['tmp']),
-    (Failure('a', '/tmp/b/a.cu: nvcc fatal: Could not open output file', 'compile'), (math.inf, 0), ['tmp']),
+    (Failure('a', 'as: cannot write /tmp/b/a.o: No space left on device', 'disk'), (2**24, 0), [BUILD]),
+    (Failure('a', '/tmp/a.s: cannot write a.o: No space left on device', 'disk'), (2**24, math.inf), [BUILD]),
+    (Failure('a', 'cc: cannot write /tmp/a.s: Disk quota exceeded', 'disk'), (math.inf, math.inf), [TEMPORARY]),
+    (Failure('a', 'No space left on device', 'disk'), (math.inf, math.inf), [BUILD, TEMPORARY]),
+    (failure.of_command('a', 'compile', 'ptxas fatal   : Internal error: writing file'), (2**40, 2**24), [TEMPORARY]),
+    (Failure('a', '/tmp/b/a.cu: nvcc fatal: Could not open output file', 'compile'), (math.inf, 0), [TEMPORARY]),
     (Failure('a', '/tmp/b/a.c: error: no', 'compile'), (math.inf, math.inf), [])])
 def test_the_disk_that_was_full_is_named(found, free, named):
-    disks = {'build': Disk('/tmp/b', free[0], ''), 'tmp': Disk('/tmp', free[1], '')}
+    disks = {BUILD: Disk('/tmp/b', free[0], not free[0]), TEMPORARY: Disk('/tmp', free[1], not free[1])}
     told = failure.with_the_disks(found, disks)
     assert [name for name in disks if f' {name} (' in told.text] == named and (told.kind == 'disk') is bool(named)

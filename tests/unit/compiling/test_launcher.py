@@ -2,13 +2,16 @@
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
+import machine
 import pytest
 import rig
 
 from eb_pytorch.compiling import cache, launcher_copy
 from eb_pytorch.compiling.launcher_copy import LauncherSettings
 from eb_pytorch.errors import UserError
+from eb_pytorch.machine.disks import Room
 
 
 def new_launcher(folder):
@@ -75,15 +78,51 @@ def test_a_ccache_that_fails_is_left_out(compiles):
 
 def test_a_full_cache_is_only_read(compiles, tmp_path, needs):
     needs('root', os.geteuid() == 0)
-    (tmp_path / 'cache').mkdir()
-    subprocess.run(['mount', '-t', 'tmpfs', '-o', 'size=256k', 'none', tmp_path / 'cache'], check=True)
-    try:
+    (small := tmp_path / 'small').mkdir()
+    mounted = [*machine.with_mount('-t', 'tmpfs', '-o', 'size=256k', 'none', small), 'sh', '-c', 'echo; cat']
+    with subprocess.Popen(mounted, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        (tmp_path / 'cache').symlink_to(f'/proc/{holder.pid}/root{small}')
         assert compiles()
-        subprocess.run(['cp', '/dev/zero', tmp_path / 'cache/filler'], capture_output=True)
+        subprocess.run(['dd', 'if=/dev/zero', f'of={tmp_path}/cache/filler', 'count=1000'], capture_output=True)
         assert not cache.open_cache(cache.in_path(), None, tmp_path / 'cache').is_writable
         assert [compiles(), compiles(NATIVE='2'), compiles(NATIVE='2')] == [False, True, True]
-    finally:
-        subprocess.run(['umount', tmp_path / 'cache'], check=True)
+
+
+def test_the_users_own_ccache_conf_holds_though_we_set_the_folder(compiles, tmp_path, monkeypatch):
+    monkeypatch.setenv('XDG_CONFIG_HOME', str(tmp_path))
+    (tmp_path / 'ccache').mkdir()
+    (tmp_path / 'ccache/ccache.conf').write_text(
+        f'max_size = 100G\nremote_storage = file:{tmp_path}/remote\numask = 027\n')
+    assert cache.open_cache(cache.in_path(), None, tmp_path / 'cache').limit == '100.0G' and compiles()
+    shutil.rmtree(tmp_path / 'cache')
+    assert not compiles() and (tmp_path / 'launcher').stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize('of_the_user, of_the_folder, held, free, limit', [
+    ('', '', 0, 400, '10240Mi'), ('', '', 3, 4, '4096Mi'), ('', '', 9, 400, '10240Mi'), ('', '', 80, 400, '92160Mi'),
+    ('max_size = 5G', '', 80, 4, '82944Mi'), ('max_size = 5G', '', 1, 4, '5.0G'), ('max_size = 0', '', 80, 4, '0'),
+    ('max_size = 5G', 'max_size = 60G', 80, 4, '60.0G')])
+def test_only_a_caches_own_limit_can_be_below_what_it_holds(compiles, tmp_path, monkeypatch, of_the_user, of_the_folder,
+                                                           held, free, limit):
+    monkeypatch.setenv('XDG_CONFIG_HOME', str(tmp_path))
+    for folder, text in (('ccache', f'{of_the_user}\nmax_files = 9\n'), ('site', of_the_folder)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / 'ccache.conf').write_text(text)
+    monkeypatch.setattr(cache.Program, 'size_of', lambda *_: Room(held * 2**30))
+    monkeypatch.setattr(shutil, 'disk_usage', lambda _: SimpleNamespace(free=free * 2**30))
+    opened = cache.open_cache(cache.in_path(), tmp_path / 'site', tmp_path / 'ours')
+    assert (opened.limit, opened.most_files) == (limit, '0')
+
+
+def test_clean_removes_only_our_entries_from_a_cache(compiles, tmp_path, command, monkeypatch):
+    monkeypatch.setenv('EB_PYTORCH_CCACHE', str(tmp_path / 'cache'))
+    theirs = ['ccache', 'gcc', '-c', 'a.c', '-o', 'theirs.o']
+    rig.check(*theirs, env={**os.environ, 'CCACHE_DIR': 'cache'})
+    assert [compiles(), compiles()] == [True, False]
+    assert 'may belong to other software' in command('clean', '--cache', '--yes').out and compiles()
+    rig.check(*theirs, env={**os.environ, 'CCACHE_DIR': 'cache'})
+    assert 'direct_cache_hit\t1' in rig.check('ccache', '-d', 'cache', '--print-stats')
 
 
 def test_the_folder_and_the_limit_of_a_site_hold(compiles, tmp_path, monkeypatch):

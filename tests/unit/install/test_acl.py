@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -6,7 +5,7 @@ import pytest
 from installs import Heard, request, settled
 
 from eb_pytorch.errors import UserError
-from eb_pytorch.install import acl, acl_proof, choice, configure
+from eb_pytorch.install import acl, choice, configure
 
 ARM, X86 = 'AArch64', 'x86_64'
 PARSED = acl.Parsed('2.9.1', 'foss/2024a', ARM)
@@ -97,8 +96,8 @@ def test_an_installation_that_cannot_work_is_refused(tmp_path, how, complaint):
 
 def test_the_folder_in_custom_opts_wins_and_the_library_tells_the_version(tmp_path):
     installed(own := tmp_path / 'my acl', built_as='25.04')
-    chosen, root = acl.locate(settled(with_acl()), f"'{own}'", installed(tmp_path / 'module'), Heard().out)
-    assert (chosen.fact, root) == ('25.04', own)
+    located = acl.locate(settled(with_acl()), f"'{own}'", installed(tmp_path / 'module'), Heard().out)
+    assert (located.acl.fact, acl.folder_for_the_build(located)) == ('25.04', own)
 
 
 def test_an_old_pytorch_gets_the_source_layout_in_its_build_folder(tmp_path):
@@ -106,7 +105,7 @@ def test_an_old_pytorch_gets_the_source_layout_in_its_build_folder(tmp_path):
     environment = installed(tmp_path / 'acl', '23.08')
     before = sorted(tmp_path.glob('acl/**/*'))
     for _ in range(2):  # eb repeats the step for each value of an option that is a list
-        _, root = acl.locate(settled(asked), None, environment, Heard().out)
+        root = acl.folder_for_the_build(acl.locate(settled(asked), None, environment, Heard().out))
     assert root.is_relative_to(tmp_path / 'build') and sorted(tmp_path.glob('acl/**/*')) == before
     assert (root / 'arm_compute/graph.h').is_file() and (root / 'build/libarm_compute.so').is_file()
 
@@ -121,28 +120,29 @@ def test_an_old_pytorch_gets_the_source_layout_in_its_build_folder(tmp_path):
 def test_known_failures_are_skipped_only_where_stock_would_not_have_them(tmp_path, changes, is_skipped, is_warned):
     heard, decided = Heard(), settled(with_acl(tmp_path, **changes))
     acl.tell_of_known_failures(decided, heard.out)
-    assert list(map(bool, (choice.choose(decided, {}), heard.said, heard.warned))) == [is_skipped] * 2 + [is_warned]
+    assert list(map(bool, (choice.known_failures(decided), heard.said, heard.warned))) == [is_skipped] * 2 + [is_warned]
 
 
-def proof(compiled_in=True, implementation=None, error=None):
-    return f'a warning\nACL-PROOF: {json.dumps(locals())}\n'
+HAS_IT = 'a warning\nACL: compiled in\n'
 
 
-@pytest.mark.parametrize('output, fact, warnings', [
-    (proof(), 'compiled in', 0), (proof(implementation='gemm:acl'), 'compiled in and used', 0),
-    (proof(implementation='gemm:jit'), 'compiled in, not seen in use', 1),
-    (proof(error='no linear'), 'compiled in, not seen in use', 1)])
-def test_what_a_proof_shows(tmp_path, output, fact, warnings):
+@pytest.mark.parametrize('output, is_installed, fact, warnings', [
+    (HAS_IT, False, 'compiled in', 0),
+    (f'{HAS_IT}onednn_verbose,v1,primitive,exec,cpu,inner_product,gemm:acl,forward', True, 'compiled in and used', 0),
+    (f'{HAS_IT}onednn_verbose,v1,primitive,exec,cpu,inner_product,gemm:jit,forward', True,
+     'compiled in, not seen in use', 1),
+    (HAS_IT, True, 'compiled in, not seen in use', 1)])
+def test_what_a_proof_shows(tmp_path, output, is_installed, fact, warnings):
     heard = Heard(tmp_path)
-    acl_proof.judge(output, 'it', heard.out)
+    acl.require_proof(output, is_installed, heard.out)
     assert (heard.record().facts.acl_proof, len(heard.warned)) == (fact, warnings)
 
 
 @pytest.mark.parametrize('output, complaint', [
-    (proof(False, error='no oneDNN'), 'not compiled into it (no oneDNN)'),
+    (f'{HAS_IT}ACL: left out', 'not compiled into the installed torch'),
     ('Illegal instruction', 'without an answer: Illegal instruction')])
 def test_no_proof_fails_the_install(tmp_path, output, complaint):
     heard = Heard(tmp_path)
     with pytest.raises(UserError, match=re.escape(complaint)):
-        acl_proof.judge(output, 'it', heard.out)
+        acl.require_proof(output, True, heard.out)
     assert heard.record().facts.acl_proof == 'not compiled in'

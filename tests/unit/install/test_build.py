@@ -86,8 +86,8 @@ def identity_of(asked, tmp_path, runner_environment=(), build_command='make', te
     decided, out = settled(asked, CCACHE='off', STORE=tmp_path / 'store'), Heard().out
     session = build.start(decided, None, [], out)
     session.close()
-    seen = witness.Witness(build.look(asked, decided, NO_COMPILERS, {}, out), [Command(build_command, {})],
-                           [Command(test_command, {})], session.inputs, {})
+    seen = witness.Witness(build.look(asked, decided, NO_COMPILERS, {}, '', (), out),
+                           [Command(build_command, {})], [Command(test_command, {})], session.inputs, {})
     return witness.whole_identity(seen, {**NO_COMPILERS, **dict(runner_environment)}).build
 
 
@@ -105,5 +105,6 @@ def test_what_makes_it_another_build(asked, tmp_path, changes, seen, is_the_same
 
 def test_the_user_hears_before_the_compile_that_nothing_will_be_reused(asked, tmp_path):
     heard = Heard()
-    build.look(asked._replace(commands=installs.COMMANDS), settled(asked, STORE=tmp_path, RESUME=1), {}, {}, heard.out)
+    build.look(asked._replace(commands=installs.COMMANDS), settled(asked, STORE=tmp_path, RESUME=1), {}, {}, '', (),
+               heard.out)
     assert heard.said == ['every test will run: the store has no results of an unfinished run of this build']

@@ -42,7 +42,7 @@ def finished(folder, status, suite_status):
 
 
 @pytest.mark.parametrize('status, suite_status, opening', [
-    ('success', 'passed', None), ('success', 'failed', 'not every test passed'), ('failed', 'failed', 'test_a')])
+    ('success', 'passed', None), ('success', 'failed', 'some tests failed'), ('failed', 'failed', 'test_a')])
 def test_the_terminal_hears_of_failures_at_the_end(tmp_path, status, suite_status, opening):
     heard = Heard()
     section = record.sum_up(finished(tmp_path, status, suite_status), heard.out)

@@ -7,10 +7,13 @@ import pytest
 from installs import Heard, request, settled
 
 from eb_pytorch.errors import UserError
-from eb_pytorch.install import acl_proof, test, test_command, values
+from eb_pytorch.install import test, test_command, values
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.planning import estimate
 from eb_pytorch.resume.requeue import Reached
+from eb_pytorch.runner.context import Context
+from eb_pytorch.runner.events import Allowed
+from eb_pytorch.torch_side.eb_pytorch_choice import Choice
 
 
 @pytest.fixture
@@ -19,7 +22,7 @@ def folder(tmp_path):
     return found
 
 
-def run(folder, runtest, acl=False, python='python', **settings):
+def run(folder, runtest, acl=False, python='python', gives_verdict=True, **settings):
     asked, heard = request(folder, commands={**installs.COMMANDS, 'runtest': runtest}, python=python), Heard()
     decided = settled(asked, **settings)._replace(acl=values.Acl(acl))
 
@@ -30,7 +33,10 @@ def run(folder, runtest, acl=False, python='python', **settings):
         return ended.stdout, ended.returncode
 
     limit = TimeLimit(decided.decisions.settings, {}, Reached(), int, heard.out)
-    return test.run(asked, decided, limit, estimate.rough, None, {}, run_command, len, heard.out), heard
+    out = heard.out
+    context = Context(decided.decisions, limit.deadline, estimate.rough, None, out.recorder, {}, out.say, out.warn,
+                      out.guard, len, Allowed(0), gives_verdict=gives_verdict)
+    return test.run(asked, decided, limit, context, Choice({}, []), run_command, out), heard
 
 
 @pytest.mark.parametrize('runtest, has_a_shim', [
@@ -62,14 +68,20 @@ def test_without_a_gpu_the_runner_does_not_wait_for_the_check_of_torch_whose_ans
 
 def test_where_our_files_cannot_be_written_the_command_runs_as_it_is(folder):
     tested, heard = run(folder / 'missing', 'echo out')
-    assert tested.returned == ('out\n', 0) and 'They run the stock way' in heard.warned[0]
+    assert tested.returned == ('out\n', 0) and 'own loop runs them' in heard.warned[0]
 
 
-def test_no_suite_runs_without_the_proof_of_acl(folder, monkeypatch):
-    monkeypatch.setattr(acl_proof, 'command', lambda *_, **__: 'sh -c "echo Illegal instruction; exit 1"')
+def test_no_suite_runs_without_the_proof_of_acl(folder):
+    (python := folder / 'python').write_text('#!/bin/sh\necho Illegal instruction; exit 1\n')
+    python.chmod(0o755)
     with pytest.raises(UserError, match='the torch under test ended without an answer: Illegal instruction'):
-        run(folder, 'touch ran', acl=True)
+        run(folder, 'touch ran', acl=True, python=str(python), CHECK='off')
     assert not (folder.parent / 'ran').exists()
+
+
+def test_a_job_that_only_helps_ends_where_pytorchs_own_loop_would_run_every_suite(folder):
+    tested, heard = run(folder, 'sleep 600', gives_verdict=False, CHECK='off')
+    assert tested.returned[1] != 0 and 'leaves the remaining suites to the last job' in heard.said[-1]
 
 
 def test_a_runner_that_is_killed_leaves_the_step_incomplete(folder):
@@ -78,7 +90,7 @@ def test_a_runner_that_is_killed_leaves_the_step_incomplete(folder):
 
 
 def test_at_the_time_limit_the_command_is_ended_and_the_way_on_is_told(folder):
-    with pytest.raises(OutOfTime, match='just before the end of EB_PYTORCH_TIME_LIMIT. The stock runner cannot resume'):
+    with pytest.raises(OutOfTime, match='just before the end of EB_PYTORCH_TIME_LIMIT. .* own test loop cannot resume'):
         run(folder, 'sleep 600', TIME_LIMIT='1s')
 
 

@@ -3,6 +3,7 @@ import atexit
 import subprocess
 
 import pytest
+import rig
 from installs import Heard, settled
 
 from eb_pytorch.install import earlier
@@ -43,7 +44,7 @@ def test_a_job_is_queued_again_only_if_it_came_further_than_the_one_before(befor
 
 
 def test_a_job_is_queued_no_more_often_than_was_allowed():
-    assert 'it has been 2 times already' in requeue.obstacle(2, 2, Reached(), Reached(files=1))
+    assert 'queued again 2 times' in requeue.obstacle(2, 2, Reached(), Reached(files=1))
 
 
 def test_the_next_job_learns_from_the_record_how_far_this_one_came(tmp_path, at_exit):
@@ -72,8 +73,9 @@ def test_a_compile_that_has_got_further_is_ended_at_the_limit(at_exit):
 @pytest.mark.parametrize('settings, warnings', [({'REQUEUE': 1}, 1), ({}, 0)])
 def test_otherwise_the_compile_goes_on_to_the_end(at_exit, settings, warnings):
     with limit_of(heard := Heard(), FIRST, **settings).watching('build'):
-        subprocess.run(['sleep', '0.2'], check=True)
-    assert ['goes on until the job ends' in line for line in heard.warned] == [True] * warnings and not at_exit
+        subprocess.run(['sleep', '1.2'], check=True)
+        rig.wait_for(lambda: len(heard.warned) == warnings)
+    assert ['continues until the job ends' in line for line in heard.warned] == [True] * warnings and not at_exit
 
 
 def test_outside_slurm_a_requeue_gets_a_warning_and_has_no_effect():

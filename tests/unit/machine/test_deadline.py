@@ -7,6 +7,7 @@ import pytest
 from eb_pytorch import settings
 from eb_pytorch.machine import host
 from eb_pytorch.machine.deadline import Deadline
+from eb_pytorch.machine.slurm import job_variables
 from eb_pytorch.runner.node import wind_down
 
 
@@ -14,7 +15,7 @@ from eb_pytorch.runner.node import wind_down
 def slurm(monkeypatch):
     """What squeue answers, and a clock that the test moves."""
     state = {'answer': None, 'now': 0.0}
-    monkeypatch.setattr(host, 'output_of', lambda *_: state['answer'])
+    monkeypatch.setattr(host, 'output_of', lambda *_, **__: state['answer'])
     monkeypatch.setattr(time, 'monotonic', lambda: state['now'])
     return state
 
@@ -39,9 +40,10 @@ def test_when_the_limit_is_reached(slurm, now, answer, reached):
 
 @pytest.mark.parametrize('environ, answers', [
     ({'SLURM_ARRAY_JOB_ID': '7', 'SLURM_ARRAY_TASK_ID': '2'}, {'--jobs=7': '0:30\n1:00:00', '--jobs=7_2': '1:00:00'}),
-    ({}, {'--jobs=7': 'UNLIMITED\n1:00:00\n2:00:00'})], ids=['array', 'heterogeneous'])
+    ({'SLURM_ARRAY_JOB_ID': '3', 'SLURM_ARRAY_TASK_ID': '2'}, {'--jobs=7': '1:00:00', '--jobs=3_2': '0:30'}),
+    ({}, {'--jobs=7': 'UNLIMITED\n1:00:00\n2:00:00'})], ids=['array', 'submitted from an array', 'heterogeneous'])
 def test_the_limit_of_a_job_with_several_lines(slurm, monkeypatch, environ, answers):
-    monkeypatch.setattr(host, 'output_of', lambda *command: answers[command[2]])
+    monkeypatch.setattr(host, 'output_of', lambda *command, **_: answers[command[2]])
     assert Deadline(None, {'SLURM_JOB_ID': '7', **environ}, pytest.fail).seconds_left() == 3600 - 180
 
 
@@ -51,6 +53,13 @@ def test_stopped_test_processes_get_time_to_exit_but_not_all_that_a_requeue_need
     deadline = Deadline(None, {'SLURM_JOB_ID': '7'}, pytest.fail, will_requeue=True)
     slurm['now'] = min(deadline.seconds_left(), 1e6)
     assert wind_down.patience(deadline.seconds_to_the_end()) == seconds < deadline.seconds_to_the_end()
+
+
+@pytest.mark.parametrize('shown, restarts', [('Requeue=1 Restarts=0 BatchFlag=1', None), (' Restarts=2 ', '2')])
+def test_a_count_of_restarts_that_is_inherited_from_the_submitting_job_is_dropped(slurm, monkeypatch, shown, restarts):
+    monkeypatch.setattr(host, 'initial_environment', lambda: {'SLURM_JOB_ID': '7', 'SLURM_RESTART_COUNT': '2'})
+    slurm['answer'] = shown
+    assert job_variables.__wrapped__().get('SLURM_RESTART_COUNT') == restarts
 
 
 def test_the_limit_can_be_switched_off(slurm):

@@ -31,6 +31,16 @@ exit {status}''')
     nvidia.devices.cache_clear()
 
 
+@pytest.mark.parametrize('has_nvidia_smi', [True, False])
+def test_a_job_that_forgot_to_ask_for_a_gpu_has_none_though_it_sees_the_device_files(node, monkeypatch, has_nvidia_smi):
+    node(['No devices were found'], status=6)
+    monkeypatch.setattr(nvidia.glob, 'glob', lambda pattern: ['/dev/nvidia0'])
+    if not has_nvidia_smi:
+        monkeypatch.setenv('PATH', '/none')
+        monkeypatch.setattr(os, 'access', lambda *_: False)  # as under a device cgroup
+    assert seen(None).are_missing
+
+
 def seen(visible, declared=None, **environ):
     return gpus.probe({**environ, **({} if visible is None else {gpus.VARIABLE: visible})}, declared)
 
@@ -53,24 +63,24 @@ def test_of_mig_instances_only_the_first_counts(node, visible, gigabytes):
 
 @pytest.mark.parametrize('rows, status, visible, obstacle', [
     ([FOUR[0].replace('Default', 'Exclusive_Process')], 0, None, 'compute mode Exclusive_Process'),
-    ([FOUR[0].replace('81920', '[Insufficient Permissions]')], 0, None, 'does not tell the memory'),
+    ([FOUR[0].replace('81920', '[Insufficient Permissions]')], 0, None, 'does not show the memory'),
     ([FOUR[0], '1, GPU-c, 15360, Default, Tesla T4'], 0, '0', 'different kinds'),
-    (['Failed to initialize NVML'], 18, None, 'does not tell which'), (['?'], 0, None, 'does not tell which'),
-    (FOUR, 0, 'GPU-unknown', 'does not tell which')])
+    (['Failed to initialize NVML'], 18, None, 'does not show which'), (['?'], 0, None, 'does not show which'),
+    (FOUR, 0, 'GPU-unknown', 'does not show which')])
 def test_what_keeps_stocks_order(node, command, monkeypatch, rows, status, visible, obstacle):
     node(rows, status=status)
     monkeypatch.setenv('EB_PYTORCH_RUNNER', 'parallel')
     if visible:
         monkeypatch.setenv(gpus.VARIABLE, visible)
     result = command('budget', '--cuda')
-    assert "keep stock's order" in result.out and obstacle in result.out and not result.err
+    assert "keep PyTorch's own order" in result.out and obstacle in result.out and not result.err
 
 
 @pytest.mark.parametrize('status', [6, 9], ids=['no device', 'no driver'])
 def test_a_cuda_build_without_a_gpu_gets_a_warning(node, command, status):
     node([], status=status)
     result = command('budget', '--cuda', '--format=json')
-    assert result.json['gpus'] == 0 and 'no GPU is in sight' in result.err
+    assert result.json['gpus'] == 0 and 'the job has no GPU' in result.err
 
 
 @pytest.mark.parametrize('visible, declared, amount, rotated', [

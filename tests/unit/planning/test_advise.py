@@ -29,7 +29,7 @@ def test_the_memory_follows_the_usual_file_and_not_the_largest(command, tmp_path
     samples.stored(tmp_path, samples.with_files(tmp_path, samples.run(SUITES, lanes=4, build=9000), files, lanes=4))
     found = advice(command, '--cpus=16', '--memory=32G')
     assert (found['max_jobs'], found['memory_bytes']) == (16, 27 * GIB)
-    assert found['sources']['compiler memory'].startswith('1.2 GiB as a rule, 6.0 GiB at most: measured')
+    assert found['sources']['compiler memory'].startswith('1.2 GiB for a typical file, 6.0 GiB at most: measured')
 
 
 def test_a_cached_compile_is_not_taken_for_the_cost_of_one(command, tmp_path):

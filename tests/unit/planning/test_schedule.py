@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from eb_pytorch.planning import estimate, jobs, schedule
 from eb_pytorch.planning.estimate import Estimate, Estimator
 from eb_pytorch.planning.jobs import Capacity
-from eb_pytorch.records import model
+from eb_pytorch.records import model, upgrade
 from eb_pytorch.records.model import Part
 from eb_pytorch.units import GIB
 
@@ -154,7 +154,7 @@ def test_a_failure_never_lowers_a_measured_time(failed_after, earlier, expected)
 def test_a_file_is_no_longer_split_only_if_running_it_whole_made_a_difference(first, whole, may_split):
     parts = [Part(0, 'a', status='failed', wall_seconds=9, run_again_because='it was split', **first),
              Part(1, 'a', wall_seconds=9000, **whole)]
-    run = samples.run({})._replace(suites=model.gather_suites(parts, {'a': None}, live=False))
+    run = samples.run({})._replace(suites=model.gather_suites(upgrade.parts(parts), {'a': None}, live=False))
     known = estimate.from_runs([samples.run({'a': 9000, 'b': 9000}), run], samples.FACTS)
     assert (known['a'].may_split, known['b'].may_split) == (may_split, True)
 

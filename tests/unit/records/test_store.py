@@ -147,7 +147,7 @@ def test_twenty_recorders_at_once_lose_nothing(tmp_path):
 def test_a_full_store_gives_one_warning_and_a_readable_record(tmp_path):
     limit = 'import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))\n'
     output = rig.check(sys.executable, '-B', '-c', limit + WRITER, tmp_path / 'store', input='')
-    assert output.count('The install goes on') == 1
+    assert output.count('The install continues') == 1
     assert 5 < len(store.Store(tmp_path / 'store', pytest.fail).latest().suites) < 200
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import rig
 
-from eb_pytorch.records.model import CaseEnd, Part
+from eb_pytorch.records.model import CaseEnd, Header, Part
 from eb_pytorch.resume import identity, kept_cases, preview
 from eb_pytorch.resume.kept import Identity, KeptResults, KeptSuite
 
@@ -15,8 +15,8 @@ OTHER = SAME._replace(build={**BUILD, 'environment': {'DEBUG': '1'}}, before_the
 PATCHED = SAME._replace(sources_of=lambda suite: 'patched' if suite == 'test_a' else 'sources')
 
 
-def opened(store, run='run2', built=SAME, install_folder='/software'):
-    return KeptResults(store, 'PyTorch', built, run, install_folder)
+def opened(store, run='run2', built=SAME, purpose='/software'):
+    return KeptResults(store, 'PyTorch', built, run, purpose)
 
 
 @pytest.fixture
@@ -102,28 +102,36 @@ def test_a_line_cut_by_a_kill_costs_only_its_case(kept, tmp_path):
     assert list(kept.cases('test_b').done) == ['T::good']
 
 
-@pytest.mark.parametrize('running, install_folder, stays', [
-    ([], '/software', False), (['run1'], '/software', True), ([], '/elsewhere', True)],
-    ids=['its own', 'a live run', 'another install that has yet to succeed'])
-def test_a_success_clears_only_what_no_other_run_wants(kept, tmp_path, running, install_folder, stays):
-    opened(tmp_path, install_folder=install_folder).clear(running.__contains__)
+@pytest.mark.parametrize('running, purpose, stays', [
+    ([], '/software', False), ([Header('run0', 'Other')], '/software', False),
+    ([Header('run3', 'PyTorch')], '/software', True), ([], '/elsewhere', True), ([], '/software\ntest_a', True),
+], ids=['its own', 'other software runs', 'a resume that still compiles', 'another install', 'one suite of them all'])
+def test_a_success_clears_only_what_no_other_run_wants(kept, tmp_path, running, purpose, stays):
+    opened(tmp_path, purpose=purpose).clear([Header('run2', 'PyTorch'), *running])
     assert bool(kept.cases('test_b').done) is stays
+
+
+@pytest.mark.parametrize('purpose, stays', [('test', False), ('test\na b', False), ('test\na', True)])
+def test_the_results_of_chosen_suites_go_when_the_same_choice_or_a_whole_run_has_passed(tmp_path, purpose, stays):
+    (first := opened(tmp_path, 'run1', purpose='test\na b')).add_cases('b', [CaseEnd('T::good', 'passed')])
+    opened(tmp_path, purpose=purpose).clear([])
+    assert bool(first.cases('b').done) is stays
 
 
 def test_each_user_of_a_shared_store_has_a_folder(kept, tmp_path, monkeypatch):
     monkeypatch.setattr(os, 'getuid', lambda: 4242)
     (second := opened(tmp_path)).add_cases('test_c', [CaseEnd('T::c', 'passed')])
     assert [file.parts[-5] for file in tmp_path.glob('**/run2.jsonl')] == ['passed-4242']
-    second.clear(lambda run: False)
+    second.clear([])
     assert kept.cases('test_b').done
 
 
 @pytest.mark.parametrize('built, excluded, resume, said', [
-    (SAME, [], True, ['will reuse 1 passed suite and 1 case', 'was not reached runs in these: test_b']),
-    (SAME, ['test_b'], True, ['1 passed suite and 0 cases', 'do not count: test_b']),
-    (PATCHED, [], True, ['0 passed suites and 1 case', 'in these: test_b', 'so these run again: test_a']),
+    (SAME, [], True, ['will reuse 1 passed suite and 1 case', 'failed or did not run: test_b']),
+    (SAME, ['test_b'], True, ['1 passed suite and 0 cases', 'are not used: test_b']),
+    (PATCHED, [], True, ['0 passed suites and 1 case', 'not run: test_b', 'files have changed: test_a']),
     (OTHER, [], True, ['every test will run: this build differs from the unfinished one in options (A)']),
-    (SAME, [], False, ['which EB_PYTORCH_RESUME=1 would reuse']), (OTHER, [], False, ['test results are kept in'])])
+    (SAME, [], False, ['which EB_PYTORCH_RESUME=1 would reuse']), (OTHER, [], False, ['test results are saved in'])])
 def test_what_is_said_before_the_compile(kept, tmp_path, built, excluded, resume, said):
     lines = list(preview.lines(tmp_path, 'PyTorch', built, excluded, resume))
     assert len(lines) == len(said) and all(map(str.__contains__, lines, said)), lines
@@ -160,9 +168,9 @@ def test_what_an_earlier_release_kept_is_set_aside_and_the_user_is_told(kept, tm
     today = {**BUILD, identity.FORMAT_TOPIC: identity.FORMAT}
     for name, suite in (('PyTorch', 'test_a'), ('PyTorch-2.9.1-foss-2024a', 'test_planted_pass')):
         built = Identity(today, today, SAME.sources_of)
-        assert 'earlier release of easybuild-pytorch kept are set aside' in ''.join(
+        assert 'earlier release of easybuild-pytorch saved cannot be reused' in ''.join(
             preview.lines(tmp_path, name, built, [], resume=True))
         results = KeptResults(tmp_path, name, built, 'run2', '/software')
-        assert results.restore(suite, tmp_path / 'reports') is None and 'set aside' in results.why_new
-        results.clear(lambda run: False)
+        assert results.restore(suite, tmp_path / 'reports') is None and 'cannot be reused' in results.why_new
+        results.clear([])
         assert list(tmp_path.glob(f'passed*/**/{suite}/*.xml'))

@@ -21,7 +21,7 @@ def test_a_plain_failure_counts_at_once():
 
 
 @pytest.mark.parametrize('suite, outcome, reason, marker', [
-    (STOCK_ALONE, FAILED, 'stock runs it alone', 'all'),
+    (STOCK_ALONE, FAILED, 'normally runs it alone', 'all'),
     ('test_a', KILLED._replace(oom_killer_struck=True), 'OOM killer', 'not serial'),
     ('test_a', FAILED._replace(hangs=3), 'it hung', 'not serial')])
 def test_a_failure_that_may_come_from_company_gets_one_attempt_alone(suite, outcome, reason, marker):
@@ -70,7 +70,7 @@ def test_the_suite_furthest_over_its_estimate_is_stopped_and_run_alone():
         bench.tell(events.Sampled({0: Usage(3 * GIB), 1: Usage(6 * GIB)}))
     assert bench.stopped == {1}
     bench.pass_the_rest()
-    assert 'memory budget' in bench.said[0] and bench.started[-1].needs.alone
+    assert 'memory ran short' in bench.said[0] and bench.started[-1].needs.alone
     assert bench.counted('test_b') == [('test_b 1/1', 'not serial', 'passed')] and bench.published['test_b'].is_whole
 
 
@@ -133,7 +133,7 @@ def test_a_failed_fork_means_fewer_at_once_and_is_no_attempt():
     bench = Bench({f'test_{number}': 9 for number in range(8)}, cpus=4)
     bench.refuse(3)
     bench.end(0)
-    assert len(bench.running) == 3 and 'at most 3 at once' in bench.said[0]
+    assert len(bench.running) == 3 and 'at most 3 suites run at once' in bench.said[0]
     bench.pass_the_rest()
     assert [len(order.attempts) for order in bench.published.values()] == [1] * 8
 

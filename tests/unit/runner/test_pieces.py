@@ -103,7 +103,7 @@ def test_a_failure_before_the_split_had_stocks_conditions_and_gets_no_second_att
 
 def test_a_case_that_only_a_sibling_broke_passes_by_itself():
     node = Planted({'test_a': suite()}, kinds={125: 'beside a sibling'}).run()
-    assert node.run_again() == ['T0::125'] and not node.failed() and 'by itself' in node.said[0]
+    assert node.run_again() == ['T0::125'] and not node.failed() and 'without its other pieces' in node.said[0]
 
 
 @pytest.mark.parametrize('kind, case, failed, is_banned', [

@@ -15,7 +15,7 @@ from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.machine.deadline import Deadline
 from eb_pytorch.machine.limits import Limit, Limits
 from eb_pytorch.planning import decisions, estimate, forecast, jobs
-from eb_pytorch.records import attachments, store
+from eb_pytorch.records import attachments, model, store
 from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.resume import witness
 from eb_pytorch.resume.kept import Identity
@@ -29,7 +29,8 @@ from eb_pytorch.torch_side import eb_pytorch_protocol as protocol
 from eb_pytorch.torchtests import junit
 from eb_pytorch.units import GIB
 
-SEEN = SimpleNamespace(sighting=SimpleNamespace(subject=SimpleNamespace(name='PyTorch', install_folder='install')))
+SEEN = SimpleNamespace(sighting=SimpleNamespace(subject=SimpleNamespace(name='PyTorch', purpose='install')),
+                       test_commands=[SimpleNamespace(text='python run_test.py')])
 # A TMPDIR that is only just short enough for a socket would be refused.
 LONG_NAME = 'tmp' * 25
 GOOD = '<testcase classname="T" name="good"/>'
@@ -295,7 +296,7 @@ def test_a_case_that_had_less_gpu_runs_again_and_only_that_attempt_reaches_the_v
              cases='<testcase classname="T" name="bad"/><testcase classname="T" name="large"/>')
     shim.run(other)
     assert [[output.failure for output in order.outputs] for order in shim.serve()] == [[None], [None]]
-    assert 'T::bad, T::large' in shim.end().second_attempts["under stock's conditions"][0]
+    assert 'T::bad, T::large' in shim.end().second_attempts[model.AS_IN_STOCK][0]
     suite = shim.record().suites['test_a']
     assert (suite.status, suite.cases_run_again) == ('passed', ['T::bad', 'T::large'])
     assert (suite.counts['tests'], suite.counts['passed']) == (3, 3)
@@ -332,7 +333,7 @@ def test_a_fault_of_the_scheduler_hands_the_rest_to_the_stock_loop(folder, monke
     assert isinstance(shim.receive(), protocol.HandOver)
     result = shim.end()
     assert (result.ending, result.published) == (Ending.STOCK_LOOP, {'test_a': True})
-    assert any('The remaining ones run the stock way' in line for line in shim.said)
+    assert any('own loop runs the remaining ones' in line for line in shim.said)
 
 
 def test_a_shim_of_another_version_is_told_to_run_the_stock_way(folder):

@@ -71,7 +71,7 @@ def test_the_retries_of_a_case_that_has_hung_get_a_short_period_and_the_next_cas
 def test_spinning_in_silence_for_far_longer_than_ever_is_a_hang(usual, first, retry):
     suite = Hanging(usual)
     assert [suite.seconds_until_stopped('a', cpus=4) for _ in range(2)] == pytest.approx([first, retry], abs=10)
-    assert 'has spun without output' in suite.said[-1]
+    assert 'has been busy without output' in suite.said[-1]
 
 
 def test_a_process_that_hangs_at_its_exit_is_stopped_in_minutes_each_time():
