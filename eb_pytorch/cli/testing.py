@@ -165,7 +165,7 @@ def _run_in_slurm_jobs(arguments: Namespace, answer: Answer, words: list[str], e
     else:
         array, same_cluster = submit(f'--array=1-{arguments.jobs}', role=['--no-verdict'])
         output.say(f'Slurm job {array} has {arguments.jobs} tasks that share the suites. One more job then runs what '
-                   "is missing and gives the verdict. 'eb-pytorch status' shows them. They go on if you stop this "
+                   "is missing and gives the verdict. 'eb-pytorch status' shows them. They continue if you stop this "
                    'command.')
         job, _ = submit('--wait', f'--dependency=afterany:{array}', *same_cluster)
     store = Store(Path(answer.store), common.warn)

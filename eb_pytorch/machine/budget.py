@@ -107,7 +107,7 @@ class Budget(NamedTuple):
         if not self.given_max_jobs:
             at_once = self.slots.amount if parallel_runner else STOCK_POOL_SIZE
             more = f'; MAX_JOBS={building} for one that builds extensions' if building > plain else ''
-            line += f' (up to {at_once} suites at once{more})'
+            line += f' (up to {units.plural(at_once, "suite")} at once{more})'
         possible = self.cpus.amount if by_need else min(self.cpus.amount, self.compilers_that_fit)
         if options := self.parallelism.options_for(possible, self.visible_cpus):
             line += f'. The job has room for {possible}: pass {" ".join(options)} to use it'

@@ -102,7 +102,7 @@ def wrap_eb(site, before='', after=''):
 def test_nothing_that_a_site_has_set_turns_a_failure_into_exit_status_0(site, prefix):
     """The suite is excluded, the step is skipped, failures are ignored, and a wrapper sets MODULEPATH."""
     (site.folder / 'late.patch').write_text('--- a/setup.py\n+++ b/setup.py\n@@ -0,0 +1 @@\n+# late\n')
-    (site.folder / 'tests.patch').write_text('--- a/test/new.txt\n+++ b/test/new.txt\n@@ -0,0 +1 @@\n+new\n')
+    (site.folder / 'tests.patch').write_text('--- a/test/test_nn.py\n+++ b/test/test_nn.py\n@@ -0,0 +1 @@\n+#\n')
     amend(site, "max_failed_tests = 0\nskipsteps = ['test']\nexcluded_tests = {'': ['test_planted_f']}\n"
                 "patches += ['late.patch', 'tests.patch']")
     wrap_eb(site, f'export MODULEPATH={site.env["MODULEPATH"]}', '--ignore-test-failure')

@@ -270,7 +270,7 @@ class Site:
         self.link_torch()
 
     def link_torch(self):
-        (packages,) = Path(self.env['EASYBUILD_PREFIX']).glob('software/PyTorch/*/lib/python*/site-packages')
+        (packages,) = Path(self.env['EASYBUILD_PREFIX']).glob('software/PyTorch/*/lib/python3.12/site-packages')
         (packages / 'torch').symlink_to(prebuilt.Prebuilt(self.world.prebuilt.folder).site_packages / 'torch')
 
     def allow_no_failure(self):
