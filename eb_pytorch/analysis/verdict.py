@@ -77,7 +77,10 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
         return [WayOut(f'To continue once that is fixed{how} run this in the same environment:', command)]
     ways = [WayOut('To try again' + (', with only what failed or was not reached,' if can_resume else '')
                    + ' run this in the same environment:', command)]
-    if to_exclude := _fewest_to_exclude(found, allowed):
+    if run.facts.chosen_cases:  # eb-pytorch test runs a case that is named, whatever the easyconfig and the list say
+        return ways
+    has_named_suites = run.header.kind == model.TEST and '--suites' in command.split()
+    if not has_named_suites and (to_exclude := _fewest_to_exclude(found, allowed)):
         names = ', '.join(map(repr, to_exclude))
         also = [name for name in run.selected or () if name not in to_exclude and name.startswith(tuple(to_exclude))]
         ways.append(WayOut(

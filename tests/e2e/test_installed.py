@@ -107,7 +107,7 @@ def test_nothing_that_a_site_has_set_turns_a_failure_into_exit_status_0(site, pr
                 "patches += ['late.patch', 'tests.patch']")
     wrap_eb(site, f'export MODULEPATH={site.env["MODULEPATH"]}', '--ignore-test-failure')
     assert site.test('--suites', 'test_planted_fail') == 1, site.output
-    assert outcomes(site) == {'test_planted_fail': ['failed', 3, 1, 0]} and '== building [skipped]' in site.output
+    assert outcomes(site) == {'test_planted_fail': ['failed', 3, 1, 1]} and '== building [skipped]' in site.output
     assert site.command('report')['facts']['missing_patches'] == ['late.patch']
     assert 'built without these patches of the easyconfig: late.patch.' in site.output
 
@@ -141,7 +141,7 @@ def test_the_skip_list_of_the_install_is_used_and_the_torch_must_be_the_modules(
     site.link_torch()
     assert site.test('--suites', 'test_planted_fail') == 0, site.output
     assert 'using the skip list that the module was installed with' in site.output
-    assert site.command('list')[-1]['has_skips'] and outcomes(site) == {'test_planted_fail': ['passed', 3, 0, 1]}
+    assert site.command('list')[-1]['has_skips'] and outcomes(site) == {'test_planted_fail': ['passed', 3, 0, 2]}
 
 
 def test_one_passing_suite_leaves_the_results_of_a_larger_test_that_has_failed(site):

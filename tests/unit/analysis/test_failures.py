@@ -97,3 +97,13 @@ def test_a_record_of_format_1_has_counts_and_no_names(command, tmp_path):
     run = samples.run({'test_a': {'wall_seconds': 1, 'status': 'failed'}}, status='failed')
     samples.stored(tmp_path, run._replace(suites={'test_a': run.suites['test_a']._replace(counts={'failed': 11})}))
     assert '11 tests failed.' in command('failures').out
+
+
+@pytest.mark.parametrize('facts, offered', [
+    ({'command': 'eb-pytorch test x.eb'}, [True, True]),
+    ({'command': 'eb-pytorch test x.eb --suites a'}, [False, True]),
+    ({'command': 'eb-pytorch test x.eb --failed', 'chosen_cases': ['a::T.b']}, [False, False])])
+def test_no_way_out_is_offered_that_a_test_of_named_suites_or_cases_would_ignore(command, tmp_path, facts, offered):
+    run = samples.with_failures(samples.run({'a': 5}, status='failed', max_failed_tests=0, **facts), {'a': ['T.b']})
+    samples.stored(tmp_path, run._replace(header=run.header._replace(kind='test')))
+    assert [words in command('failures').out for words in ('excluded_tests', '--format skip')] == offered
