@@ -84,16 +84,17 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
         names = ', '.join(map(repr, to_exclude))
         also = [name for name in run.selected or () if name not in to_exclude and name.startswith(tuple(to_exclude))]
         ways.append(WayOut(
-            f'To leave out what failed, add this to the end of {easyconfig}, and then run that command'
+            f'To leave out what failed, add this to the end of {easyconfig}, and then run the first command'
             + (f' (it also leaves out {units.some_of(also)}, as PyTorch matches by prefix):' if also else ':'),
             f"excluded_tests = {{'': [{names}]}}" if run.facts.has_excluded_tests is False else
             f"excluded_tests.setdefault('', []).extend([{names}])"))
     if any(one.finding.case and one.finding.status != model.FLAKY for one in failures):
-        ways.append(WayOut('To skip only the failed cases, write them to a list, and then run that command:',
+        ways.append(WayOut('To skip only the failed cases, write them to a list, and then run the first command:',
                            f'eb-pytorch failures {run.header.id} --format skip >> skip.txt; '
                            'export EB_PYTORCH_SKIP=$PWD/skip.txt'))
     if found.total > allowed and not found.uncounted:
-        ways.append(WayOut('To allow that many failed tests, add this instead:', f'max_failed_tests = {found.total}'))
+        ways.append(WayOut('To allow that many failed tests, add this to the easyconfig instead:',
+                           f'max_failed_tests = {found.total}'))
     if _has_failed_by_its_tests(run, found) and run.header.kind == model.INSTALL:
         ways.append(WayOut('To install despite the failures:', f'{command} --ignore-test-failure'))
     return ways

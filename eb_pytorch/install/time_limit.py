@@ -97,7 +97,7 @@ class TimeLimit:
             self._out.warn('EB_PYTORCH_REQUEUE has no effect here: it needs a Slurm job from sbatch or eb --job that '
                            'may be requeued.')
         elif self._most:
-            self._out.say(f'this is job {self._restarts + 1} of at most {self._most + 1}: near the end of '
+            self._out.say(f'this is start {self._restarts + 1} of at most {self._most + 1}: near the end of '
                           f'{self.deadline.origin}, eb stops and queues Slurm job {self._job} again')
 
     def _reached(self, kept: KeptResults | None) -> Reached:

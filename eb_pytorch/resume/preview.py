@@ -22,7 +22,7 @@ class _Kept(NamedTuple):
 
     def __str__(self) -> str:
         return (f'{units.plural(len(self.whole), "passed suite")} and '
-                f'{units.plural(sum(self.partial.values()), "case")} of other suites')
+                f'{units.plural(sum(self.partial.values()), "case")} of unfinished suites')
 
 
 def _kept_in(folders: Iterable[Path], excluded: Sequence[str], sources_of: Callable[[str], str] | None) -> _Kept:

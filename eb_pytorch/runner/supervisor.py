@@ -199,7 +199,7 @@ class Supervisor:
         if whole or cases:
             context.say(f'resuming: {len(whole) - failed} of {len(self._selected)} suites passed before, '
                         + f'{failed} failed, ' * bool(failed)
-                        + f'and {units.plural(cases, "case")} of other suites; these results are reused')
+                        + f'and {units.plural(cases, "case")} of unfinished suites; these results are reused')
         else:
             context.say(f'not resuming, so every suite runs: {kept.why_new or "no result of these suites is saved"}')
         return by_suite
