@@ -44,7 +44,8 @@ class Heap(NamedTuple):
 def clean(arguments: Namespace) -> None:
     chosen, store, now = settings.load(os.environ), common.open_store(), time.time()
     before = None if arguments.older_than is None else now - arguments.older_than * DAY
-    folder = chosen.ccache if isinstance(chosen.ccache, Path) else store.folder / cache.NAME
+    given = chosen.ccache if isinstance(chosen.ccache, Path) else os.environ.get('CCACHE_DIR')
+    folder = cache.folder_of(cache.in_path(), Path(given) if given else None, store.folder / cache.NAME)
     if arguments.cache and arguments.yes and store.running():
         raise UserError("An install is running, and may need the compile cache. Wait for it to end ('eb-pytorch "
                         "status' shows it), or leave out --cache.")

@@ -83,17 +83,27 @@ def _end_a_helper(runs: Sequence[Run]) -> int:
 
 
 def _last_failures(store: Store, answer: Answer) -> list[str]:
-    runs = store.runs(one for one in store.newest_first() if one.header.name == answer.name)
-    last = next((run for run in runs if run.suites and not run.header.is_a_helper and not run.facts.is_one_look), None)
-    if not last:
+    """Return the cases that failed when their suite last ran. A test of chosen suites speaks only for those."""
+    cases, seen = list[str](), set[str]()
+    for run in store.runs(one for one in store.newest_first() if one.header.name == answer.name):
+        if run.suites and not run.header.is_a_helper and not run.facts.is_one_look:
+            failed = _failures_of(run, is_the_last=not seen)
+            cases += [case for case in failed if case_lists.suite_of(case) not in seen]
+            seen.update(run.suites)
+            if not (run.header.kind == model.TEST and run.has_chosen_tests):
+                break
+    if not seen:
         raise UserError(f'{store.folder} has no run of {answer.name} with tests. Leave out --failed.')
-    failures = [one for one in triage.failures_of(last, attachments.findings(last))
-                if one.finding.status != model.FLAKY]
+    return cases
+
+
+def _failures_of(run: Run, is_the_last: bool) -> list[str]:
+    failures = [one for one in triage.failures_of(run, attachments.findings(run)) if one.finding.status != model.FLAKY]
     if nameless := [one.finding.case or '' for one in failures if not one.suite]:
-        raise UserError(f'Run {last.header.id} does not tell the suite of {units.some_of(nameless)}. Name the cases '
+        raise UserError(f'Run {run.header.id} does not tell the suite of {units.some_of(nameless)}. Name the cases '
                         'with --case, and their suites with --suites.')
-    if not failures and (last.unfinished_suites() or last.facts.verdict == model.FAILED):
-        raise UserError(f'The last run, {last.header.id}, names no failed test, but it has not passed either. Leave '
+    if is_the_last and not failures and (run.unfinished_suites() or run.facts.verdict == model.FAILED):
+        raise UserError(f'The last run, {run.header.id}, names no failed test, but it has not passed either. Leave '
                         'out --failed, and set EB_PYTORCH_RESUME=1 to reuse what has passed.')
     return [case_lists.id_of(one.suite or '', one.finding.case) for one in failures]
 
@@ -102,6 +112,9 @@ def _suites_to_run(given: Sequence[str], cases: Sequence[str], store: Store, ans
     """Return the suites that are given, and those of the cases. A case with no suite in its id is in a given one."""
     of_cases = {case_lists.suite_of(case) or ('' if given else _suite_that_failed(case, store, answer))
                 for case in cases}
+    if cases and '' not in of_cases and (unused := [suite for suite in given if suite not in of_cases]):
+        raise UserError(f'Only the chosen cases run, and none of them is in {units.some_of(unused)}. Test that with '
+                        '--suites in a command of its own.')
     return [*given, *sorted(of_cases - {'', *given})]
 
 
@@ -127,8 +140,8 @@ def _run_eb(order: Order, answer: Answer, ours: tuple[str, ...]) -> list[Run]:
         # With failures ignored, a case that may only have failed for running out of order is not checked.
         with subprocess.Popen(['eb', '--disable-ignore-test-failure', *order.eb_arguments, *ours, '--rebuild',
                                '--stop=test', '--ignore-locks', '--disable-job', '--disable-skip-test-step',
-                               f'--buildpath={folder}/build', *through_eb.private_paths(folder / 'install')],
-                              env=environment) as eb:
+                               '--disable-fetch', f'--buildpath={folder}/build',
+                               *through_eb.private_paths(folder / 'install')], env=environment) as eb:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda given, _: eb.send_signal(given))
         return [records.read(Path(os.fsdecode(name))) for name in order.list_of_records.read_bytes().split(b'\0')[:-1]]

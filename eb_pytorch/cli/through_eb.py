@@ -15,8 +15,9 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.exchange import Answer
 
 WITH_OURS = (f'--include-easyblocks={paths.EASYBLOCK}',)
-# Our easyblock answers in its first step. Should eb use another, these keep it from doing more than a download.
-HARMLESS = ('--rebuild', '--stop=fetch', '--ignore-locks', '--disable-job', '--disable-robot')
+# Our easyblock answers in its first step. These keep eb from doing anything else before that.
+HARMLESS = ('--rebuild', '--stop=fetch', '--ignore-locks', '--disable-job', '--disable-robot', '--disable-fetch')
+_TRY_WITH_A_VALUE = re.compile(r'--try-(amend|software|toolchain)[\w-]*')
 
 
 class Asked(NamedTuple):
@@ -42,14 +43,19 @@ def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -
         raise UserError(f'This command needs eb to read {easyconfig}, and there is no eb in PATH. Load EasyBuild.')
     with tempfile.TemporaryDirectory(prefix='eb-pytorch-') as name:
         folder = Path(name)
-        # First a dry run, as the stock easyblock may get it. eb cannot combine one with its --try options.
-        plain = [word for word in eb_options if not word.startswith('--try-')]
-        _eb(easyconfig, [*plain, '--extended-dry-run', *private_paths(folder)], folder / 'first.json')
-        is_active = (folder / 'first.json').exists()
-        ended = _eb(easyconfig, [*eb_options, *(() if is_active else WITH_OURS), f'--repositorypath={folder}'],
-                    file := folder / 'answer.json', with_checks)
-        if file.exists():
-            return Asked(exchange.read_answer(file), is_active)
+        # Only our easyblock, which changes nothing, may see the real installation. Dry runs show whether eb uses it.
+        # eb cannot combine one with its --try options.
+        dry = [*(word for before, word in zip(['', *eb_options], eb_options)
+                 if not (word.startswith('--try-') or _TRY_WITH_A_VALUE.fullmatch(before))),
+               '--extended-dry-run', *private_paths(folder)]
+        for ours in ((), WITH_OURS):
+            ended = _eb(easyconfig, [*dry, *ours], trial := folder / 'trial.json')
+            if trial.exists():
+                ended = _eb(easyconfig, [*eb_options, *ours, f'--repositorypath={folder}'],
+                            file := folder / 'answer.json', with_checks)
+                if file.exists():
+                    return Asked(exchange.read_answer(file), is_plugin_active=not ours)
+                break
     if not ended.returncode:
         raise UserError(f'{easyconfig} does not build PyTorch from source. Name an easyconfig that does.')
     errors = re.findall(r'(?im)^.*\berror\b.*', ended.stdout) or ended.stdout.strip().splitlines()

@@ -38,12 +38,6 @@ SAFE = {'CCACHE_IGNOREOPTIONS': '', 'CCACHE_IGNOREHEADERS': '', 'CCACHE_COMPILER
 UNSET = ['CCACHE_DISABLE', *(name.replace('_NO', '_', 1) for name in SAFE if name.startswith('CCACHE_NO'))]
 
 
-class Setting(NamedTuple):
-    """The value of one of ccache's settings, and where it is from: a file, or `environment`."""
-    value: str
-    origin: str = ''
-
-
 class Program(NamedTuple):
     """A ccache that can be started."""
     path: str
@@ -62,12 +56,17 @@ class Program(NamedTuple):
         stats = dict(re.findall(r'(?m)^(\w+)\t(\d+)$', self.output_of('--print-stats', CCACHE_DIR=str(folder)) or ''))
         return Room(int(stats.get('cache_size_kibibyte', 0)) * 1024, int(stats.get('files_in_cache', 0)))
 
-    def settings(self, **variables: str) -> dict[str, Setting]:
-        """Return the settings of ccache that are not at their defaults."""
-        if (shown := self.output_of('--show-config', **variables)) is None:
+    def settings(self, only_in: Path | None = None) -> dict[str, str]:
+        """Return the settings of ccache that are not at their defaults: the user's, or those `only_in` one file."""
+        environment = {**os.environ, **self.variables}
+        if only_in:
+            environment = {name: value for name, value in environment.items() if not name.startswith('CCACHE_')}
+            environment['CCACHE_CONFIGPATH'] = str(only_in)
+        if (shown := host.output_of(self.path, '--show-config', environment=environment)) is None:
             raise UserError(f"'{self.path} --show-config' fails, so a ccache.conf or a CCACHE_ variable is damaged")
         lines = re.findall(r'(?m)^\((.*?)\) (\w+) = (.+)$', shown)
-        return {name: Setting(value, origin) for origin, name, value in lines if origin != 'default'}
+        return {name: _size_as_written(origin) if name == 'max_size' else value
+                for origin, name, value in lines if origin != 'default'}
 
 
 class Cache(NamedTuple):
@@ -83,6 +82,10 @@ class Cache(NamedTuple):
     """The one that lets all who may write to the folder also write to its entries."""
     configuration: str = ''
     """A ccache.conf with the user's settings and the folder's own. It may hold the password of a remote storage."""
+
+    @property
+    def limit_in_words(self) -> str:
+        return f'up to {units.size(limit)}' if (limit := _bytes_in(self.limit)) else 'with no size limit'
 
     def size(self) -> Room:
         return self.program.size_of(self.folder)
@@ -107,7 +110,7 @@ def in_path() -> Program | None:
 
 def folder_of(program: Program | None, given: Path | None, default: Path) -> Path:
     """Return the `given` folder, else that of the site's ccache.conf, else `default`."""
-    return given or Path(program.settings().get('cache_dir', Setting(str(default))).value if program else default)
+    return given or Path(program.settings().get('cache_dir', default) if program else default)
 
 
 def open_cache(program: Program, given: Path | None, default: Path, salt: str = '') -> Cache:
@@ -121,36 +124,41 @@ def open_cache(program: Program, given: Path | None, default: Path, salt: str = 
     except OSError as error:
         raise UserError(f'{folder} cannot be made ({error.strerror})') from None
     # Once we set CCACHE_DIR, ccache reads that folder's ccache.conf in place of the user's. We give it both.
-    of_the_user, of_the_folder = program.settings(), program.settings(CCACHE_DIR=str(folder))
-    is_the_users = 'cache_dir' in of_the_user and Path(of_the_user['cache_dir'].value).resolve() == folder.resolve()
-    own = {name: one for name, one in of_the_folder.items() if one.origin in ('environment', f'{folder}/ccache.conf')}
-    own.update(of_the_user if is_the_users else {})
+    of_the_user, own = program.settings(), program.settings(only_in=folder / 'ccache.conf')
+    if 'cache_dir' in of_the_user and Path(of_the_user['cache_dir']).resolve() == folder.resolve():
+        own.update(of_the_user)
     both, mode = {**of_the_user, **own}, folder.stat().st_mode
-    limit = own['max_size'].value if 'max_size' in own else _limit(
-        of_the_user.get('max_size'), program.size_of(folder).bytes, free)
+    limit = own.get('max_size') or _limit(of_the_user.get('max_size'), program.size_of(folder).bytes, free)
     is_shared = mode & stat.S_IWGRP and 'umask' not in both
-    return Cache(program, folder, limit.replace(' ', '').removesuffix('B'), own.get('max_files', Setting('0')).value,
-                 _is_writable(folder), salt, umask=f'{~mode & 0o777:03o}' if is_shared else None,
-                 configuration=''.join(f'{name} = {one.value}\n' for name, one in both.items()))
+    return Cache(program, folder, limit, own.get('max_files', '0'), _is_writable(folder), salt,
+                 umask=f'{~mode & 0o777:03o}' if is_shared else None,
+                 configuration=''.join(f'{name} = {value}\n' for name, value in both.items()))
 
 
-def _limit(of_the_user: Setting | None, held: float, free: float) -> str:
+def _limit(of_the_user: str | None, held: float, free: float) -> str:
     """Return the limit of a cache that has none of its own. It is never below what the cache holds."""
     def is_within(limit: float) -> bool:
         return held <= limit * 1.1  # ccache lets a cache grow a little beyond its limit
 
-    if of_the_user and is_within(_bytes_in(of_the_user.value) or math.inf):
-        return of_the_user.value
+    if of_the_user and is_within(_bytes_in(of_the_user) or math.inf):
+        return of_the_user
     with_room = held + min(LARGEST_SIZE, SHARE_OF_FREE_SPACE * free)
     # Whoever has let a cache grow beyond our own limit means to keep what is in it.
     limit = min(with_room, max(held, LARGEST_SIZE)) if is_within(LARGEST_SIZE) else with_room
     return f'{math.ceil(limit / units.MIB) or 1}Mi'
 
 
+def _size_as_written(origin: str) -> str:
+    """Return max_size as the user wrote it. ccache shows it rounded, and a cache would be cut to that."""
+    if origin == 'environment':
+        return os.environ['CCACHE_MAXSIZE']
+    return str(re.findall(r'(?m)^\s*max_size\s*=(.*)', Path(origin).read_text(errors='replace'))[-1].strip())
+
+
 def _bytes_in(size: str) -> float:
-    """Return the bytes in a size as ccache shows it, such as `100.0G`, `5.0 GiB` or `0`."""
-    number, prefix, is_binary = re.findall(r'([\d.]+) ?([kKMGT]?)(i?)', size)[0]
-    return float(float(number) * (1024 if is_binary else 1000) ** ' KMGT'.index(prefix.upper() or ' '))
+    """Return the bytes in a size as ccache reads it, such as `100G`, `5.0 GiB`, or `20` for gigabytes."""
+    number, prefix, is_binary = re.findall(r'([\d.]+) *([kKMGT]?)(i?)', size)[0]
+    return float(float(number) * (1024 if is_binary else 1000) ** ' KMGT'.index(prefix.upper() or 'G'))
 
 
 def _share_as_the_store_is(folder: Path) -> None:

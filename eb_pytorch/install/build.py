@@ -38,7 +38,7 @@ def open_cache(settled: Settled, program: cache.Program | None, earlier: Sequenc
         out.warn(f'The compile is not cached: {problem}. Set EB_PYTORCH_CCACHE to another folder.')
         return None
     if opened.is_writable:
-        out.say(f'the compile is cached in {opened.folder}, up to {opened.limit}B')
+        out.say(f'the compile is cached in {opened.folder}, {opened.limit_in_words}')
     else:
         out.warn(f'The compile cache in {opened.folder} is full or cannot be written, so it is only read. '
                  'Set EB_PYTORCH_CCACHE to another folder.')

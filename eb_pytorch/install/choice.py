@@ -28,6 +28,7 @@ def known_failures(settled: Settled) -> dict[str, str]:
 
 
 def save_with_the_installation(skips: Mapping[str, str], log_folder: Path) -> None:
+    (log_folder / SAVED_LIST).unlink(missing_ok=True)  # keeppreviousinstall leaves the list of the last install
     if skips:
         log_folder.mkdir(parents=True, exist_ok=True)
         (log_folder / SAVED_LIST).write_text(case_lists.text_of(skips), encoding='utf-8')
@@ -59,22 +60,22 @@ def tell_the_effect(skips: Mapping[str, str], of_the_user: Mapping[str, str], re
 def without_a_result(suites: Sequence[str], cases: Sequence[str], run: Run, reports: Path) -> str | None:
     """Return a sentence for each name that was asked for and was not tested, or None if all were.
 
-    With `cases`, the suites only say where those are.
+    Where nothing is named, one tested suite is enough.
     """
-    if cases:
-        effect = case_lists.effect_of(cases, reports)
-        unknown, only_skipped = effect.unmatched, [name for name in effect.skipped if name not in effect.run]
-        advice = " 'eb-pytorch failures --format skip' prints the ids of the cases that have failed."
-    else:
-        counts = {name: run.suites[name].counts or {} for name in suites if name in run.suites}
+    effect = case_lists.effect_of(cases, reports)
+    unknown, untested = effect.unmatched, [name for name in effect.skipped if name not in effect.run]
+    advice = " 'eb-pytorch failures --format skip' prints the ids of the cases that have failed."
+    if not (unknown or untested):
+        # A file that finds no GPU or no NCCL may exit with 0 before it has collected a case.
+        idle = [name for name, suite in run.suites.items() if suite.status == model.PASSED
+                and (counts := suite.counts or {}).get('tests', 0) == counts.get('skipped', 0)]
         unknown = [name for name in suites if name not in run.suites]
-        only_skipped = [name for name, own in counts.items() if 'tests' in own and own['tests'] == own.get('skipped', 0)
-                        and run.suites[name].status == model.PASSED]
+        untested = [name for name in idle if name in suites or len(idle) == len(run.suites)]
         advice = " PyTorch's test runner leaves out suites that do not fit this build or this machine."
     sentences = []
     if unknown:
         sentences.append(f'Nothing was run for {units.some_of(unknown, CASES_NAMED)}.{advice}')
-    if only_skipped:
-        sentences.append(f'Nothing was tested for {units.some_of(only_skipped, CASES_NAMED)}: every case was skipped, '
-                         'as cases are when they need a GPU or a library that is not there.')
+    if untested:
+        sentences.append(f'Nothing was tested for {units.some_of(untested, CASES_NAMED)}: no case ran, or every case '
+                         'was skipped. That happens when a GPU or a library is missing.')
     return ' '.join(sentences) or None

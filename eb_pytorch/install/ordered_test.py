@@ -123,22 +123,26 @@ class OrderedTest(SharedSteps):
         for text in logs or [tested.returned[0] if tested.returned else '']:
             self._out.show('\n'.join(map(units.printable, text.expandtabs().splitlines())))
 
+    def _judge(self, stock: Stock) -> None:
+        super()._judge(lambda: installed.judge_even_without_reports(stock, read.request(self._block).reports_folder))
+
     def _give_verdict(self, stock_failure: str | None) -> str | None:
         if not self._order.gives_verdict:
             return None  # the last job of its group does
         if not self._tested.returned:
             raise UserError(f'No test was run. {stock_failure or ""}')
         run = store.read(self._out.recorder.path or Path())
+        exit_status = self._tested.returned[1]
+        if not run.suites and (exit_status or not self._order.suites):
+            raise UserError(f"PyTorch's test runner ended before it had started a suite. {stock_failure or ''}")
         # With no report at all, stock fails too, but no test has.
-        has_failed = bool(stock_failure or self._tested.shortfall) and bool(run.suites) and self._tested.returned[1]
+        has_failed = exit_status and (stock_failure or self._tested.shortfall)
         untested = choice.without_a_result(self._order.suites, self._order.cases, run,
                                            read.request(self._block).reports_folder)
         if untested and not has_failed:
             raise UserError(untested)
         if untested:
             self._out.warn(untested)
-        if stock_failure and not run.suites:
-            raise UserError(f"PyTorch's test runner ended before it had started a suite. {stock_failure}")
         failure = super()._give_verdict(stock_failure)
         self._has_passed = not failure
         return failure

@@ -8,17 +8,20 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Callable
 
+from eb_pytorch.analysis import triage
 from eb_pytorch.checks import first_use
 from eb_pytorch.install import acl, checks, test_command
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.install.values import Outputs, Request, Settled, Tested
 from eb_pytorch.machine import budget
-from eb_pytorch.records import model
+from eb_pytorch.records import attachments, model, store
+from eb_pytorch.resume import kept
 from eb_pytorch.runner import result
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.result import CommandEnd, Ending
 from eb_pytorch.runner.session import Session
 from eb_pytorch.torch_side.eb_pytorch_choice import Choice
+from eb_pytorch.torchtests import case_lists
 
 RunCommand = Callable[[test_command.Changes], Any]
 """Runs the trial install and the test command, and returns the latter's output and exit status."""
@@ -49,13 +52,25 @@ def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, 
         try:
             returned = run_command(changes)
         finally:
-            if (ended := session.finish()).ending is Ending.OUT_OF_TIME:  # also if it was the trial install
+            ended = session.finish()
+            if not ended.kept or ended.ending is Ending.STOCK_LOOP:
+                _withdraw_contradicted_passes(settled, out)
+            if ended.ending is Ending.OUT_OF_TIME:  # also if it was the trial install
                 raise OutOfTime(f'The tests were interrupted just before the end of {limit.deadline.origin}. '
                                 + limit.requeue(ended.kept, otherwise=way_on(settled)))
     if settled.acl.wanted and (first_output := files.first_use(first_use.BEFORE)).exists():
         acl.require_proof(first_output.read_text(errors='replace'), False, out)
     checks.stop_if_asked(tried.before_the_suites, settled)
     return _judged(request, ended, returned, out)
+
+
+def _withdraw_contradicted_passes(settled: Settled, out: Outputs) -> None:
+    with out.guard('forget the saved passes of the tests that have now failed', 'A resume may reuse them'):
+        if out.recorder.path:
+            run = store.read(out.recorder.path)
+            kept.withdraw(settled.decisions.settings.store, run.header.name, {
+                case_lists.id_of(one.suite or '', one.finding.case)
+                for one in triage.failures_of(run, attachments.findings(run)) if one.finding.status != model.FLAKY})
 
 
 def _first_use(request: Request, settled: Settled) -> test_command.FirstUse | None:
@@ -71,7 +86,7 @@ def way_on(settled: Settled) -> str:
     """Return the sentence that tells how to go on after a test step that was cut short."""
     if settled.decisions.mode == model.STOCK:
         return "PyTorch's own test loop cannot resume, so the next run starts every suite again."
-    return 'Run eb again with EB_PYTORCH_RESUME=1 to reuse the tests that passed.'
+    return 'Run the same command again with EB_PYTORCH_RESUME=1 to reuse the tests that passed.'
 
 
 def verdict(settled: Settled, tested: Tested, stock_failure: str | None) -> str | None:

@@ -7,13 +7,14 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from eb_pytorch.records import attachments, model, store
 from eb_pytorch.records.store import Store
 
 # A draft that is this old has been left by a process that was killed.
 DRAFT_SECONDS = 86400
-_DRAFT, _LOG = re.compile(r'\.[0-9a-f]{16}\.tmp'), re.compile(r'\S+-\d+\.log')
+_DRAFT, _LOG = re.compile(r'\.[0-9a-f]{16}\.tmp'), re.compile(r'(\S+)-\d+\.log')
 
 
 def is_ours_to_remove(path: Path) -> bool:
@@ -24,9 +25,11 @@ def is_ours_to_remove(path: Path) -> bool:
 def old_runs(runs: Store, before: float) -> Iterator[list[Path]]:
     """Yield the record and the attachments of each run that has ended, and was last written `before` that time."""
     for summary in runs.summaries():
-        record = runs.path(summary.header.id)
-        ended = summary.header.started + (summary.end.wall_seconds or 0) if summary.header.started else None
-        if summary.end.status != model.RUNNING and (ended or record.stat().st_mtime) < before:
+        record = runs.folder / f'{summary.header.id}{store.SUFFIX}'  # a copy under another name is the user's
+        if summary.end.status == model.RUNNING or not record.exists():
+            continue
+        started = summary.header.started
+        if (started + (summary.end.wall_seconds or 0) if started else record.stat().st_mtime) < before:
             yield [record, *filter(_holds_only_attachments, [attachments.folder_of(record)])]
 
 
@@ -39,9 +42,13 @@ def leftovers(folder: Path, now: float) -> Iterator[list[Path]]:
 
 
 def _holds_only_attachments(folder: Path) -> bool:
-    return folder.is_dir() and not folder.is_symlink() and all(
-        file.is_file() and (file.name in attachments.NAMES or _LOG.fullmatch(file.name) or _DRAFT.fullmatch(file.name))
-        for file in folder.iterdir())
+    if folder.is_symlink() or not folder.is_dir() or not all(map(Path.is_file, files := list(folder.iterdir()))):
+        return False
+    logs = [_LOG.fullmatch(file.name) for file in files
+            if file.name not in attachments.NAMES and not _DRAFT.fullmatch(file.name)]
+    suites = {unquote(log[1]) for log in logs if log}
+    return all(logs) and (not suites or suites == set(
+        attachments.findings_of_some(folder.with_suffix(store.SUFFIX), list(suites))))
 
 
 def cache_entries(cache: Path) -> Iterator[Path]:

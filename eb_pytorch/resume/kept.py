@@ -29,6 +29,7 @@ from eb_pytorch.records.model import CaseEnd, Header, Part
 from eb_pytorch.resume import identity, kept_cases
 from eb_pytorch.resume.identity import Fingerprint
 from eb_pytorch.resume.kept_cases import KeptCases
+from eb_pytorch.torchtests import case_lists, junit
 
 FORGET_AFTER_SECONDS = 60 * 86400
 BUILD, BEFORE_THE_COMPILE = 'build.json', 'before-the-compile.json'
@@ -221,6 +222,22 @@ class KeptResults:
 
     def _entry(self, kind: str, suite: str) -> Path:
         return self._folder / f'{kind}-{quote(suite, safe="")}@{self._sources_of(suite)}'
+
+
+def withdraw(store: Path, name: str, failed: Collection[str]) -> None:
+    """Forget the passes that a run has contradicted. `failed` has the id of each failure, as in a skip list.
+
+    This is for a run that keeps no results itself. It does not know which build is its own, so all of them are meant.
+    """
+    suites = set(map(case_lists.suite_of, failed))
+    for build in builds_folder(store, name).glob('*'):
+        for suite, _, folder in list(entries(build, 'suite')):
+            if suite in suites:
+                shutil.rmtree(folder)
+        for suite, _, folder in entries(build, 'cases'):
+            passes = kept_cases.read(folder).done if suite in suites else ()
+            kept_cases.take_back(folder, [case for case in passes if any(
+                case_lists.id_of(suite, named) in failed for named in (None, junit.name_of(suite, case)))])
 
 
 def all_builds(store: Path) -> Iterator[Path]:

@@ -34,7 +34,7 @@ def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
     build.files['test/test_planted_pass_too.py'] += '# patched\n'
     assert build.eb('--dump-test-report=report.md', stop=None, EB_PYTORCH_RESUME='1') != 0
     assert count_of_stock(build) == count and not build.noted('start')
-    assert 'their test files have changed, so these run again: test_planted_pass_too\n' in build.output
+    assert 'run again, because their files have changed: test_planted_pass_too\n' in build.output
     assert {one['history'] for one in build.command('failures')} == {'always fails here'}
     assert 'test_a_passes' not in ''.join(Path(one['log']).read_text() for one in build.command('failures'))
     report = (build.folder / 'report.md').read_text()

@@ -34,7 +34,7 @@ def test_from_a_wheel(world, tmp_path, distributions, version, options):
     assert status == 0, site.output
     assert '1 test failure' in site.output and re.search(r'\[\d/3\] test_planted_fail: failed', site.output)
 
-    assert 'MAX_JOBS=2 for the build (EB_PYTORCH_CPUS;' in site.output and 'MAX_JOBS=1 for a suite' in site.output
+    assert 'MAX_JOBS=2 for the build (EB_PYTORCH_CPUS;' in site.output and 'MAX_JOBS=1 for a test suite' in site.output
     assert {'MAX_JOBS=2', 'USE_MKLDNN_CBLAS=ON', 'USE_TEXT=$(exit);x'} <= set(build_environment(site))
     log = site.log_file.read_text()
     names = [word.partition('=')[0] for word in rig.build_command(site)]
@@ -84,7 +84,7 @@ def test_a_known_cost_is_measured_beside_another_suite(site, runner):
                    PLANTED_PASS_SLEEP='7', **rig.TWO_CPUS) == 0, site.output
     (plain_note,), (costly_note,) = site.notes()['pass'], site.notes()['pass_too']
     assert plain_note['start'] < costly_note['end'] and costly_note['start'] < plain_note['end']
-    assert f'MAX_JOBS={plain_note["MAX_JOBS"]} for a suite' in site.output
+    assert f'MAX_JOBS={plain_note["MAX_JOBS"]} for a test suite' in site.output
     parts = {event['suite']: event for event in map(json.loads, next(site.store.glob('*.jsonl')).open())
              if event.get('tests') == 'not serial' and event.get('status') == 'passed'}
     plain, costly = parts['test_planted_pass'], parts['test_planted_pass_too']

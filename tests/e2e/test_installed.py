@@ -118,12 +118,17 @@ def test_nothing_that_a_site_has_set_turns_a_failure_into_exit_status_0(site, pr
 
 
 def test_what_was_not_tested_has_exit_status_2(site, tmp_path):
-    names = [f'--case=test_planted_fail::TestPlanted.{name}' for name in ('test_a*', 'test_z')]
-    assert site.test(*names) == 2 and 'Nothing was run for test_planted_fail::TestPlanted.test_z.' in site.output
+    mistyped = '--case=test_planted_fail::TestPlanted.test_z'
+    assert site.test(mistyped) == 2 and 'Nothing was run for test_planted_fail::TestPlanted.test_z.' in site.output
+    assert 'Traceback' not in site.output
+    assert site.test(mistyped, '--suites', 'test_planted_pass') == 2 and 'none of them is in' in site.output
 
     (tmp_path / 'skip.txt').write_text('test_planted_pass::*')
-    assert site.test('--suites', 'test_planted_pass', EB_PYTORCH_SKIP='skip.txt') == 2
-    assert 'Nothing was tested for test_planted_pass' in site.output
+    leaves_at_once = 'distributed/test_c10d_nccl'
+    assert site.test('--suites', 'test_planted_pass', 'test_planted_pass_too', leaves_at_once,
+                     EB_PYTORCH_RUNNER='stock', EB_PYTORCH_SKIP='skip.txt') == 2
+    assert sorted(re.findall(r'Nothing was tested for (.*?):', site.output)[-1].split(', ')) == [
+        leaves_at_once, 'test_planted_pass']
 
     assert site.test('--', '--skip') == 2 and 'There is no verdict' in site.output and 'Traceback' not in site.output
     site.env['EASYBUILD_PREFIX'] = str(tmp_path / 'empty')
@@ -144,11 +149,28 @@ def test_the_skip_list_of_the_install_is_used_and_the_torch_must_be_the_modules(
     assert site.command('list')[-1]['has_skips'] and outcomes(site) == {'test_planted_fail': ['passed', 3, 0, 2]}
 
 
+def test_other_software_keeps_its_module_file(site, tmp_path):
+    site.env['EASYBUILD_PREFIX'] = str(tmp_path / 'other')
+    (tmp_path / 'Other-1.eb').write_text("easyblock = 'Bundle'\nname = 'Other'\nversion = '1'\nhomepage = 'none'\n"
+                                         "description = 'other'\ntoolchain = SYSTEM\nmodule_only = True\n")
+    (module := tmp_path / 'other/modules/all/Other/1.lua').parent.mkdir(parents=True)
+    module.write_text('-- edited by hand\n')
+    ended = subprocess.run(['eb-pytorch', 'test', 'Other-1.eb', '--', '--module-only'], env=site.env, cwd=tmp_path,
+                           capture_output=True, text=True)
+    assert ended.returncode == 2 and 'does not build PyTorch' in ended.stderr
+    assert module.read_text() == '-- edited by hand\n'
+
+
 def test_one_passing_suite_leaves_the_results_of_a_larger_test_that_has_failed(site):
     site.allow_no_failure()
     assert site.test('--suites', 'test_planted_fail', 'test_planted_pass') == 1
     assert site.test('--suites', 'test_planted_pass_too') == 0
     assert list(site.store.glob('passed-*/*/*/suite-test_planted_pass@*')) and site.kept_cases()
+
+    spoil = "sed -i 's/^class TestPlanted/assert False\\n&/' test/test_planted_pass.py && "
+    amend(site, f'max_failed_tests = 0\npretestopts = {spoil!r}')
+    assert site.test('--case=test_planted_pass::TestPlanted.test_pass') == 1, site.output
+    assert not list(site.store.glob('passed-*/*/*/suite-test_planted_pass@*')) and site.kept_cases()
 
 
 def test_after_a_failed_install_one_case_is_built_for_and_ignoring_runs_no_known_failure_again(world, tmp_path):

@@ -36,7 +36,7 @@ def test_the_time_limit_and_then_a_resume(site):
     # The serial test of test_planted_serial had to wait for the machine, so that suite has not passed in full.
     assert sorted(name for name, suite in site.suites().items() if suite['status'] == 'passed') == [
         'test_planted_pass', 'test_planted_pass_too']
-    assert 'Run eb again with EB_PYTORCH_RESUME=1' in site.output
+    assert 'Run the same command again with EB_PYTORCH_RESUME=1' in site.output
     for report in site.store.rglob('test_planted_pass_too-*.xml'):
         report.write_text('<testsuites/>')
     assert site.eb(f'--buildpath={site.folder}/another', suites=suites, EB_PYTORCH_RESUME='1', EB_PYTORCH_CPUS='1',

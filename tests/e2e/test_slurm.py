@@ -158,7 +158,7 @@ def test_helpers_that_cannot_share_run_nothing_and_a_cancelled_last_job_gives_no
     site.install_without_tests()
     (site.folder / rig.EASYCONFIG).write_text(
         (site.world.folder / 'easyconfigs' / rig.EASYCONFIG).read_text()
-        + "pretestopts = 'sed -i s/must_serial/has_to_be_serial/ test/run_test.py && '\n")
+        + "pretestopts = 'sed -i -E \"s/must_serial([(,])/runs_alone\\\\1/\" test/run_test.py && '\n")
     process = site.start_test('--jobs=2', '--suites', 'test_planted_patient', launcher=cluster, SBATCH_EXPORT='NONE')
     try:
         rig.wait_for(lambda: any(not run.is_a_helper for run in Store(site.store, pytest.fail).running()), 300)

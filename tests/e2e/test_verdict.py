@@ -71,7 +71,7 @@ def test_a_suite_that_outgrows_the_memory_is_stopped_and_run_alone(site):
                          EB_PYTORCH_MEMORY='4G', **TWO_CPUS)
     assert go_on_after(site, process, 'test_planted_greedy 1/1 will run again') == 0, site.output
     suites = site.suites()
-    assert 'memory budget' in suites['test_planted_greedy']['second_attempt']
+    assert 'memory ran short' in suites['test_planted_greedy']['second_attempt']
     assert [suite['status'] for suite in suites.values()] == ['passed'] * 2
     assert len(site.notes()['patient']) == 1
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 import os
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from easybuild.tools import environment
 from easybuild.tools.build_log import EasyBuildError
@@ -36,6 +36,8 @@ def described(block: Any, answer: Answer) -> Answer:
 
 def require_private_folders(block: Any, order: Order) -> None:
     """Raise UserError if eb would work in the real installation, whose module file its next step removes."""
+    if block.dry_run:
+        raise UserError('A dry run tests nothing. Leave out -x and --extended-dry-run.')
     for folder in (block.installdir, install_path('mod')):
         if not Path(folder).resolve().is_relative_to(Path(order.folder).resolve()):
             raise UserError(f'eb would write to {folder}, although eb-pytorch test has given it a temporary folder. If '
@@ -67,6 +69,16 @@ def choose_the_suites(block: Any, order: Order) -> list[str]:
         cfg['testopts'] = f'{cfg.get_ref("testopts")} -i {shlex.join(order.suites).replace("%", "%%")}'
     wants_programs = '--cpp' in f'{cfg.get_ref("runtest")} {cfg.get_ref("testopts")}'.split()
     return [f'{rules.PROGRAMS}*'] if wants_programs and not order.compiles else []
+
+
+def judge_even_without_reports(test_step: Callable[[], Any], reports: Path) -> None:
+    """Run the stock test step. Where the suites have left only logs, it crashes while it words its error."""
+    try:
+        test_step()
+    except TypeError:
+        if not reports.is_dir():
+            raise
+        raise EasyBuildError('No suite has reported a test result.') from None
 
 
 def load(block: Any) -> Module:

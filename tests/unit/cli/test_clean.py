@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import samples
@@ -10,7 +11,8 @@ OLD, NEW = (f'passed-0/x/{digit * 20}/build.json' for digit in '01')
 ENTRY, ORPHAN = f'ccache/a/b/{"c" * 31}R', '20240101-120000-0123abcd.d/findings.jsonl'
 OF_OTHERS = ('passed_acceptance/2025/report/build.json', f'passed_acceptance/x/{"0" * 20}/build.json',
              'passed/2025/report/notes.txt', 'metrics.d/cpu.jsonl', 'metrics.d/findings.jsonl',
-             '20240101-120000-ffffffff.d/notes.txt', f'ccache/a/b/{"d" * 31}R', 'ccache/ccache.conf')
+             '20240101-120000-ffffffff.d/notes.txt', f'ccache/a/b/{"d" * 31}R', 'ccache/ccache.conf',
+             '20240101-120000-eeeeeeee.d/slurm-4711.log')
 
 
 @pytest.fixture
@@ -19,7 +21,9 @@ def files(tmp_path):
     old, new = samples.with_failures(samples.run({'a': 5}), {'a': ['T.test_it']}), samples.run({'a': 5})
     samples.stored(tmp_path, old._replace(header=old.header._replace(id='old')),
                    new._replace(header=new.header._replace(id='new', started=4e9)))
-    for name in (OLD, NEW, ENTRY, ORPHAN, *OF_OTHERS):
+    for name in ('baseline.jsonl', 'to-keep.jsonl'):
+        shutil.copy(tmp_path / 'store/old.jsonl', tmp_path / 'store' / name)
+    for name in ('old.d/a-1.log', OLD, NEW, ENTRY, ORPHAN, *OF_OTHERS):
         (file := tmp_path / 'store' / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(b'\xcc\xac\x11easybuild-pytorch' if name == ENTRY else b'x')
         if name != NEW:
@@ -28,7 +32,7 @@ def files(tmp_path):
 
 
 @pytest.mark.parametrize('options, gone', [
-    ([], {OLD, ORPHAN}), (['--older-than=30'], {OLD, ORPHAN, 'old.jsonl', 'old.d/findings.jsonl'}),
+    ([], {OLD, ORPHAN}), (['--older-than=30'], {OLD, ORPHAN, 'old.jsonl', 'old.d/findings.jsonl', 'old.d/a-1.log'}),
     (['--cache'], {OLD, ORPHAN, ENTRY})])
 def test_it_removes_only_what_is_ours_and_what_it_has_named_and_only_with_yes(command, files, options, gone):
     before = files()

@@ -3,7 +3,7 @@ import pytest
 import rig
 import samples
 
-from eb_pytorch.cli import through_eb
+from eb_pytorch.cli import testing, through_eb
 from eb_pytorch.errors import UserError
 from eb_pytorch.exchange import Answer
 from eb_pytorch.machine import sbatch
@@ -28,6 +28,21 @@ def test_failed_has_nothing_to_run_only_after_a_run_that_passed(command, monkeyp
     samples.stored(tmp_path, samples.run({'a': 5})._replace(**changes))
     ended = command('test', rig.EASYCONFIG, '--failed')
     assert ended.status == status and said in ended.out + ended.err
+
+
+def test_failed_takes_each_suite_from_its_last_run(command, monkeypatch, tmp_path):
+    answer, orders = Answer(samples.NAME, False, (), str(tmp_path / 'store'), None, is_installed=True), []
+    monkeypatch.setattr(through_eb, 'ask', lambda *_: (answer, True))
+    monkeypatch.setattr(testing, '_run_eb', lambda order, *_: orders.append(order))
+    older, install = (samples.with_failures(samples.run({'a': 5, 'b': 5, 'c': 5}), failed)
+                      for failed in ({'c': ['T.test_c']}, {'a': ['T.test_a'], 'b': ['T.test_b']}))
+    of_b = samples.run({'b': 5})
+    of_b = of_b._replace(header=of_b.header._replace(kind='test'),
+                         facts=of_b.facts._replace(has_chosen_tests=True))
+    samples.stored(tmp_path, *(run._replace(header=run.header._replace(id=f'run{number}', started=number))
+                               for number, run in enumerate([older, install, of_b], 1)))
+    command('test', rig.EASYCONFIG, '--failed')
+    assert [order.cases for order in orders] == [['a::T.test_a']]
 
 
 @pytest.mark.parametrize('options, environ, gres', [

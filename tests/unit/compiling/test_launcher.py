@@ -94,15 +94,15 @@ def test_the_users_own_ccache_conf_holds_though_we_set_the_folder(compiles, tmp_
     (tmp_path / 'ccache').mkdir()
     (tmp_path / 'ccache/ccache.conf').write_text(
         f'max_size = 100G\nremote_storage = file:{tmp_path}/remote\numask = 027\n')
-    assert cache.open_cache(cache.in_path(), None, tmp_path / 'cache').limit == '100.0G' and compiles()
+    assert cache.open_cache(cache.in_path(), None, tmp_path / 'cache').limit == '100G' and compiles()
     shutil.rmtree(tmp_path / 'cache')
     assert not compiles() and (tmp_path / 'launcher').stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize('of_the_user, of_the_folder, held, free, limit', [
     ('', '', 0, 400, '10240Mi'), ('', '', 3, 4, '4096Mi'), ('', '', 9, 400, '10240Mi'), ('', '', 80, 400, '92160Mi'),
-    ('max_size = 5G', '', 80, 4, '82944Mi'), ('max_size = 5G', '', 1, 4, '5.0G'), ('max_size = 0', '', 80, 4, '0'),
-    ('max_size = 5G', 'max_size = 60G', 80, 4, '60.0G')])
+    ('max_size = 5G', '', 80, 4, '82944Mi'), ('max_size = 5G', '', 1, 4, '5G'), ('max_size = 0', '', 80, 4, '0'),
+    ('max_size = 5G', 'max_size = 60G', 80, 4, '60G'), ('', 'max_size=1.25T', 80, 4, '1.25T')])
 def test_only_a_caches_own_limit_can_be_below_what_it_holds(compiles, tmp_path, monkeypatch, of_the_user, of_the_folder,
                                                            held, free, limit):
     monkeypatch.setenv('XDG_CONFIG_HOME', str(tmp_path))
@@ -115,8 +115,22 @@ def test_only_a_caches_own_limit_can_be_below_what_it_holds(compiles, tmp_path, 
     assert (opened.limit, opened.most_files) == (limit, '0')
 
 
-def test_clean_removes_only_our_entries_from_a_cache(compiles, tmp_path, command, monkeypatch):
-    monkeypatch.setenv('EB_PYTORCH_CCACHE', str(tmp_path / 'cache'))
+@pytest.mark.parametrize('variables, limit', [
+    ({'CCACHE_DIR': 'mine', 'CCACHE_MAXSIZE': '2M', 'CCACHE_MAXFILES': '9'}, '50G'), ({'CCACHE_MAXSIZE': '2M'}, '50G'),
+    ({'CCACHE_CONFIGPATH': 'mine.conf'}, '50G'), ({'CCACHE_DIR': 'site', 'CCACHE_MAXSIZE': '1049M'}, '1049M')])
+def test_the_limit_of_the_users_cache_is_not_that_of_a_sites(compiles, tmp_path, monkeypatch, variables, limit):
+    (tmp_path / 'site').mkdir()
+    (tmp_path / 'site/ccache.conf').write_text('max_size = 50G\n')
+    (tmp_path / 'mine.conf').write_text('max_size = 10M\n')
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    opened = cache.open_cache(cache.in_path(), tmp_path / 'site', tmp_path / 'ours')
+    assert (opened.limit, opened.most_files) == (limit, '0')
+
+
+@pytest.mark.parametrize('variable', ['EB_PYTORCH_CCACHE', 'CCACHE_DIR'])
+def test_clean_removes_only_our_entries_from_a_cache(compiles, tmp_path, command, monkeypatch, variable):
+    monkeypatch.setenv(variable, str(tmp_path / 'cache'))
     theirs = ['ccache', 'gcc', '-c', 'a.c', '-o', 'theirs.o']
     rig.check(*theirs, env={**os.environ, 'CCACHE_DIR': 'cache'})
     assert [compiles(), compiles()] == [True, False]
@@ -129,7 +143,7 @@ def test_the_folder_and_the_limit_of_a_site_hold(compiles, tmp_path, monkeypatch
     monkeypatch.setenv('CCACHE_CONFIGPATH', str(tmp_path / 'ccache.conf'))
     (tmp_path / 'ccache.conf').write_text(f'cache_dir = {tmp_path}/theirs\nmax_size = 50G\n')
     opened = cache.open_cache(cache.in_path(), None, tmp_path / 'ours')
-    assert (opened.folder.name, opened.limit) == ('theirs', '50.0G') and [compiles(), compiles()] == [True, False]
+    assert (opened.folder.name, opened.limit) == ('theirs', '50G') and [compiles(), compiles()] == [True, False]
     (tmp_path / 'ccache.conf').write_text('damaged')
     with pytest.raises(UserError, match='is damaged'):
         cache.open_cache(cache.in_path(), None, tmp_path / 'ours')

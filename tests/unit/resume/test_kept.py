@@ -7,7 +7,7 @@ import rig
 
 from eb_pytorch.records.model import CaseEnd, Header, Part
 from eb_pytorch.resume import identity, kept_cases, preview
-from eb_pytorch.resume.kept import Identity, KeptResults, KeptSuite
+from eb_pytorch.resume.kept import Identity, KeptResults, KeptSuite, withdraw
 
 BUILD = {'options': {'A': '1'}}
 SAME = Identity(BUILD, BUILD, lambda suite: 'sources')
@@ -34,6 +34,14 @@ def test_a_pass_comes_back_with_its_reports(kept, tmp_path):
     found = opened(tmp_path).restore('test_a', tmp_path / 'second')
     assert found.parts == [Part(0, 'test_a', status='passed', reused_from='run1')]
     assert [file.read_text() for file in tmp_path.glob('second/python-pytest/test_a/1.xml')] == ['<testsuite/>']
+
+
+@pytest.mark.parametrize('failed, suite_stays, case_stays', [
+    ('test_a::T.any', False, True), ('test_b::T.bad', True, True), ('test_b::T.good', True, False),
+    ('test_b::*', True, False), ('test_c::T.good', True, True)])
+def test_a_later_failure_withdraws_the_pass_that_it_contradicts(kept, tmp_path, failed, suite_stays, case_stays):
+    withdraw(tmp_path, 'PyTorch', {failed})
+    assert (bool(kept.find('test_a')), 'T::good' in kept.cases('test_b').done) == (suite_stays, case_stays)
 
 
 def test_another_build_gets_nothing_and_is_told_what_differs(kept, tmp_path):
