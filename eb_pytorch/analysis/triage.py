@@ -47,6 +47,11 @@ def failures_of(run: Run, found: Mapping[str, SuiteFindings]) -> list[Failure]:
     return sorted(failures, key=lambda one: (one.suite or '', one.finding.case or ''))
 
 
+def lasting_failures(run: Run) -> list[Failure]:
+    """Return the run's failures, without the cases that passed on a retry."""
+    return [one for one in failures_of(run, attachments.findings(run)) if one.finding.status != model.FLAKY]
+
+
 def in_the_store(store: Store, run: Run) -> list[Failure]:
     """Return the run's failures, each with its history, and the flaky cases of the suites that it reused."""
     failures = failures_of(run, attachments.findings(run))

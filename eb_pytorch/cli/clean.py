@@ -46,11 +46,12 @@ def clean(arguments: Namespace) -> None:
     before = None if arguments.older_than is None else now - arguments.older_than * DAY
     given = chosen.ccache if isinstance(chosen.ccache, Path) else os.environ.get('CCACHE_DIR')
     folder = cache.folder_of(cache.in_path(), Path(given) if given else None, store.folder / cache.NAME)
-    if arguments.cache and arguments.yes and store.running():
+    running = store.running()
+    if arguments.cache and arguments.yes and running:
         raise UserError("An install is running, and may need the compile cache. Wait for it to end ('eb-pytorch "
                         "status' shows it), or leave out --cache.")
     leftovers = list(housekeeping.leftovers(store.folder, now))
-    builds = kept.unwanted(store.folder, before or now - kept.FORGET_AFTER_SECONDS, store.running())
+    builds = kept.unwanted(store.folder, before or now - kept.FORGET_AFTER_SECONDS, running)
     entries = list(housekeeping.cache_entries(folder))
     own_entries = [one for one in entries if arguments.cache and housekeeping.is_in_namespace(one, cache.NAMESPACE)]
     heaps = [
@@ -63,7 +64,7 @@ def clean(arguments: Namespace) -> None:
              'bytes_to_remove': _bytes(heap.paths), 'removed': arguments.yes, 'paths': list(map(str, heap.paths))}
             for heap in heaps]
     notes = [f'The store is {store.folder}, and the compile cache is {folder}.']
-    if store.running():
+    if running:
         notes.append('The test results that are saved for an easyconfig stay while it is being installed or tested.')
     if arguments.cache and len(own_entries) < len(entries):
         notes.append(f'{units.plural(len(entries) - len(own_entries), "file")} in the cache may belong to other '

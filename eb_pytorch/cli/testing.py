@@ -98,7 +98,7 @@ def _last_failures(store: Store, answer: Answer) -> list[str]:
 
 
 def _failures_of(run: Run, is_the_last: bool) -> list[str]:
-    failures = [one for one in triage.failures_of(run, attachments.findings(run)) if one.finding.status != model.FLAKY]
+    failures = triage.lasting_failures(run)
     if nameless := [one.finding.case or '' for one in failures if not one.suite]:
         raise UserError(f'Run {run.header.id} does not tell the suite of {units.some_of(nameless)}. Name the cases '
                         'with --case, and their suites with --suites.')

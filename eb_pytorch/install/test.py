@@ -14,7 +14,7 @@ from eb_pytorch.install import acl, checks, test_command
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.install.values import Outputs, Request, Settled, Tested
 from eb_pytorch.machine import budget
-from eb_pytorch.records import attachments, model, store
+from eb_pytorch.records import model, store
 from eb_pytorch.resume import kept
 from eb_pytorch.runner import result
 from eb_pytorch.runner.context import Context
@@ -69,8 +69,7 @@ def _withdraw_contradicted_passes(settled: Settled, out: Outputs) -> None:
         if out.recorder.path:
             run = store.read(out.recorder.path)
             kept.withdraw(settled.decisions.settings.store, run.header.name, {
-                case_lists.id_of(one.suite or '', one.finding.case)
-                for one in triage.failures_of(run, attachments.findings(run)) if one.finding.status != model.FLAKY})
+                case_lists.id_of(one.suite or '', one.finding.case) for one in triage.lasting_failures(run)})
 
 
 def _first_use(request: Request, settled: Settled) -> test_command.FirstUse | None:
