@@ -83,7 +83,8 @@ def one_round(arguments, world, folder):
     """The seconds of each run and of the floor, and whether ours disagrees with stock."""
     default = GPU_SUITES if arguments.gpu else SHORT_SUITES
     suites = (arguments.suites.read_text() if arguments.suites else default).split()
-    stock, theirs = run_stock(world, folder, suites, [arguments.torch, arguments.gpu, suites])
+    stock, theirs = run_stock(world, folder, suites,
+                              [str(arguments.prebuilt or arguments.torch), arguments.gpu, suites])
     print(f'stock: {stock["seconds"]:.1f} s, verdict {stock["verdict"]}', flush=True)
     of_releases = {commit: run_release(world, folder, suites, commit) for commit in arguments.beside}
 
@@ -120,7 +121,8 @@ def one_round(arguments, world, folder):
 
 def main(arguments, folder):
     shutil.rmtree(folder / 'world', ignore_errors=True)
-    world = rig.make_world(folder / 'world', arguments.torch, cuda=arguments.gpu, with_all_suites=True)
+    world = rig.make_world(folder / 'world', arguments.torch, cuda=arguments.gpu, with_all_suites=True,
+                           around=arguments.prebuilt and rig.prebuilt.Prebuilt(arguments.prebuilt.resolve()))
     if arguments.gpu and not arguments.without_a_device:
         sees_one = [world.prebuilt.env / 'bin/python', '-Ic', 'import torch; exit(not torch.cuda.is_available())']
         if subprocess.run(sees_one).returncode:
@@ -137,6 +139,7 @@ if __name__ == '__main__':
     parser.add_argument('suites', type=Path, nargs='?')
     parser.add_argument('--torch', default='2.8.0', choices=rig.VERSIONS)
     parser.add_argument('--gpu', action='store_true', help="a CUDA build, with PyPI's torch (a download of 4 GB)")
+    parser.add_argument('--prebuilt', type=Path, help="in place of a download: a folder like those in the rig's cache")
     parser.add_argument('--without-a-device', action='store_true', help='go on with --gpu where there is none')
     parser.add_argument('--runs', type=int, default=1, help='how often to run both; the medians are given')
     parser.add_argument('--beside', nargs='+', default=[], metavar='COMMIT', help='also time these earlier releases')

@@ -48,8 +48,8 @@ patch -s -R -p1 < debian/patches/2000-version.patch
 sed -i '/^option(HAVE_SOVERSION/s/ ON)/ OFF)/; /^set(CMAKE_VERBOSE_MAKEFILE ON)/d' CMakeLists.txt
 sed -i 's/^set(CMAKE_INSTALL_RPATH "")/set(CMAKE_INSTALL_RPATH "${_rpath_portable_origin}")/' cmake/Dependencies.cmake
 sed -i "s/max_jobs, '-v'\]/max_jobs]/" tools/setup_helpers/cmake.py
-# One set of CPU kernels instead of three.
-sed -i -E 's/if\(CXX_AVX(2|512)_FOUND\)/if(FALSE)/' cmake/Codegen.cmake
+# One set of CPU kernels instead of three, unless the easyconfig asks for all.
+sed -i -E 's/if\((CXX_AVX(2|512)_FOUND)\)/if(\1 AND USE_ALL_CPU_KERNELS)/' cmake/Codegen.cmake
 (cd torch/csrc/jit/serialization && flatc --cpp --gen-mutable --scoped-enums mobile_bytecode.fbs)
 echo '{}' > test/.pytorch-disabled-tests.json
 rm -rf .pc
