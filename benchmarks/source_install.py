@@ -2,13 +2,14 @@
 
 Last, with the build folder gone again, `eb-pytorch test` tests the module.
 
-usage: python benchmarks/source_install.py FOLDER [--cuda]      (as root, on Debian)
+usage: python benchmarks/source_install.py FOLDER [--cuda | --optimised]      (as root, on Debian)
 
 It makes a Debian 13 root in FOLDER. The first compile takes hours of CPU time. The cache and the records stay in
 FOLDER, so a later call starts warm. Exit status 1: eb failed, the module does not import torch, the second run
 compiled over 1% of the files or ran a suite again, or the module's tests have other outcomes than the install's.
 
 With --cuda it compiles some CUDA files instead, as cuda_kernels.py tells. Exit status 1: the cache was wrong.
+With --optimised it does what optimised_build.py tells. Exit status 1: torch has under 0.95 of the wheel's speed.
 """
 import argparse
 import json
@@ -18,6 +19,7 @@ import sys
 from pathlib import Path
 
 import cuda_kernels
+import optimised_build
 
 HERE = Path(__file__).resolve().parent
 EASYCONFIG = 'PyTorch-2.6.0-source.eb'
@@ -89,7 +91,7 @@ def show(folder, report):
                                for suite in report['suites']), flush=True)
 
 
-def main(folder, cuda):
+def main(folder, cuda, optimised):
     if not (folder / 'ready').exists():
         subprocess.run([HERE / 'source_root.sh', folder], check=True)
     shutil.rmtree(folder / 'root/site/plugin', ignore_errors=True)
@@ -97,6 +99,8 @@ def main(folder, cuda):
         shutil.copytree(HERE.parent / name, folder / 'root/site/plugin' / name)
     if cuda:
         sys.exit(not cuda_kernels.main(folder, EB_OPTIONS))
+    if optimised:
+        sys.exit(not optimised_build.main(folder, EB_OPTIONS))
     show(folder, run_eb(folder, '--stop=test'))
     show(folder, resumed := run_eb(folder, variables=['EB_PYTORCH_RESUME=1']))
     subprocess.run([folder / 'run', 'bash', '-c', IMPORT], check=True)
@@ -112,8 +116,9 @@ if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('folder', type=Path)
     parser.add_argument('--cuda', action='store_true')
+    parser.add_argument('--optimised', action='store_true')
     given = parser.parse_args()
     try:
-        main(given.folder.resolve(), given.cuda)
+        main(given.folder.resolve(), given.cuda, given.optimised)
     except subprocess.CalledProcessError as error:
         sys.exit(str(error))

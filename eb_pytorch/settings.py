@@ -24,6 +24,9 @@ class Settings(NamedTuple):
     max_jobs: int | None = None
     custom_opts: tuple[str, ...] = ()
     acl: str = 'auto'
+    mkl: bool | None = None
+    """None is off too, but with advice on what MKL would gain."""
+    reference: str = ''
     runner: str = 'auto'
     idle_timeout: float = 30 * 60
     time_limit: float | None = None
@@ -143,6 +146,8 @@ TABLE = (
     Setting('max_jobs', units.parse_count, 'MAX_JOBS for the build and for every suite'),
     Setting('custom_opts', _options, 'Options that the hooks file merges into custom_opts', per_build=False),
     Setting('acl', _one_of('auto', 'on', 'off'), 'Build with the Arm Compute Library: auto, on or off'),
+    Setting('mkl', _switch, "Build with Intel's MKL on x86-64: on or off"),
+    Setting('reference', str.strip, 'Module, easyconfig or Python whose torch each install is timed against'),
     Setting('ccache', _ccache, 'Cache the compile: auto, on, off, or the folder of the cache'),
     Setting('check', _one_of('warn', 'stop', 'off'), 'What a failed check of the node does: warn, stop or off'),
     Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What schedules the test suites: auto, parallel or stock'),

@@ -97,6 +97,13 @@ def headline(text: str, most: int = 300) -> str:
     return line if len(line) <= most else f'{line[:most].rpartition(" ")[0] or line[:most]} ...'
 
 
+def last_error(output: str) -> str:
+    """Return the last Python error in a program's output, or else its last line."""
+    lines = output.strip().splitlines()
+    errors = [line for line in lines if re.match(r'[\w.]+(Error|Exception)\b', line)]
+    return headline(''.join((errors or lines)[-1:]))
+
+
 def printable(text: str) -> str:
     """Escape what is not printable, so that the text cannot move the cursor or start a line of its own."""
     return text if text.isprintable() else ''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

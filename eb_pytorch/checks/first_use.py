@@ -1,6 +1,7 @@
 """Judge the first use of a torch that has been built, from what torch_side/eb_pytorch_first_use.py has printed."""
 from __future__ import annotations
 
+import json
 import re
 import shlex
 import signal
@@ -15,7 +16,7 @@ BEFORE, AFTER = 'torch', 'torch after the suites'
 # The shell adds this and the program's exit status.
 STATUS = 'exit status '
 HUNG = 128 + signal.SIGALRM
-HAS_ACL, LACKS_ACL = program.HAS_ACL, program.LACKS_ACL
+IS_DONE = program.MARK + program.DONE
 _REMEDIES = {
     program.IMPORT: 'Every suite will fail. Look for that library or symbol in the log of the build.',
     program.GPUS: 'The CUDA tests will be skipped. Check the driver and CUDA_VISIBLE_DEVICES.',
@@ -29,14 +30,24 @@ class Use(NamedTuple):
     check: Check
     ran_a_kernel: bool | None
     """Whether it did on every device. None if that is not known."""
+    features: dict[str, str] | None = None
 
 
-def command(python: str, gpus: int, with_acl: bool) -> str:
-    return shlex.join([python, '-s', program.__file__, str(gpus), *(['--acl'] if with_acl else [])])
+def command(python: str, gpus: int, library: str | None) -> str:
+    return shlex.join([python, '-s', program.__file__, str(gpus), *([library] if library else [])])
 
 
-def proves_acl(output: str) -> bool:
-    return HAS_ACL in output and LACKS_ACL not in output
+def has(library: str) -> str:
+    """Return what the program prints if the library is compiled in."""
+    return library + program.COMPILED_IN
+
+
+def lacks(library: str) -> str:
+    return library + program.LEFT_OUT
+
+
+def proves(library: str, output: str) -> bool:
+    return has(library) in output and lacks(library) not in output
 
 
 def judge(name: str, output: str, gpus: int) -> Use | None:
@@ -49,13 +60,13 @@ def judge(name: str, output: str, gpus: int) -> Use | None:
     if step == program.DONE:
         where = f'sees {units.plural(gpus, "GPU")}, ' if gpus else ''
         what = 'a kernel, a BLAS call and a cuDNN convolution' if program.CUDNN in steps else 'a kernel and a BLAS call'
-        return Use(Check(name, model.OK, f'torch imports, {where}and runs {what}.'), True)
+        features = re.search(rf'(?m)^{program.FEATURES}(.*}})$', output)
+        return Use(Check(name, model.OK, f'torch imports, {where}and runs {what}.'), True,
+                   json.loads(features[1]) if features else None)
     if status == HUNG:
         return Use(Check(name, model.UNKNOWN, f'torch hung while it tried to {step}.'), has_run or None)
-    lines = output[:ended.start()].rpartition(f'{program.MARK}{step}')[2].strip().splitlines()
-    errors = [line for line in lines if re.match(r'[\w.]+(Error|Exception)\b', line)]
-    why = units.headline(errors[-1], 300) if errors else (
-        f'signal {status - 128}' if status > 128 else ''.join(lines[-1:]) or f'{STATUS}{status}')
+    said = units.last_error(output[:ended.start()].rpartition(f'{program.MARK}{step}')[2])
+    why = f'signal {status - 128}' if status > 128 else said or f'{STATUS}{status}'
     if step not in _REMEDIES:
         return Use(Check(name, model.UNKNOWN, f'torch could not be tried ({why}).'), None)
     return Use(Check(name, model.WARNING, f'torch cannot {step} ({why}). {_REMEDIES[step]}'), has_run)

@@ -126,6 +126,10 @@ def _parser() -> argparse.ArgumentParser:
     # What those jobs are told.
     add('--group', help=argparse.SUPPRESS)
     add('--no-verdict', action='store_true', help=argparse.SUPPRESS)
+    add = command('bench', 'bench.bench', 'time a torch on fixed workloads, and show how it was built',
+                  [name for name in _RICH if name != 'trace'])
+    add('torch', metavar='TORCH', help='a module, an easyconfig whose module is installed, or the path of a Python')
+    add('--against', metavar='TORCH', help='compare it with this one, such as the official wheel')
     by_machine(command('list', 'runs.list_runs', 'list the recorded runs, oldest first'))
     add = command('report', 'runs.report', 'show the time and memory of each step and test suite of a run', _RICH)
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')

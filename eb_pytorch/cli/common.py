@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
@@ -63,14 +62,19 @@ def show(arguments: Namespace, data: Callable[[], object], document: Callable[[]
         output.write('')  # sets the error handling of stdout, which rich then uses
         screen.show(cut())
     elif arguments.output:
-        inputs = (getattr(arguments, name, None) for name in ('run', 'old', 'new'))
-        _refuse_to_overwrite(Path(arguments.output), list(filter(None, inputs)))
+        check_the_output(arguments)
         output.save(Path(arguments.output), formats[arguments.format]())
     else:  # a table is for this terminal, and the other formats are for files
         output.write(formats[arguments.format](), encoding=None if arguments.format == 'table' else 'utf-8')
 
 
-def _refuse_to_overwrite(target: Path, inputs: Sequence[str]) -> None:
+def check_the_output(arguments: Namespace) -> None:
+    """Raise UserError if the file of --output is in no folder, or must not be overwritten."""
+    if not arguments.output:
+        return
+    target, inputs = Path(arguments.output), (getattr(arguments, name, None) for name in ('run', 'old', 'new'))
+    if not os.path.isdir(target.parent):
+        raise UserError(f'Cannot write {target}: there is no folder {target.parent}. Give another --output.')
     if os.path.isfile(target) and (is_a_record(target) or any(
-            os.path.exists(given) and target.samefile(given) for given in inputs)):
+            given and os.path.exists(given) and target.samefile(given) for given in inputs)):
         raise UserError(f'{target} is a record or a log of a run, and is not overwritten. Give another --output.')

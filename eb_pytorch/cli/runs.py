@@ -32,13 +32,13 @@ def _machines(arguments: Namespace) -> Machines:
 
 
 def report(arguments: Namespace) -> None:
-    from eb_pytorch.analysis import chain, triage
+    from eb_pytorch.analysis import chain, skips, triage
     from eb_pytorch.report import exports, of_run
     store = common.open_store()
     run = common.find_run(store, arguments.run)
     files = attachments.compiled_files(run)
     details = of_run.Details(files, triage.failures_of(run, attachments.findings(run)), chain.up_to(store, run),
-                             attachments.links(run))
+                             attachments.links(run), skips.in_the_store(store, run))
 
     def page() -> str:
         from eb_pytorch.report import html, of_failures

@@ -135,7 +135,9 @@ def _run_eb(order: Order, answer: Answer, ours: tuple[str, ...]) -> list[Run]:
     order.list_of_records.touch()
     environment = {**os.environ, 'MODULEPATH': answer.module_path, exchange.ORDER_VARIABLE: str(folder / 'order.json')}
     if not order.compiles:
-        environment.update({'EB_PYTORCH_CCACHE': 'off', **({} if answer.has_acl else {'EB_PYTORCH_ACL': 'off'})})
+        # A module that was built with MKL loads its own imkl.
+        environment.update({'EB_PYTORCH_CCACHE': 'off', 'EB_PYTORCH_MKL': 'off',
+                            **({} if answer.has_acl else {'EB_PYTORCH_ACL': 'off'})})
     try:
         # With failures ignored, a case that may only have failed for running out of order is not checked.
         with subprocess.Popen(['eb', '--disable-ignore-test-failure', *order.eb_arguments, *ours, '--rebuild',

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from eb_pytorch.checks import cuda, running, space
 from eb_pytorch.compiling import cache
+from eb_pytorch.compiling.libraries import MKL
 from eb_pytorch.exchange import Answer
 from eb_pytorch.install import build, configure
+from eb_pytorch.install.fast_library import MKL_ADVICE
 from eb_pytorch.install.values import Settled
 from eb_pytorch.machine import disks, host
 from eb_pytorch.records import model
@@ -34,7 +36,9 @@ def checks_from_afar(settled: Settled, of_this_machine: Sequence[Check], ccache:
     """Return all that can be known before an install. Outside a job, the install may be for another node."""
     own = running.answers({CCACHE: lambda: _of_ccache(settled, ccache), RESUME: lambda: _of_resuming(settled),
                            EXCLUDED: lambda: _of_the_exclusions(settled, archive, patches)}, ARCHIVE_SECONDS)
-    return [*own.values(), *(of_this_machine if host.job_id(environment) else map(for_another_node, of_this_machine))]
+    advice = [Check(MKL.short, model.OK, MKL_ADVICE)] if settled.fast.note == MKL_ADVICE else []
+    return [*own.values(), *advice,
+            *(of_this_machine if host.job_id(environment) else map(for_another_node, of_this_machine))]
 
 
 def for_another_node(check: Check) -> Check:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from eb_pytorch.compiling import cache
+from eb_pytorch.compiling.libraries import ACL
 from eb_pytorch.compiling.session import Session
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import record
@@ -74,7 +75,7 @@ def without_the_launcher(command: str) -> str:
 def declared(request: Request, settled: Settled) -> witness.Description:
     """Return what the easyconfig and the options say of the build."""
     return {'toolchain': {'toolchain': request.toolchain}, 'dependencies': request.dependencies,
-            'options': {**record.build_options(settled.request), 'ACL': settled.acl.fact}}
+            'options': {**record.build_options(settled.request), 'ACL': settled.fast.fact(ACL)}}
 
 
 def look(request: Request, settled: Settled, environment: Mapping[str, str], user_environment: Mapping[str, str],

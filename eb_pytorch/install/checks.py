@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable
 
 from eb_pytorch import settings as our_settings
-from eb_pytorch.checks import cuda, first_use, running, space
+from eb_pytorch.checks import cuda, features, first_use, running, space
 from eb_pytorch.compiling import cache
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import configure, test_command
@@ -125,17 +125,42 @@ class DiskWatch:
             tell([space.of_a_full_disk(names, seen[names[0]].folder)], self._out)
 
 
+def gpus_to_try(settled: Settled) -> int:
+    """Return how many GPUs the built torch must be able to use. Where nvidia-smi does not tell, there should be one."""
+    own = settled.decisions.budget.gpus
+    return 0 if not (own and settled.is_checked) or own.are_missing else own.amount or 1
+
+
+def asked_of(settled: Settled, environment: Mapping[str, str]) -> features.Asked:
+    """Return what the easyconfig asks for. `environment` has its dependencies loaded."""
+    request = settled.request
+    variables = {**environment, **request.variables}
+    return features.Asked(variables, request.is_debug, request.compute_capabilities)
+
+
+def tell_of_features(use: first_use.Use, asked: features.Asked, out: Outputs) -> None:
+    """Record the features of the built torch, and warn of those that are missing or slow."""
+    if use.features:
+        out.recorder.add(model.Facts(features=use.features))
+        tell(features.judge(use.features, asked), out)
+
+
 class FirstUses:
     """Tells how the built torch has fared before the suites and after them, as soon as each is known."""
 
-    def __init__(self, files: test_command.Files, use: test_command.FirstUse | None, out: Outputs) -> None:
-        self._files, self._gpus, self._out = files, use.gpus if use else 0, out
+    def __init__(self, files: test_command.Files, use: test_command.FirstUse | None, asked: features.Asked,
+                 out: Outputs) -> None:
+        self._files, self._gpus, self._asked, self._out = files, use.gpus if use else 0, asked, out
         self._names = (first_use.BEFORE, first_use.AFTER) if use else ()
         self._uses: dict[str, first_use.Use] = {}
 
     @property
     def before_the_suites(self) -> list[Check]:
         return [use.check for name, use in self._uses.items() if name == first_use.BEFORE]
+
+    @property
+    def has_features(self) -> bool:
+        return any(use.features for use in self._uses.values())
 
     def look(self) -> None:
         for name in self._names:
@@ -146,6 +171,8 @@ class FirstUses:
 
     def _note(self, name: str, use: first_use.Use) -> None:
         is_news = all(earlier.check.text != use.check.text for earlier in self._uses.values())
+        if not self.has_features:
+            tell_of_features(use, self._asked, self._out)
         self._uses[name] = use
         tell([use.check] * is_news, self._out)
         if self._gpus and use.ran_a_kernel is not None:

@@ -1,4 +1,4 @@
-"""The configure step: decide the budget, the runner and ACL, and tell the user."""
+"""The configure step: decide the budget, the runner and the fast library, and tell the user."""
 from __future__ import annotations
 
 import shutil
@@ -10,7 +10,7 @@ import psutil
 
 from eb_pytorch.compiling import ninja, options
 from eb_pytorch.errors import UserError
-from eb_pytorch.install import acl, test_command
+from eb_pytorch.install import fast_library, test_command
 from eb_pytorch.install.values import Outputs, Request, Settled
 from eb_pytorch.machine import gpus, limits, nvidia
 from eb_pytorch.machine.gpus import Gpus
@@ -56,7 +56,7 @@ def settle(request: Request, settings: Settings, node: Node, user_environment: M
         compiles_one_by_one=_passes_the_launcher_in_full(request, node),
         build_folder_in_memory=node.build_filesystem == 'tmpfs',
         why_no_shim=test_command.why_no_shim(request.commands.get('runtest')))
-    return Settled(request, decisions.decide(situation), acl.choose(request, settings.acl))
+    return Settled(request, decisions.decide(situation), fast_library.choose(request, settings))
 
 
 def without_the_launcher(settled: Settled) -> Settled:
@@ -66,9 +66,9 @@ def without_the_launcher(settled: Settled) -> Settled:
 
 
 def custom_opts(request: Request, settled: Settled) -> list[str]:
-    """Return the request's custom_opts with MAX_JOBS and the flags for ACL."""
+    """Return the request's custom_opts with MAX_JOBS and the flags for ACL or MKL."""
     with_max_jobs = options.merge(request.custom_opts, [f'MAX_JOBS={settled.decisions.budget.max_jobs.amount}'])
-    return acl.with_flags(with_max_jobs, settled)
+    return fast_library.with_flags(with_max_jobs, settled)
 
 
 def check_excluded_tests(request: Request) -> None:
@@ -99,10 +99,10 @@ def announce(settled: Settled, out: Outputs) -> None:
     is_parallel = mode == model.PARALLEL
     for line in filter(None, (budget.announcement(is_parallel), *budget.about_the_gpus(is_parallel), why_this_mode)):
         out.say(line)
-    for warning in filter(None, (*budget.ignored, settled.acl.warning)):
+    for warning in filter(None, (*budget.ignored, settled.fast.warning)):
         out.warn(warning)
-    if settled.acl.note:
-        out.say(settled.acl.note)
+    if settled.fast.note:
+        out.say(settled.fast.note)
     merged = options.by_name(settled.request.custom_opts)
     if any(option.partition('=')[0] not in merged for option in settings.custom_opts):
         out.warn('EB_PYTORCH_CUSTOM_OPTS has no effect without --hooks=$(eb-pytorch path hooks).')

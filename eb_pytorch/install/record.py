@@ -10,6 +10,7 @@ from typing import Any
 import eb_pytorch
 from eb_pytorch.analysis import repeat, triage
 from eb_pytorch.compiling import options
+from eb_pytorch.compiling.libraries import ACL, MKL
 from eb_pytorch.errors import is_from_a_signal
 from eb_pytorch.install import test_command
 from eb_pytorch.install.configure import Node
@@ -45,7 +46,8 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
             toolchain=request.toolchain, dependencies=dict(request.dependencies), options=shown,
             environment={key: environment[key] for key in RECORDED_VARIABLES if key in environment},
             driver=gpus.driver() or None, kernel=os.uname().release, system=host.operating_system(),
-            acl=settled.acl.fact, build_filesystem=node.build_filesystem, job_id=host.job_id(environment),
+            acl=settled.fast.fact(ACL), mkl=settled.fast.fact(MKL) if settled.fast.library is MKL else None,
+            build_filesystem=node.build_filesystem, job_id=host.job_id(environment),
             visible_cpus=budget.visible_cpus, cpus=budget.cpus.amount, memory_bytes=budget.memory.amount,
             parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount))
 

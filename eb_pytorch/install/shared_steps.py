@@ -3,6 +3,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
@@ -12,8 +13,20 @@ from easybuild.tools.run import RunShellCmdError
 
 from eb_pytorch.checks import space
 from eb_pytorch.compiling.inputs import Inputs
+from eb_pytorch.compiling.libraries import ACL
 from eb_pytorch.compiling.session import Session
-from eb_pytorch.install import acl, build, checks, choice, configure, earlier, record, test, test_command
+from eb_pytorch.install import (
+    acl,
+    build,
+    checks,
+    choice,
+    configure,
+    earlier,
+    fast_library,
+    record,
+    test,
+    test_command,
+)
 from eb_pytorch.install.configure import Node
 from eb_pytorch.install.eb import (
     ccache,
@@ -112,7 +125,7 @@ class SharedSteps:
             self._announce(self._plan_if_made)
         settled = self._plan.settled
         block.cfg['custom_opts'] = configure.custom_opts(request, settled)
-        with edit.acl_hidden_from_stock(settled.acl.wanted, acl.folder_for_the_build(settled)):
+        with edit.acl_hidden_from_stock(settled.fast.library is ACL, acl.folder_for_the_build(settled)):
             stock()
         if self._plan.compile:
             self._variables.set({build.LAUNCHER_VARIABLE: str(self._plan.compile.launcher)})
@@ -177,8 +190,8 @@ class SharedSteps:
         out, environment, session = self._out, read.environment(), None
         settled, node = self._decide()
         before = earlier.read(settled, record.machine_facts(settled), environment, out)
-        if is_configuring and settled.acl.wanted:
-            settled = acl.locate(settled, read.custom_option(self._block.cfg, acl.ROOT_VARIABLE), environment, out)
+        if is_configuring:
+            settled = fast_library.locate(settled, partial(read.custom_option, self._block.cfg), environment, out)
         if is_configuring and self.compiles:
             program = None
             with out.guard('find ccache', 'Every file is compiled'):

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from eb_pytorch import exchange
+from eb_pytorch.bench.torches import Torch
 from eb_pytorch.checks import first_use
-from eb_pytorch.install import acl, answer, checks, choice
+from eb_pytorch.install import answer, checks, choice, fast_library, speed
 from eb_pytorch.install.eb import ccache, commands, console, installed, read
 from eb_pytorch.install.shared_steps import SharedSteps, Stock
 from eb_pytorch.install.test import RunCommand
 from eb_pytorch.install.values import Settled, Tested
 from eb_pytorch.records import model
+from eb_pytorch.records.model import Check
 from eb_pytorch.runner.context import Context
 from eb_pytorch.torch_side.eb_pytorch_choice import Choice
 
@@ -49,9 +51,21 @@ class Install(SharedSteps):
 
     def sanity_check(self, stock: Stock) -> Any:
         returned = self.test_cases(stock)
-        if self._plan.settled.acl.wanted and not self._block.dry_run:
-            command = first_use.command(self._block.python_cmd or 'python', gpus=0, with_acl=True)
-            acl.require_proof(commands.output_with_the_module(self._block, command), True, self._out)
+        settled, out = self._plan.settled, self._out
+        library, lacks_features = settled.fast.library, settled.is_checked and not self._tested.has_tried_torch
+        if self._block.dry_run:
+            return returned
+        if library:
+            with commands.with_the_module(self._block):
+                output = self._try_the_installed_torch(lacks_features)
+            fast_library.require_proof(library, output, True, out)
+        if speed.is_wanted(settled):
+            with out.guard('try and time the installed torch'), commands.with_the_module(self._block):
+                if lacks_features and not library:
+                    self._try_the_installed_torch(lacks_features)
+                torch = Torch('This torch', [self._block.python_cmd or 'python', '-s'], read.environment())
+                checks.tell(speed.measure(settled, torch, self._user_environment,
+                                          self._plan.limit.deadline.seconds_left(), out), out)
         return returned
 
     def test_cases(self, stock: Stock) -> Any:
@@ -63,6 +77,24 @@ class Install(SharedSteps):
     def devel_module(self, stock: Stock) -> Any:
         self._variables.hide_from_eb()
         return stock()
+
+    def _try_the_installed_torch(self, is_its_first_check: bool) -> str:
+        """Return what the first use of torch prints. Where no test step has checked torch, this does."""
+        settled = self._plan.settled
+        gpus = checks.gpus_to_try(settled) if is_its_first_check else 0
+        command = first_use.command(self._block.python_cmd or 'python', gpus, settled.fast.short)
+        output = commands.output_of(f'{command}; echo "{first_use.STATUS}$?"')
+        with self._out.guard('check the installed torch'):
+            if is_its_first_check and (use := first_use.judge(first_use.BEFORE, output, gpus)):
+                checks.tell([use.check], self._out)
+                checks.tell_of_features(use, checks.asked_of(settled, read.environment()), self._out)
+        return output
+
+    def _check_the_node(self, preview: Settled) -> list[Check]:
+        found = super()._check_the_node(preview)
+        if preview.decisions.settings.reference:
+            found.append(speed.check_the_reference(preview, self._user_environment))
+        return found
 
     def _reason_for_success(self, preview: Settled) -> str | None:
         return preview.request.stop and f'{model.STOPPED_AFTER} {preview.request.stop}'

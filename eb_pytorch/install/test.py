@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from eb_pytorch.analysis import triage
 from eb_pytorch.checks import first_use
-from eb_pytorch.install import acl, checks, test_command
+from eb_pytorch.install import checks, fast_library, test_command
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.install.values import Outputs, Request, Settled, Tested
 from eb_pytorch.machine import budget
@@ -46,7 +46,8 @@ def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, 
     if not session:
         returned = run_command(test_command.Changes()) if context.gives_verdict else None
         return _judged(request, result.StepResult(Ending.STOCK_LOOP), returned, out)
-    tried = checks.FirstUses(files, use if settled.is_checked else None, out)
+    tried = checks.FirstUses(files, use if settled.is_checked else None, checks.asked_of(settled, context.environment),
+                             out)
     with _on_stop_signals(session.interrupt), checks.repeating(tried.look, 'try the built torch', out):
         session.start()
         try:
@@ -58,10 +59,10 @@ def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, 
             if ended.ending is Ending.OUT_OF_TIME:  # also if it was the trial install
                 raise OutOfTime(f'The tests were interrupted just before the end of {limit.deadline.origin}. '
                                 + limit.requeue(ended.kept, otherwise=way_on(settled)))
-    if settled.acl.wanted and (first_output := files.first_use(first_use.BEFORE)).exists():
-        acl.require_proof(first_output.read_text(errors='replace'), False, out)
+    if settled.fast.library and (first_output := files.first_use(first_use.BEFORE)).exists():
+        fast_library.require_proof(settled.fast.library, first_output.read_text(errors='replace'), False, out)
     checks.stop_if_asked(tried.before_the_suites, settled)
-    return _judged(request, ended, returned, out)
+    return _judged(request, ended, returned, out)._replace(has_tried_torch=tried.has_features)
 
 
 def _withdraw_contradicted_passes(settled: Settled, out: Outputs) -> None:
@@ -73,12 +74,10 @@ def _withdraw_contradicted_passes(settled: Settled, out: Outputs) -> None:
 
 
 def _first_use(request: Request, settled: Settled) -> test_command.FirstUse | None:
-    own = settled.decisions.budget.gpus
-    if not (settled.is_checked or settled.acl.wanted):
+    if not (settled.is_checked or settled.fast.library):
         return None
-    # Where nvidia-smi does not tell how many there are, there should be one.
-    gpus = 0 if not (own and settled.is_checked) or own.are_missing else own.amount or 1
-    return test_command.FirstUse(request.python, gpus, settled.decisions.settings.check == 'stop', settled.acl.wanted)
+    return test_command.FirstUse(request.python, checks.gpus_to_try(settled),
+                                 settled.decisions.settings.check == 'stop', settled.fast.short)
 
 
 def way_on(settled: Settled) -> str:

@@ -40,7 +40,8 @@ class FirstUse(NamedTuple):
     python: str
     gpus: int
     must_work: bool
-    needs_acl: bool = False
+    library: str | None = None
+    """The library that must be compiled in."""
 
 
 class Changes(NamedTuple):
@@ -96,19 +97,20 @@ def _choosing(choice: Choice, files: Files, with_shim: bool) -> str:
 def _trying(use: FirstUse, files: Files) -> str:
     """Return the lines of shell that try torch now and, on GPUs, again when the runner has ended."""
     def once(check: str) -> str:
-        program = first_use.command(use.python, use.gpus, use.needs_acl)
+        program = first_use.command(use.python, use.gpus, use.library)
         file = shlex.quote(str(files.first_use(check)))
         return f'{{ tried=0; {program} || tried=$?; echo "{first_use.STATUS}$tried"; }} > {file} 2>&1 < /dev/null || :'
 
-    if not (use.gpus or use.must_work or use.needs_acl):
+    if not (use.gpus or use.must_work or use.library):
         # Nothing waits for its answer or its GPU, so it runs while the runner starts.
         return f'{{ {once(first_use.BEFORE)}; }} &\ntrap "wait $! || :" EXIT\n'
     lines = [once(first_use.BEFORE)]
-    if use.needs_acl:
-        file = shlex.quote(str(files.first_use(first_use.BEFORE)))
-        lines.append(f"grep -q '{first_use.HAS_ACL}' {file} && ! grep -q '{first_use.LACKS_ACL}' {file} || exit 1")
+    file = shlex.quote(str(files.first_use(first_use.BEFORE)))
+    if use.library:
+        has, lacks = first_use.has(use.library), first_use.lacks(use.library)
+        lines.append(f"grep -q '{has}' {file} && ! grep -q '{lacks}' {file} || exit 1")
     if use.must_work:
-        lines.append(f'case $tried in 0|{first_use.HUNG}) ;; *) exit 1; esac')
+        lines.append(f"grep -q '{first_use.IS_DONE}' {file} || [ $tried = {first_use.HUNG} ] || exit 1")
     if use.gpus:
         lines.append(f'trap {shlex.quote(once(first_use.AFTER))} EXIT')
     return '\n'.join([*lines, ''])

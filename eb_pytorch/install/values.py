@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eb_pytorch.compiling import cache
+from eb_pytorch.compiling.libraries import Library
 from eb_pytorch.errors import Guard, Say
 from eb_pytorch.machine.budget import Parallelism
 from eb_pytorch.planning.decisions import Decisions
@@ -41,11 +42,10 @@ class Request(NamedTuple):
     """The value of MAX_JOBS in custom_opts."""
     ccache_folder: str = ''
     ccache_is_disabled: bool = False
-    has_acl: bool = False
-    """Whether the Arm Compute Library is a dependency."""
-    acl_version: str | None = None
-    acl_is_ours: bool = False
-    """Whether our hooks added that dependency."""
+    libraries: Mapping[str, str | None] = {}
+    """The version of each fast library that is a dependency, by the name of its module."""
+    added_libraries: Sequence[str] = ()
+    """Those of them that our hooks have added."""
     stock_sets_acl_flags: bool = False
     excluded_tests: Sequence[str] = ()
     max_failed_tests: int | str = 0
@@ -64,6 +64,8 @@ class Request(NamedTuple):
     skips_tests: bool = False
     """Whether eb is told to skip the test step, or to stop before it."""
     compute_capabilities: Sequence[str] = ()
+    is_debug: bool = False
+    """Whether the easyconfig asks for a build that is not optimised."""
     working_folder: str = '/'
     """The folder in which eb was started."""
 
@@ -91,28 +93,31 @@ class Request(NamedTuple):
         return ' '.join(str(self.commands.get(name, '')) for name in names)
 
 
-class Acl(NamedTuple):
-    """Whether a build gets the Arm Compute Library, and what the user is to be told of that."""
-    wanted: bool = False
+class FastLibrary(NamedTuple):
+    """The library that a build gets for its CPU, if any, and what the user is to be told of that."""
+    library: Library | None = None
     version: str | None = None
     stock_has_it: bool = False
-    """Whether the same build would have ACL without the plugin."""
+    """Whether the same build would have it without the plugin."""
     warning: str | None = None
     note: str | None = None
     root: Path | None = None
     """The folder of its installation, once the configure step has checked that."""
 
     @property
-    def fact(self) -> str:
-        """The word for the record: the version, `on` or `off`."""
-        return (self.version or 'on') if self.wanted else 'off'
+    def short(self) -> str | None:
+        return self.library.short if self.library else None
+
+    def fact(self, library: Library) -> str:
+        """Return what the record says of a library: its version, `on` or `off`."""
+        return (self.version or 'on') if self.library is library else 'off'
 
 
 class Settled(NamedTuple):
     """All that is decided before the compile, and the request that it was decided from."""
     request: Request
     decisions: Decisions
-    acl: Acl
+    fast: FastLibrary
 
     @property
     def is_checked(self) -> bool:
@@ -143,6 +148,8 @@ class Tested(NamedTuple):
     shortfall: str | None = None
     """Why the test step is incomplete, if it is."""
     kept: KeptResults | None = None
+    has_tried_torch: bool = False
+    """Whether the features of the built torch are recorded."""
 
 
 class Outputs(NamedTuple):

@@ -15,6 +15,15 @@ def _number_in(path: Path, pattern: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def busy_seconds() -> float | None:
+    """Return the time that anyone, a hypervisor too, has used on the CPUs that we may use."""
+    # psutil.cpu_times drops the numbers of the CPUs, which have gaps where some are offline.
+    ours = {f'cpu{number}' for number in os.sched_getaffinity(0)}
+    rows = [row for row in map(str.split, (read(Path('/proc/stat')) or '').splitlines()) if row[0] in ours]
+    ticks = sum(int(value) for row in rows for value in row[1:4] + row[6:9])
+    return ticks / os.sysconf('SC_CLK_TCK') if rows else None
+
+
 class Totals(NamedTuple):
     """The kernel's running totals. The times among them are in seconds."""
     busy: float | None
@@ -31,20 +40,13 @@ class Counters:
         self._cpu, self._memory = cgroups.find('cpu'), cgroups.find('memory')
 
     def read(self) -> Totals:
-        return Totals(self._busy(), self._throttled(), self._pressure('io'), self._pressure('memory'), self.oom_kills())
+        return Totals(busy_seconds(), self._throttled(), self._pressure('io'), self._pressure('memory'),
+                      self.oom_kills())
 
     def oom_kills(self) -> int | None:
         own = 'memory.events' if self._memory.version == 2 else 'memory.oom_control'
         files = [*(folder / own for folder in self._memory.folders[:1]), Path('/proc/vmstat')]
         return next((n for n in (_number_in(file, r'^oom_kill (\d+)') for file in files) if n is not None), None)
-
-    def _busy(self) -> float | None:
-        """Return the time that anyone, a hypervisor too, has used on the CPUs that we may use."""
-        # psutil.cpu_times drops the numbers of the CPUs, which have gaps where some are offline.
-        ours = {f'cpu{number}' for number in os.sched_getaffinity(0)}
-        rows = [row for row in map(str.split, (read(Path('/proc/stat')) or '').splitlines()) if row[0] in ours]
-        ticks = sum(int(value) for row in rows for value in row[1:4] + row[6:9])
-        return ticks / os.sysconf('SC_CLK_TCK') if rows else None
 
     def _throttled(self) -> float | None:
         """Return the length of the periods in which a quota ran out, in the cgroup that has most of them."""

@@ -42,6 +42,7 @@ NO_GPU_MARK = 'This CUDA build had no GPU, so its CUDA tests were skipped.'
 NOT_ON_A_GPU = 'This CUDA build was not tested on a GPU.'
 # How a check comes out.
 OK, WARNING, UNKNOWN = 'ok', 'warning', 'unknown'
+SPEED = 'speed'  # the name of the check that compares torch with EB_PYTORCH_REFERENCE
 # What a run is, and which tests stand behind it.
 INSTALL, TEST = 'install', 'test'
 ALL, SOME, NONE, IGNORED = 'all', 'some', 'none', 'ignored'
@@ -140,6 +141,11 @@ class Facts(NamedTuple):
     """Whether the test step has PASSED or FAILED, before --ignore-test-failure."""
     missing_patches: list[str] | None = None
     """The patches of the easyconfig that change PyTorch itself, and that the tested module was built without."""
+    features: dict[str, str] | None = None
+    """How the torch was built, and which libraries it loads."""
+    mkl: str | None = None
+    """The version of the imkl that EB_PYTORCH_MKL=on has asked for."""
+    mkl_proof: str | None = None
 
     @property
     def usable_cpus(self) -> int | None:
@@ -342,6 +348,30 @@ class Space(NamedTuple):
     inodes: int
 
 
+class Timing(NamedTuple):
+    """The time of one call of a workload of the benchmark."""
+    name: str
+    threads: int
+    microseconds: float | None = None
+    ratio: float | None = None
+    """Its speed against the reference: 1 is equal, and less is slower."""
+    is_slower: bool = False
+    error: str | None = None
+    error_of_the_reference: str | None = None
+
+
+class Speed(NamedTuple):
+    """The sum of a benchmark."""
+    machine: str
+    """The CPU, the threads and the version of the workloads. Times are only comparable where this is equal."""
+    mean_microseconds: float | None = None
+    """The geometric mean of the workloads on the CPU, if all of them ran."""
+    reference: str | None = None
+    reference_features: dict[str, str] | None = None
+    ratio: float | None = None
+    note: str | None = None
+
+
 class Suite(NamedTuple):
     name: str
     status: str
@@ -431,6 +461,8 @@ class Run(NamedTuple):
     cases: Cases | None = None
     checks: Sequence[Check] = ()
     space: Sequence[Space] = ()
+    speed: Speed | None = None
+    timings: Sequence[Timing] = ()
 
     def summary(self) -> Summary:
         end = self.end._replace(tests=self.end.tests or self.tests, tested_on_gpu=self.tested_on_gpu,

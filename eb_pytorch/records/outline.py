@@ -9,7 +9,7 @@ from typing import NamedTuple
 from eb_pytorch.records import model, record
 from eb_pytorch.records.model import Run
 
-_OF_THE_RUN = (b'facts', b'step', b'end')
+_OF_THE_RUN = (b'facts', b'step', b'speed', b'end')
 _BAD_ENDS = tuple(b'"status":"%s"' % status.encode() for status in model.BAD_ENDS)
 _SUITE = re.compile(rb'"suite":"(?:[^"\\]|\\.)*"')
 

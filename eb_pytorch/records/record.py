@@ -18,7 +18,7 @@ ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
 _STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
 _EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end',
                 Compile: 'compile', CompiledFile: 'file', CaseEnd: 'case', Cases: 'cases',
-                model.Check: 'check', model.Space: 'space'}
+                model.Check: 'check', model.Space: 'space', model.Speed: 'speed', model.Timing: 'timing'}
 _BULK = (b'{"event":"sample"', b'{"event":"part"', b'{"event":"cases"')
 _NUMBERS = (int, float)
 _JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict': (dict,),
@@ -71,6 +71,9 @@ def dump(run: Run) -> bytes:
         yield from map(line_of, run.steps)
         yield from map(line_of, run.checks)
         yield from map(line_of, run.space)
+        yield from map(line_of, run.timings)
+        if run.speed:
+            yield line_of(run.speed)
         yield from map(line_of, run.samples)
         if run.compile:
             yield line_of(run.compile)
@@ -187,6 +190,8 @@ class RecordReader:
         self.facts = Facts()
         self.checks: dict[str, model.Check] = {}
         self.space: list[model.Space] = []
+        self.speed: model.Speed | None = None
+        self.timings: list[model.Timing] = []
         self.steps: dict[int, Step] = {}
         self.samples: list[Sample] = []
         self.selected: dict[str, bool] | None = None
@@ -225,6 +230,10 @@ class RecordReader:
             self.checks[event['check']] = _build(model.Check, event)
         elif kind == 'space':
             self.space.append(_build(model.Space, event))
+        elif kind == 'timing':
+            self.timings.append(_build(model.Timing, event))
+        elif kind == 'speed':
+            self.speed = _build(model.Speed, event)
         elif kind == 'cases':
             self.cases = _build(Cases, event)
         elif kind == 'end':
@@ -244,7 +253,7 @@ class RecordReader:
                  for step in self.steps.values()]
         return Run(self.header, end, self.facts, steps, model.gather_suites(self.parts, self.done, live),
                    self.samples, self.selected, self.compile, cases=self.cases, checks=list(self.checks.values()),
-                   space=self.space)
+                   space=self.space, speed=self.speed, timings=self.timings)
 
 
 def _events(lines: list[bytes]) -> Iterator[tuple[int, Any]]:

@@ -76,7 +76,8 @@ class Recorder:
         if self._monitor:
             self._monitor.gpus = uuids
 
-    def add(self, item: Facts | Step | Part | Sample | Compile | Cases | model.Check | model.Space) -> None:
+    def add(self, item: (Facts | Step | Part | Sample | Compile | Cases | model.Check | model.Space | model.Speed
+                         | model.Timing)) -> None:
         with self.guard('write its record'):
             self._write(record.line_of(item))
 

@@ -15,9 +15,12 @@ from matplotlib.patches import Patch, Rectangle
 
 from eb_pytorch import units
 from eb_pytorch.analysis.compare import Comparison
+from eb_pytorch.bench.results import Result
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run
+from eb_pytorch.report.of_speed import place_of
 from eb_pytorch.report.timeline import merged, of_files, of_suites
+from eb_pytorch.torch_side.eb_pytorch_workloads import ON_THE_GPU
 
 BLUE, RED, GREEN, GREY, ORANGE, PURPLE = '#4878a8', '#c8443c', '#3c9064', '#a0a4a8', '#e09c3c', '#8860a8'
 TEAL = '#3c8c9c'
@@ -141,4 +144,33 @@ def waterfall(comparison: Comparison) -> str:
     axes.set(xlim=(min(reached) - 0.02 * span, max(reached) + 0.14 * span), ylim=(len(shown) + 0.6, -0.6),
              xlabel=f'{unit_name} more than the old run')
     axes.set_yticks(range(len(shown) + 1), [*(units.printable(name[:60]) for name, _ in shown), 'total'])
+    return picture.svg()
+
+
+@_style()
+def speeds(result: Result) -> str:
+    """Draw each workload's speed against the reference, or else its time, as SVG with a panel for each place."""
+    is_compared = bool(result.speed.ratio)
+    values = {one: value for one in result.timings
+              if (value := one.ratio if is_compared else (one.microseconds or 0) / 1000)}
+    places = list(dict.fromkeys(map(place_of, values))) or ['']
+    names = list(dict.fromkeys(one.name.removeprefix(ON_THE_GPU) for one in result.timings))
+    lowest, highest = min([*values.values(), 0.5]) / 1.6, max([*values.values(), 1.25]) * 1.6
+    start = 1.0 if is_compared else lowest
+    picture = _Picture('speeds', 1.2 + 0.26 * len(names))
+    panels = dict(zip(places, picture.figure.subplots(1, len(places), sharey=True, squeeze=False)[0]))
+    for one, value in values.items():
+        axes, row = panels[place_of(one)], names.index(one.name.removeprefix(ON_THE_GPU))
+        colour = RED if one.is_slower else GREY if is_compared else BLUE
+        picture.bar(axes, row, start, value - start, colour, f'{one.name}, {place_of(one)}: {value:.2f}')
+        axes.text(value, row, f'\N{EN SPACE}{value:.2f}\N{EN SPACE}', va='center',
+                  ha='right' if value < start else 'left')
+    for place, axes in panels.items():
+        axes.set_xscale('log', base=2 if is_compared else 10)
+        axes.xaxis.set_major_formatter('{x:g}')
+        axes.xaxis.set_minor_formatter('')
+        axes.axvline(start, color='black', linewidth=0.6)
+        axes.set(title=place, xlim=(lowest, highest), ylim=(len(names) - 0.4, -0.6),
+                 xlabel='speed: 1 is equal, and red is clearly slower' if is_compared else 'milliseconds for one call')
+        axes.set_yticks(range(len(names)), names)
     return picture.svg()

@@ -105,6 +105,10 @@ def count(value: int | None) -> Amount:
     return Amount('-' if value is None else str(value), value)
 
 
+def ratio(value: float | None) -> Amount:
+    return Amount('-' if value is None else f'{value:.2f}', value)
+
+
 def date(moment: float | None) -> str:
     return '-' if moment is None else time.strftime('%Y-%m-%d %H:%M', time.localtime(moment))
 

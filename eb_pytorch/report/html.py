@@ -7,13 +7,20 @@ from pathlib import Path
 import jinja2
 
 from eb_pytorch.analysis.compare import Comparison
+from eb_pytorch.bench import results
+from eb_pytorch.bench.results import Result
 from eb_pytorch.records.model import CompiledFile, Run
 from eb_pytorch.report import charts
 from eb_pytorch.report.document import ALARMS, Amount, Document, Foldout, text_of
 
+_SPEEDS = 'Speed by workload'
+
 
 def of_run(document: Document, run: Run, files: Sequence[CompiledFile]) -> str:
-    return _page(document, [('Timeline', charts.timeline(run, files, 'timeline', run.end.wall_seconds or 0))])
+    pictures = [('Timeline', charts.timeline(run, files, 'timeline', run.end.wall_seconds or 0))]
+    if (timed := results.of_run(run)) and timed.speed.ratio:
+        pictures.append((_SPEEDS, charts.speeds(timed)))
+    return _page(document, pictures)
 
 
 def of_comparison(document: Document, comparison: Comparison, files: Sequence[Sequence[CompiledFile]]) -> str:
@@ -23,6 +30,10 @@ def of_comparison(document: Document, comparison: Comparison, files: Sequence[Se
     pictures += [(f'The {which} run', charts.timeline(run, own, f'timeline-{which}', longest))
                  for (which, run), own in zip(runs.items(), files)]
     return _page(document, pictures)
+
+
+def of_speed(document: Document, result: Result) -> str:
+    return _page(document, [(_SPEEDS, charts.speeds(result))])
 
 
 def _page(document: Document, pictures: Sequence[tuple[str, str]]) -> str:

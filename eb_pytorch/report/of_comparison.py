@@ -4,13 +4,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from eb_pytorch.analysis import causes
+from eb_pytorch import units
+from eb_pytorch.analysis import causes, skips
 from eb_pytorch.analysis.causes import Cause
 from eb_pytorch.analysis.change import Change, largest_first
 from eb_pytorch.analysis.compare import Comparison
+from eb_pytorch.bench import results
+from eb_pytorch.bench.causes import differences
 from eb_pytorch.records import model
 from eb_pytorch.report.document import Cell, Document, Rows, Table, marked, seconds
-from eb_pytorch.report.of_run import PRECISION_NOTE
+from eb_pytorch.report.of_run import FAR_MORE_SKIPS, PRECISION_NOTE
 
 CSV_COLUMNS = ('name', 'group', 'old_seconds', 'new_seconds', 'delta_seconds', 'old_cpu_seconds', 'new_cpu_seconds',
                'significant', 'precision')
@@ -34,8 +37,28 @@ def data(comparison: Comparison, found: Sequence[Cause]) -> dict[str, Any]:
         'files': [_change_data(change) for change in _files(comparison)],
         **{group: [{'suite': suite, 'case': finding.case, 'status': finding.status}
                    for suite, finding, _ in getattr(comparison, group)] for group in _CASES},
-        'noise_rule': comparison.noise_rule,
+        'noise_rule': comparison.noise_rule, 'speed': results.speed_against(comparison.new, comparison.old),
+        'features': [dict(zip(('name', 'old', 'new'), one)) for one in _changed_features(comparison)],
+        'skipping_more': [one._asdict() for one in skips.since([comparison.old], comparison.new)],
     }
+
+
+def _changed_features(comparison: Comparison) -> list[tuple[str, str, str]]:
+    return differences(comparison.old.facts.features or {}, comparison.new.facts.features or {})
+
+
+def _of_the_torch(comparison: Comparison) -> Iterator[str]:
+    """Yield how the torch that was built has changed."""
+    old, new = comparison.old, comparison.new
+    if changed := [f'{name} from {before} to {after}' for name, before, after in _changed_features(comparison)]:
+        yield f'The features of torch changed: {units.some_of(changed)}.'
+    if ratio := results.speed_against(new, old):
+        yield (f'The new torch has {ratio:.2f} times the speed of the old one. They were timed at different moments, '
+               "so 'eb-pytorch bench --against' is more exact.")
+    elif old.speed and new.speed and old.speed.machine != new.speed.machine:
+        yield 'The speeds of the two torches are not compared, as they were timed on other CPUs or with other threads.'
+    if more := skips.since([old], new):
+        yield f'{FAR_MORE_SKIPS}: {units.some_of(map(str, more), 8)}.'
 
 
 def _files(comparison: Comparison) -> list[Change]:
@@ -71,6 +94,7 @@ def document(comparison: Comparison, found: Sequence[Cause]) -> Document:
               [(cause.kind, seconds(cause.seconds, signed=True), cause.text) for cause in found]),
         Table('Parts of the difference', ('part', 'wall time'),
               [(name, seconds(delta, signed=True)) for name, delta in parts]),
+        Table('Features of torch', ('feature', 'old', 'new'), _changed_features(comparison)),
         Table('Steps', ('step', *_COLUMNS), list(map(_row, comparison.steps))),
         Table('Compiled files', ('file', *_COLUMNS), Rows(_row, _files(comparison)), _FILES_SHOWN),
         *(Table(title, ('suite', *_COLUMNS[:2]), [_row(change)[:3] for change in getattr(comparison, group)], 30)
@@ -88,7 +112,7 @@ def document(comparison: Comparison, found: Sequence[Cause]) -> Document:
         notes.append(PRECISION_NOTE)
     title = (f'{old.name}: run {old.id} against {new.id}' if old.name == new.name else
              f'{old.name}, run {old.id}, against {new.name}, run {new.id}')
-    return Document(title, causes.answer(comparison, found), tables, notes)
+    return Document(title, [*causes.answer(comparison, found), *_of_the_torch(comparison)], tables, notes)
 
 
 def _row(change: Change) -> tuple[Cell, ...]:

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.analysis.skips import MoreSkips, skipped_in
 from eb_pytorch.analysis.triage import Failure
+from eb_pytorch.bench import results
 from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run, Suite
-from eb_pytorch.report import of_compile, of_disclosure
+from eb_pytorch.report import of_compile, of_disclosure, of_speed
 from eb_pytorch.report.document import (
     Cell,
     Document,
@@ -26,9 +28,10 @@ from eb_pytorch.report.document import (
 from eb_pytorch.report.fields import suite_data, summary_data
 
 CSV_COLUMNS = ('name', 'status', 'wall_seconds', 'cpu_seconds', 'peak_memory_bytes', 'precision', 'tests',
-               'failed_tests', 'second_attempt', 'reused_from')
-SUITES_ON_A_TERMINAL = 20
+               'failed_tests', 'second_attempt', 'reused_from', 'skipped_tests')
+SUITES_ON_A_TERMINAL, WORKLOADS_ON_A_TERMINAL = 20, 5
 CASES_ON_A_PAGE = 100
+FAR_MORE_SKIPS = 'Far more cases were skipped than in the run before'
 PRECISION_NOTE = ('Times marked ~ are not measurements. "minutes" is accurate to 30 s for each run of a suite; '
                   '"estimated" is inferred from the times of other lines, or misses a run of the suite.')
 
@@ -48,9 +51,11 @@ class Details(NamedTuple):
     chain: Sequence[Run]
     """The runs of the same install, up to this one."""
     links: Sequence[CompiledFile] = ()
+    more_skips: Sequence[MoreSkips] = ()
 
 
 def data(run: Run, details: Details) -> dict[str, Any]:
+    timed = results.of_run(run)
     return {
         'id': run.header.id, 'name': run.header.name, 'status': run.end.status, 'reason': run.end.reason,
         'started': iso_date(run.header.started), 'wall_seconds': run.end.wall_seconds, 'host': run.header.host,
@@ -64,6 +69,8 @@ def data(run: Run, details: Details) -> dict[str, Any]:
         'chain': [summary_data(one.summary()) for one in details.chain],
         'install_seconds': model.total(one.end.wall_seconds for one in details.chain),
         'passed_on_resume': [{'suite': suite, 'case': finding.case} for suite, finding, _ in _recovered(details)],
+        'features': run.facts.features, 'speed': timed and of_speed.data(timed),
+        'skipping_more': [one._asdict() for one in details.more_skips],
     }
 
 
@@ -75,20 +82,27 @@ def document(run: Run, details: Details) -> Document:
     for failure in details.failures:
         by_suite.setdefault(failure.suite, []).append(failure)
     ordered = sorted(longest_first(run), key=lambda suite: suite.status == model.PASSED)
-    suites = Table('Suites', ('suite', 'status', 'wall', 'CPU', 'peak memory', 'tests', 'notes'),
+    suites = Table('Suites', ('suite', 'status', 'wall', 'CPU', 'peak memory', 'tests', 'skipped', 'notes'),
                    Rows(lambda suite: _row(suite, by_suite.get(suite.name, [])), ordered), SUITES_ON_A_TERMINAL)
     facts = Table('Build and machine', ('what', 'value'), list(_facts(run)))
     imprecise = any(suite.precision != model.MEASURED and suite.wall_seconds is not None for suite in ordered)
     return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, details)),
                     [_chain_table(details.chain), steps, suites,
-                     of_compile.table([*details.files, *details.links]), facts],
+                     of_compile.table([*details.files, *details.links]), *_tables_of_torch(run), facts],
                     [PRECISION_NOTE] if imprecise else [])
+
+
+def _tables_of_torch(run: Run) -> Iterator[Table]:
+    timed = results.of_run(run)
+    if timed:
+        yield of_speed.workloads_table(timed, WORKLOADS_ON_A_TERMINAL)
+    yield of_speed.features_table(run.facts.features or {}, timed.speed.reference_features if timed else None)
 
 
 def _row(suite: Suite, failures: Sequence[Failure]) -> tuple[Cell, ...]:
     return (_with_its_cases(suite.name, failures), suite.status, marked(suite.wall_seconds, suite.precision),
             seconds(suite.cpu_seconds), size(suite.peak_memory_bytes), count((suite.counts or {}).get('tests')),
-            ', '.join(_notes(suite)))
+            count(skipped_in(suite)), ', '.join(_notes(suite)))
 
 
 def _with_its_cases(suite: str, failures: Sequence[Failure]) -> Cell:
@@ -126,13 +140,19 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
         yield f'Skipped by the skip list: {"; ".join(run.facts.skips)}.'
     if run.facts.known_skips:
         yield f'{model.KNOWN_SKIPS}: {"; ".join(run.facts.known_skips)}.'
+    is_warned_of = any(one.check == model.SPEED for one in run.checks)
+    if (timed := results.of_run(run)) and not is_warned_of:
+        yield from of_speed.sentences(timed)
     if run.compile:
         yield from of_compile.sentences(run.compile, details.files, details.links)
     suites = longest_first(run)
     if suites:
         tally = Counter(suite.status for suite in suites).most_common()
         yield f'{units.plural(len(suites), "suite")}: {", ".join(f"{n} {status}" for status, n in tally)}.'
+    if skipped := sum(skipped_in(suite) or 0 for suite in suites):
+        yield f'{skipped} of their {sum((suite.counts or {}).get("tests", 0) for suite in suites)} cases were skipped.'
     for label, names in (
+            (FAR_MORE_SKIPS, list(map(str, details.more_skips))),
             ('Did not pass', [suite.name for suite in suites if suite.status in model.BAD_ENDS]),
             ('Not started', not_started(run)),
             ('Reused from an earlier run', [suite.name for suite in suites if suite.reused_from]),
@@ -172,6 +192,7 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
         'imported from': run.header.imported_from, 'EasyBuild': facts.easybuild, 'toolchain': facts.toolchain,
         'options': ' '.join(map('='.join, (facts.options or {}).items())),
         'ACL': facts.acl and facts.acl + (f' ({facts.acl_proof})' if facts.acl_proof else ''),
+        'MKL': facts.mkl and facts.mkl + (f' ({facts.mkl_proof})' if facts.mkl_proof else ''),
         'CPU': facts.cpu_model, 'GPU': facts.gpu, 'driver': facts.driver, 'system': facts.system,
         'kernel': facts.kernel, 'user': run.header.user, 'build file system': facts.build_filesystem,
         'budget': facts.cpus and f'{units.plural(facts.cpus, "CPU")}, {units.size(facts.memory_bytes)}',

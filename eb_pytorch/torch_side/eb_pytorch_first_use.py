@@ -1,40 +1,45 @@
 """Use the torch that this Python imports for a moment, on each GPU if it is to have some.
 
-usage: eb_pytorch_first_use.py GPUS [--acl]
+usage: eb_pytorch_first_use.py GPUS [ACL | MKL]
 
-It prints a line as each step begins, so the last one names the step that failed, crashed or hung. With --acl, it also
-prints whether the Arm Compute Library is compiled in, and has oneDNN print what it hands a linear layer to.
+It prints a line as each step begins, so the last one names the step that failed, crashed or hung. Then it prints
+torch's features. Given a library, it prints whether that is compiled in. With ACL, oneDNN also prints what it hands a
+linear layer to.
 """
 from __future__ import annotations
 
 import importlib
 import importlib.util
+import json
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 MARK = 'FIRST-USE: '
 IMPORT, GPUS, KERNEL, BLAS, CUDNN, ONEDNN, DONE = (
     'import', 'see the GPUs', 'run a kernel', 'make a BLAS call', 'run a cuDNN convolution',
     'run a linear layer with oneDNN', 'done')
-# Both the header and the library are asked, and either may not know.
-HAS_ACL, LACKS_ACL = 'ACL: compiled in', 'ACL: left out'
+FEATURES = 'FEATURES: '
+# These follow the name of a library. Both the header and torch are asked, and either may not know.
+COMPILED_IN, LEFT_OUT = ': compiled in', ': left out'
+_MACROS = {'ACL': 'AT_MKLDNN_ACL_ENABLED', 'MKL': 'AT_MKL_ENABLED'}
 LONGEST_SECONDS = 180  # code for a newer GPU is compiled from PTX at its first use
 
 
-def steps(gpus: int, with_acl: bool) -> Iterator[str]:
+def steps(gpus: int, library: str) -> Iterator[str]:
     """Yield the name of each step, and then take it."""
-    if with_acl:
+    if library == 'ACL':
         os.environ['ONEDNN_VERBOSE'] = '1'
-        _ask_the_header_for_acl()
+    if library:
+        _ask_the_header_for(library)
     yield IMPORT
-    torch = importlib.import_module('torch')
-    if with_acl:
-        _ask_the_library_for_acl(torch)
+    torch, features = importlib.import_module('torch'), importlib.import_module('eb_pytorch_features')
+    if library:
+        with suppress(AttributeError, RuntimeError):  # before PyTorch 2.3, it cannot say whether it has ACL
+            _tell(library, features.has_acl(torch) if library == 'ACL' else torch.backends.mkl.is_available())
     yield GPUS
     if gpus and not torch.cuda.is_available():
         torch.cuda.init()  # its error says why
@@ -50,25 +55,21 @@ def steps(gpus: int, with_acl: bool) -> Iterator[str]:
     if gpus and torch.backends.cudnn.is_available():
         yield CUDNN
         _expect(torch.nn.functional.conv2d(square[None, None], square[None, None, :3, :3]).sum(), 9 * 62**2)
-    if with_acl:
+    if library == 'ACL':
         yield ONEDNN
         torch.nn.functional.linear(torch.randn(64, 256).to_mkldnn(), torch.randn(128, 256).to_mkldnn())
     yield DONE
+    print(f'\n{FEATURES}{json.dumps(features.of_torch(torch, bool(gpus)))}', flush=True)
 
 
-def _ask_the_header_for_acl() -> None:
+def _ask_the_header_for(library: str) -> None:
     spec = importlib.util.find_spec('torch')
     if spec and spec.origin and (header := Path(spec.origin).parent / 'include/ATen/Config.h').is_file():
-        _tell_of_acl(b'\n#define AT_MKLDNN_ACL_ENABLED() 1' in header.read_bytes())
+        _tell(library, f'\n#define {_MACROS[library]}() 1'.encode() in header.read_bytes())
 
 
-def _ask_the_library_for_acl(torch: Any) -> None:
-    with suppress(AttributeError, RuntimeError):  # before PyTorch 2.3, it cannot say
-        _tell_of_acl(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_acl_supported())
-
-
-def _tell_of_acl(is_compiled_in: bool) -> None:
-    print(f'\n{HAS_ACL if is_compiled_in else LACKS_ACL}', flush=True)
+def _tell(library: str, is_compiled_in: bool) -> None:
+    print(f'\n{library}{COMPILED_IN if is_compiled_in else LEFT_OUT}', flush=True)
 
 
 def _expect(result: float, expected: int) -> None:
@@ -78,5 +79,6 @@ def _expect(result: float, expected: int) -> None:
 
 if __name__ == '__main__':
     signal.alarm(LONGEST_SECONDS)
-    for step in steps(int(sys.argv[1]), '--acl' in sys.argv):
+    sys.path.append(os.path.dirname(__file__))  # which PYTHONSAFEPATH leaves out
+    for step in steps(int(sys.argv[1]), ''.join(sys.argv[2:])):
         print(f'\n{MARK}{step}', flush=True)

@@ -1,4 +1,4 @@
-"""Tests that upstream knows to fail under the Arm Compute Library, and that stock skips on aarch64 without it."""
+"""Tests that upstream knows to fail under the Arm Compute Library."""
 from __future__ import annotations
 
 from typing import NamedTuple
@@ -7,7 +7,8 @@ from typing import NamedTuple
 class KnownFailure(NamedTuple):
     release: str
     suite: str
-    cases: str
+    cases: str | None
+    """None for a suite that upstream excludes as a whole, without naming the cases or the cause."""
     source: str
 
     def __str__(self) -> str:
@@ -19,10 +20,15 @@ class KnownFailure(NamedTuple):
         return f'{self.suite}::{self.cases}'
 
 
+_EASYCONFIG = 'EasyBuild easyconfigs pull request 25726'
 KNOWN = (
     # 54 variants. EasyBuild's patch skips them where oneDNN is absent, as it is on aarch64 without ACL.
     KnownFailure('2.9', 'inductor/test_cpu_select_algorithm', 'TestSelectAlgorithmCPU.test_int8_woq_mm_batch_size_*',
                  'PyTorch pull request 165643'),
+    # It crashes, so its suite cannot be counted.
+    KnownFailure('2.9', 'test_quantization', 'TestQuantizedOps.test_empty_batch', _EASYCONFIG),
+    KnownFailure('2.9', 'nn/test_convolution', None, _EASYCONFIG),
+    KnownFailure('2.9', 'test_dataloader', None, _EASYCONFIG),
 )
 
 

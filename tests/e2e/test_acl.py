@@ -49,7 +49,7 @@ if __name__ == '__main__':
 """
 # The x86 torch has no ACL, so this answers for it.
 PROOF = """import os, sys
-if '--acl' in sys.orig_argv:
+if sys.orig_argv[-1] == 'ACL':
     print('ACL: compiled in', flush=True)
     os._exit(0)
 """

@@ -49,6 +49,7 @@ def world(tmp_path_factory):
 @pytest.fixture
 def site(site):
     del site.env['EB_PYTORCH_CHECK']
+    site.env.update(rig.AS_THE_PREBUILT_TORCH)
     return site
 
 
@@ -67,10 +68,12 @@ def test_a_sound_node_gets_no_warning_and_a_failed_sanity_check_offers_a_resume_
         + f"\ntestopts = '-i test_planted_pass'\nsanity_check_commands = ['test -e {tmp_path}/mended']\n")
     assert site.eb(easyconfig=f'own/{rig.EASYCONFIG}') != 0
     assert checks(site)['torch']['status'] == 'ok' and not warned_of(site), site.output
+    assert site.command('report')['features']['LAPACK'] == 'yes'
     (offered,) = re.findall(r'(?m)^EB_PYTORCH_RESUME=1 eb .*', site.output)
     (tmp_path / 'mended').touch()
     assert subprocess.run(offered, shell=True, cwd='/', env=site.env).returncode == 0
     assert len(site.notes()['pass']) == 1 and site.command('list')[-1]['tests'] == 'some'
+    assert len(site.command('report')['speed']['workloads']) >= 16 and not warned_of(site)
     assert {one.folder for one in Store(site.store, pytest.fail).latest().space} >= {'build folder', 'install folder'}
 
 
@@ -122,6 +125,7 @@ def check(site, *arguments):
 def test_check_answers_for_easyconfigs_that_have_never_run_and_builds_nothing(site):
     ours = f'--include-easyblocks={rig.PLUGIN[0]}'
     found = check(site, rig.EASYCONFIG, '--', ours)
+    assert 'EB_PYTORCH_MKL=on' in found['MKL']['text']
     assert [found[name]['status'] for name in ('plugin', 'excluded_tests', 'build folder')] == ['ok', 'ok', 'unknown']
     assert found['Slurm']['text'].startswith('sbatch ') and 'Every test would run' in found['resume']['text']
 

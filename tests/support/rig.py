@@ -28,6 +28,8 @@ STOCK_EASYCONFIGS = Path(sys.prefix, 'easybuild/easyconfigs')
 EASYCONFIG = 'PyTorch-2.9.1-foss-2024a.eb'
 PLUGIN = (paths.EASYBLOCK, paths.HOOKS)
 TWO_CPUS = {'EASYBUILD_PARALLEL': '2', 'EB_PYTORCH_CPUS': '2'}
+# The stock easyconfig asks for FlexiBLAS and MPI, which the prebuilt torch lacks.
+AS_THE_PREBUILT_TORCH = {'EB_PYTORCH_CUSTOM_OPTS': 'BLAS=OpenBLAS USE_MPI=0'}
 PLANTED = {f'test/{path.name[:-len(".in")]}': path.read_text() for path in Path(__file__).parent.glob('planted/*')}
 FOSS = {'GCCcore': '13.3.0', 'GCC': '13.3.0', 'OpenMPI': '5.0.3', 'FlexiBLAS': '3.4.4', 'FFTW': '3.3.10',
         'FFTW.MPI': '3.3.10', 'ScaLAPACK': '2.2.0'}

@@ -28,7 +28,8 @@ def add_build_dependency(ec: Any) -> str | None:
         found.module in installed, not found.is_system, LooseVersion(found.version)))
     eb_would_get_it = build_option('robot') or build_option('dry_run')
     if chosen and (chosen.module in installed or eb_would_get_it or not cache.in_path()):
-        ec['builddependencies'] = [*ec.get_ref('builddependencies'), chosen.as_dependency()]
+        ec['builddependencies'] = [*ec.get_ref('builddependencies'),
+                                   dependencies.entry(NAME, chosen.version, chosen.is_system)]
         return chosen.version
     if not installed and not cache.in_path():
         raise UserError('EB_PYTORCH_CCACHE asks for a cache, but ccache is not installed, and no easyconfig of it for '

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -28,11 +28,14 @@ def noted_in(commands: list[Command]) -> Iterator[None]:
         _lists.pop()
 
 
-def output_with_the_module(block: Any, command: str) -> str:
-    """Return what the command prints with the new module loaded, whatever its exit status."""
-    is_loaded = build_option('sanity_check_only')
-    with nullcontext() if is_loaded else block.fake_module_environment():
-        return str(run_shell_cmd(command, fail_on_error=False).output)
+def with_the_module(block: Any) -> AbstractContextManager[Any]:
+    """Return a context in which the new module is loaded."""
+    return nullcontext() if build_option('sanity_check_only') else block.fake_module_environment()
+
+
+def output_of(command: str) -> str:
+    """Return what the command prints, whatever its exit status."""
+    return str(run_shell_cmd(command, fail_on_error=False).output)
 
 
 @cache

@@ -28,8 +28,10 @@ class Available(NamedTuple):
     def module(self) -> str:
         return f'{self.name}/{self.version}{self.toolchain_suffix}'
 
-    def as_dependency(self) -> tuple[object, ...]:
-        return (self.name, self.version, *(('', EASYCONFIG_CONSTANTS['SYSTEM'][0]) if self.is_system else ()))
+
+def entry(name: str, version: str, is_system: bool) -> tuple[object, ...]:
+    """Return a dependency as an easyconfig writes it."""
+    return (name, version, *(('', EASYCONFIG_CONSTANTS['SYSTEM'][0]) if is_system else ()))
 
 
 def written(ec: Any, name: str) -> Any:
@@ -46,10 +48,11 @@ def is_filtered(ec: Any, name: str, version: str) -> bool:
     return bool(ec.dep_is_filtered({'name': name, 'version': version}, ec.parse_filter_deps()))
 
 
-def versions_of(ec: Any, name: str) -> Iterator[str]:
+def versions_of(ec: Any, name: str, is_system: bool) -> Iterator[str]:
     """Yield the versions that `ec` could depend on. The robot path is searched when the first is asked for."""
-    for found in easyconfigs_of(ec, name):
-        yield found.version
+    for found in easyconfigs_of(ec, name, is_system):
+        if found.is_system == is_system:
+            yield found.version
 
 
 def easyconfigs_of(ec: Any, name: str, with_system: bool = False) -> list[Available]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from easybuild.tools import environment
 
-from eb_pytorch.install.acl import MODULE_VARIABLE, ROOT_VARIABLE
+from eb_pytorch.compiling.libraries import ACL
 
 
 def set_parameters(cfg: Any, parameters: Mapping[str, object]) -> None:
@@ -31,13 +31,13 @@ def parameters_set(cfg: Any, parameters: Mapping[str, object]) -> Iterator[None]
 @contextmanager
 def acl_hidden_from_stock(is_wanted: bool, root: Path | None) -> Iterator[None]:
     """Hide ACL's module from the stock configure step, which sets the flags on any architecture, or never (5.2)."""
-    module_root = os.environ.pop(MODULE_VARIABLE, None)
+    module_root = os.environ.pop(ACL.module_variable, None)
     try:
         if root:
-            environment.setvar(ROOT_VARIABLE, str(root))
+            environment.setvar(ACL.root_variable, str(root))
         elif module_root and not is_wanted:
-            environment.unset_env_vars([ROOT_VARIABLE], verbose=False)  # ACL's module sets it
+            environment.unset_env_vars([ACL.root_variable], verbose=False)  # ACL's module sets it
         yield
     finally:
         if module_root:
-            os.environ[MODULE_VARIABLE] = module_root
+            os.environ[ACL.module_variable] = module_root

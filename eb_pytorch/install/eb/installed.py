@@ -13,9 +13,9 @@ from easybuild.tools.filetools import det_patched_files
 from easybuild.tools.modules import get_software_root
 
 from eb_pytorch import units
+from eb_pytorch.compiling.libraries import ACL
 from eb_pytorch.errors import UserError
 from eb_pytorch.exchange import Answer, Order
-from eb_pytorch.install.acl import MODULE_VARIABLE
 from eb_pytorch.install.eb import dependencies
 from eb_pytorch.install.module_under_test import Module, Patch
 from eb_pytorch.machine import nvidia
@@ -30,7 +30,7 @@ def described(block: Any, answer: Answer) -> Answer:
     is_installed = block.modules_tool.exist([block.full_mod_name], skip_avail=True)[0]
     loaded = is_installed and dependencies.environment_with(block.modules_tool, block.full_mod_name)
     return answer._replace(module=block.full_mod_name, is_installed=is_installed, build_path=build_path(),
-                           has_acl=MODULE_VARIABLE in (loaded or {}), module_path=os.environ.get('MODULEPATH', ''),
+                           has_acl=ACL.module_variable in (loaded or {}), module_path=os.environ.get('MODULEPATH', ''),
                            job_cores=build_option('job_cores'))
 
 

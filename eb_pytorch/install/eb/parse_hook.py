@@ -7,12 +7,13 @@ from typing import Any
 from easybuild.tools import systemtools
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
+from easybuild.tools.modules import modules_tool
 
 from eb_pytorch import paths
-from eb_pytorch.compiling import options
-from eb_pytorch.compiling.acl import NAME as ACL
+from eb_pytorch.compiling import libraries, options
+from eb_pytorch.compiling.libraries import Library
 from eb_pytorch.errors import UserError
-from eb_pytorch.install import acl
+from eb_pytorch.install import fast_library
 from eb_pytorch.install.eb import ccache, console, dependencies, loading, read, requirements
 
 # eb parses an easyconfig several times.
@@ -20,7 +21,7 @@ _say_once, _warn_once = cache(console.say), cache(console.warn)
 
 
 def adjust(ec: Any) -> None:
-    """Add our custom_opts, ACL and ccache to the easyconfig of a source build of PyTorch."""
+    """Add our custom_opts, ACL or MKL, and ccache to the easyconfig of a source build of PyTorch."""
     _see_to_our_easyblock()
     try:
         _add_our_options(ec)
@@ -35,7 +36,8 @@ def _add_our_options(ec: Any) -> None:
     settings = read.settings(ec)
     if settings.custom_opts:
         ec['custom_opts'] = options.merge(ec.get_ref('custom_opts'), map(options.quoted, settings.custom_opts))
-    _add_acl(ec, settings.acl)
+    for library in libraries.ALL:
+        _add_library(ec, library, fast_library.setting_of(library, settings))
     if settings.insists_on_ccache and (version := ccache.add_build_dependency(ec)):
         _say_once(f'ccache {version} is added to the build dependencies of PyTorch {ec.get_ref("version")}')
 
@@ -52,16 +54,23 @@ def _see_to_our_easyblock() -> None:
                    'list on the command line replaces the configured one.')
 
 
-def _add_acl(ec: Any, setting: str) -> None:
-    present = dependencies.written(ec, ACL)
+def _add_library(ec: Any, library: Library, setting: str) -> None:
+    name = library.module
+    present = dependencies.written(ec, name)
     written = present and (present.get('version') if isinstance(present, dict) else present[1])
-    parsed = acl.Parsed(ec.get_ref('version'), read.toolchain(ec), systemtools.get_cpu_architecture(),
-                        read.variables(ec), bool(present), written if isinstance(written, str) else None,
-                        is_submitting='--job' in (build_option('command_line') or ()))
-    version, note = acl.to_add(parsed, setting, dependencies.versions_of(ec, ACL),
-                               partial(dependencies.is_filtered, ec, ACL))
+    parsed = fast_library.Parsed(
+        ec.get_ref('version'), read.toolchain(ec), systemtools.get_cpu_architecture(), read.variables(ec),
+        bool(present), written if isinstance(written, str) else None,
+        is_submitting='--job' in (build_option('command_line') or ()))
+    # imkl is not compiled, so the system toolchain has it.
+    is_system = library is libraries.MKL
+    version, note = fast_library.to_add(library, parsed, setting, dependencies.versions_of(ec, name, is_system),
+                                        partial(dependencies.is_filtered, ec, name))
     if version:
-        ec['dependencies'] = [*ec.get_ref('dependencies'), (ACL, version)]
-        read.acl_was_added_to.add(ec.rawtxt)
+        if library.licence and not build_option('dry_run') and not any(
+                modules_tool().exist([f'{name}/{version}', f'{name}/.{version}'])):
+            fast_library.require_the_licence(library, version, build_option('accept_eula_for') or ())
+        ec['dependencies'] = [*ec.get_ref('dependencies'), dependencies.entry(name, version, is_system)]
+        read.added_libraries.add((ec.rawtxt, name))
     if note:
         _say_once(note)

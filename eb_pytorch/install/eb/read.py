@@ -17,7 +17,7 @@ from easybuild.tools.version import VERSION as EASYBUILD_VERSION
 
 from eb_pytorch import exchange
 from eb_pytorch import settings as our_settings
-from eb_pytorch.compiling import acl, options
+from eb_pytorch.compiling import libraries, options
 from eb_pytorch.install.eb import requirements
 from eb_pytorch.install.values import Request
 from eb_pytorch.machine import slurm
@@ -26,8 +26,8 @@ from eb_pytorch.machine.budget import Parallelism
 COMMANDS = ('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installopts', 'pretestopts', 'runtest',
             'testopts')
 BEFORE_THE_TESTS = ('fetch', 'ready', 'source', 'extract', 'patch', 'prepare', 'configure', 'build')
-acl_was_added_to: set[str] = set()
-"""The text of each easyconfig to which our hooks have added ACL."""
+added_libraries: set[tuple[str, str]] = set()
+"""The text of each easyconfig to which our hooks have added a library, and the name of that library."""
 
 
 def request(block: Any) -> Request:
@@ -35,8 +35,8 @@ def request(block: Any) -> Request:
     cfg, parallel = block.cfg, build_option('parallel')
     with cfg.allow_unresolved_templates():  # some are only known in a later step
         dependencies, given = cfg.dependencies(), variables(cfg)
-        of_acl = next((one for one in dependencies
-                       if acl.NAME in (one['name'], str(one['full_mod_name']).split('/')[0])), None)
+        fast = {library.module: one['version'] for one in dependencies for library in libraries.ALL
+                if library.module in (one['name'], str(one['full_mod_name']).split('/')[0])}
         is_asked = exchange.ANSWER_VARIABLE in os.environ  # its --stop is then ours
         skips_tests = build_option('skip_test_step') or 'test' in cfg['skipsteps']
         return Request(
@@ -49,7 +49,7 @@ def request(block: Any) -> Request:
             variables=given, custom_opts=list(cfg.get_ref('custom_opts')), commands=commands(cfg),
             options=_options(cfg), max_jobs=_expanded(cfg, options.by_name(cfg.get_ref('custom_opts')).get('MAX_JOBS')),
             ccache_folder=_value(cfg, 'CCACHE_DIR'), ccache_is_disabled=bool(_value(cfg, 'CCACHE_DISABLE')),
-            has_acl=bool(of_acl), acl_version=of_acl and of_acl['version'], acl_is_ours=cfg.rawtxt in acl_was_added_to,
+            libraries=fast, added_libraries=[name for name in fast if (cfg.rawtxt, name) in added_libraries],
             stock_sets_acl_flags=requirements.sets_acl_flags(),
             excluded_tests=[] if skips_tests else _excluded_tests(cfg), max_failed_tests=cfg['max_failed_tests'],
             ignores_failures=bool(build_option('ignore_test_failure')),
@@ -60,7 +60,8 @@ def request(block: Any) -> Request:
             builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
                         or build_option('sanity_check_only')),
             skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not is_asked)),
-            working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()))
+            is_debug=_is_debug(cfg), working_folder=block.orig_workdir,
+            compute_capabilities=list(_compute_capabilities(cfg) or ()))
 
 
 def environment() -> dict[str, str]:
@@ -135,6 +136,11 @@ def _options(cfg: Any) -> dict[str, str]:
         **{f'toolchainopts.{key}': value for key, value in (cfg.get_ref('toolchainopts') or {}).items()},
         'optarch': build_option('optarch'), 'cuda_compute_capabilities': _compute_capabilities(cfg)}
     return {key: str(value) for key, value in found.items() if value not in (None, [])}
+
+
+def _is_debug(cfg: Any) -> bool:
+    build_type = _written(cfg).get('CMAKE_BUILD_TYPE') or cfg.get('build_type')
+    return 'debug' in str(build_type).lower() or bool((cfg.get_ref('toolchainopts') or {}).get('debug'))
 
 
 def _compute_capabilities(cfg: Any) -> Any:

@@ -4,27 +4,28 @@ from pathlib import Path
 import pytest
 from installs import Heard, request, settled
 
+from eb_pytorch.compiling.libraries import ACL
 from eb_pytorch.errors import UserError
-from eb_pytorch.install import acl, choice, configure
+from eb_pytorch.install import acl, choice, configure, fast_library
 
 ARM, X86 = 'AArch64', 'x86_64'
-PARSED = acl.Parsed('2.9.1', 'foss/2024a', ARM)
+PARSED = fast_library.Parsed('2.9.1', 'foss/2024a', ARM)
 FLAGS = ['USE_MKLDNN=ON', 'USE_MKLDNN_ACL=ON']
 
 
 def to_add(setting='auto', available=('24.04', '25.02', '25.04'), is_filtered=False, **changes):
-    return acl.to_add(PARSED._replace(**changes), setting, available, lambda version: is_filtered)
+    return fast_library.to_add(ACL, PARSED._replace(**changes), setting, available, lambda version: is_filtered)
 
 
 def with_acl(folder=Path('/build'), version='25.02', **changes):
-    return request(folder, architecture=ARM, has_acl=True, acl_version=version)._replace(**changes)
+    return request(folder, architecture=ARM, libraries={ACL.module: version})._replace(**changes)
 
 
 def installed(root, built_as='25.02', without=None):
     for name in {'include/arm_compute/graph.h', 'lib/libarm_compute.so', 'lib/libarm_compute_graph.so'} - {without}:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f'arm_compute_version=v{built_as} Build options')
-    return {acl.MODULE_VARIABLE: str(root)}
+    return {ACL.module_variable: str(root)}
 
 
 @pytest.mark.parametrize('given, version, note', [
@@ -35,8 +36,8 @@ def installed(root, built_as='25.02', without=None):
     ({'available': ['24.04']}, None, 'no easyconfig of that for foss/2024a is in the robot path, so it is built with'),
     ({'available': [], 'variables': {'ACL_ROOT_DIR': '/acl'}}, None, None),
     ({'version': '9.9'}, None, 'It is not known which'),
-    ({'has_acl': True, 'acl_version': '25.04'}, None, None),
-    ({'has_acl': True, 'acl_version': '23.08', 'is_filtered': True}, None, None),
+    ({'is_a_dependency': True, 'its_version': '25.04'}, None, None),
+    ({'is_a_dependency': True, 'its_version': '23.08', 'is_filtered': True}, None, None),
     ({'architecture': X86, 'is_submitting': True}, None, 'runs on aarch64, it needs ArmComputeLibrary 25.02'),
     ({'architecture': X86, 'is_submitting': True, 'setting': 'on'}, '25.02', 'if the job does not run on aarch64')])
 def test_what_the_hooks_add_and_say(given, version, note):
@@ -45,13 +46,13 @@ def test_what_the_hooks_add_and_say(given, version, note):
 
 
 def test_on_x86_the_hooks_say_nothing_and_do_not_search_the_robot_path():
-    assert to_add(available=map(pytest.fail, ['searched']), architecture=X86) == acl.Addition()
+    assert to_add(available=map(pytest.fail, ['searched']), architecture=X86) == fast_library.Addition()
 
 
 @pytest.mark.parametrize('given, complaint', [
     ({'setting': 'on', 'available': []}, 'EB_PYTORCH_ACL=on cannot be met'),
     ({'setting': 'on', 'architecture': X86}, 'needs aarch64'),
-    ({'has_acl': True, 'acl_version': '24.04'}, 'cannot use ArmComputeLibrary 24.04')])
+    ({'is_a_dependency': True, 'its_version': '24.04'}, 'cannot use ArmComputeLibrary 24.04')])
 def test_what_the_hooks_refuse(given, complaint):
     with pytest.raises(UserError, match=complaint):
         to_add(**given)
@@ -78,7 +79,7 @@ def test_what_is_known_to_fail_is_refused_from_the_start(asked, setting, complai
     (request(architecture=ARM, variables={'ACL_ROOT_DIR': '/acl'}, custom_opts=['ACL_ROOT_DIR=/acl']), 'on', FLAGS,
      None, 'numerical')])
 def test_the_flags_and_the_message(asked, setting, flags, warning, note):
-    decided, heard = settled(asked, ACL=setting), Heard()
+    decided, heard = settled(asked, ACL=setting, MKL='off'), Heard()
     configure.announce(decided, heard.out)
     assert configure.custom_opts(asked, decided) == ['MAX_JOBS=16', *flags]
     assert [warning in line for line in heard.warned] == [True] * bool(warning)
@@ -91,13 +92,14 @@ def test_the_flags_and_the_message(asked, setting, flags, warning, note):
     ({'without': 'lib/libarm_compute_graph.so'}, 'lacks lib/libarm_compute_graph.so')])
 def test_an_installation_that_cannot_work_is_refused(tmp_path, how, complaint):
     with pytest.raises(UserError, match=complaint):
-        acl.locate(settled(with_acl()), None, installed(tmp_path, **how), Heard().out)
+        fast_library.locate(settled(with_acl()), {}.get, installed(tmp_path, **how), Heard().out)
 
 
 def test_the_folder_in_custom_opts_wins_and_the_library_tells_the_version(tmp_path):
     installed(own := tmp_path / 'my acl', built_as='25.04')
-    located = acl.locate(settled(with_acl()), f"'{own}'", installed(tmp_path / 'module'), Heard().out)
-    assert (located.acl.fact, acl.folder_for_the_build(located)) == ('25.04', own)
+    located = fast_library.locate(settled(with_acl()), {'ACL_ROOT_DIR': f"'{own}'"}.get,
+                                  installed(tmp_path / 'module'), Heard().out)
+    assert (located.fast.fact(ACL), acl.folder_for_the_build(located)) == ('25.04', own)
 
 
 def test_an_old_pytorch_gets_the_source_layout_in_its_build_folder(tmp_path):
@@ -105,22 +107,32 @@ def test_an_old_pytorch_gets_the_source_layout_in_its_build_folder(tmp_path):
     environment = installed(tmp_path / 'acl', '23.08')
     before = sorted(tmp_path.glob('acl/**/*'))
     for _ in range(2):  # eb repeats the step for each value of an option that is a list
-        root = acl.folder_for_the_build(acl.locate(settled(asked), None, environment, Heard().out))
+        root = acl.folder_for_the_build(fast_library.locate(settled(asked), {}.get, environment, Heard().out))
     assert root.is_relative_to(tmp_path / 'build') and sorted(tmp_path.glob('acl/**/*')) == before
     assert (root / 'arm_compute/graph.h').is_file() and (root / 'build/libarm_compute.so').is_file()
 
 
 @pytest.mark.parametrize('changes, is_skipped, is_warned', [
-    ({'acl_is_ours': True, 'stock_sets_acl_flags': True}, True, False),
+    ({'added_libraries': [ACL.module], 'stock_sets_acl_flags': True}, True, False),
     ({'stock_sets_acl_flags': False}, True, False),
     ({'stock_sets_acl_flags': True}, False, True),
     ({'variables': {'USE_MKLDNN_ACL': '1'}}, False, True),
-    ({'excluded_tests': ['test_a inductor/test_cpu']}, False, False),
-    ({'has_acl': False}, False, False)])
+    ({'excluded_tests': ['test_quant inductor/test_cpu']}, False, False),
+    ({'libraries': {}}, False, False)])
 def test_known_failures_are_skipped_only_where_stock_would_not_have_them(tmp_path, changes, is_skipped, is_warned):
-    heard, decided = Heard(), settled(with_acl(tmp_path, **changes))
+    heard, decided = Heard(), settled(with_acl(tmp_path, skips_tests=True, **changes))
     acl.tell_of_known_failures(decided, heard.out)
     assert list(map(bool, (choice.known_failures(decided), heard.said, heard.warned))) == [is_skipped] * 2 + [is_warned]
+
+
+def test_the_crashing_case_is_skipped_and_the_suites_that_upstream_excludes_are_named_but_run():
+    heard, decided = Heard(), settled(with_acl(excluded_tests=['test_dataloader']))
+    acl.tell_of_known_failures(decided, heard.out)
+    assert [pattern.partition('_batch')[0] for pattern in choice.known_failures(decided)] == [
+        'inductor/test_cpu_select_algorithm::TestSelectAlgorithmCPU.test_int8_woq_mm',
+        'test_quantization::TestQuantizedOps.test_empty']
+    (warning,) = heard.warned
+    assert 'excludes nn/test_convolution from' in warning
 
 
 HAS_IT = 'a warning\nACL: compiled in\n'
@@ -134,7 +146,7 @@ HAS_IT = 'a warning\nACL: compiled in\n'
     (HAS_IT, True, 'compiled in, not seen in use', 1)])
 def test_what_a_proof_shows(tmp_path, output, is_installed, fact, warnings):
     heard = Heard(tmp_path)
-    acl.require_proof(output, is_installed, heard.out)
+    fast_library.require_proof(ACL, output, is_installed, heard.out)
     assert (heard.record().facts.acl_proof, len(heard.warned)) == (fact, warnings)
 
 
@@ -144,5 +156,5 @@ def test_what_a_proof_shows(tmp_path, output, is_installed, fact, warnings):
 def test_no_proof_fails_the_install(tmp_path, output, complaint):
     heard = Heard(tmp_path)
     with pytest.raises(UserError, match=re.escape(complaint)):
-        acl.require_proof(output, True, heard.out)
+        fast_library.require_proof(ACL, output, True, heard.out)
     assert heard.record().facts.acl_proof == 'not compiled in'

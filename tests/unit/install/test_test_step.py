@@ -6,6 +6,7 @@ import installs
 import pytest
 from installs import Heard, request, settled
 
+from eb_pytorch.compiling import libraries
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import test, test_command, values
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
@@ -24,7 +25,7 @@ def folder(tmp_path):
 
 def run(folder, runtest, acl=False, python='python', gives_verdict=True, **settings):
     asked, heard = request(folder, commands={**installs.COMMANDS, 'runtest': runtest}, python=python), Heard()
-    decided = settled(asked, **settings)._replace(acl=values.Acl(acl))
+    decided = settled(asked, **settings)._replace(fast=values.FastLibrary(libraries.ACL if acl else None))
 
     def run_command(changes):
         commands = {**asked.commands, **changes.parameters}

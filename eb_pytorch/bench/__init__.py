@@ -1,0 +1,1 @@
+"""Time a torch on fixed workloads, alone or in turns with another."""
