@@ -3,8 +3,11 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
 from types import FrameType
 from typing import Any, Callable
 
@@ -14,7 +17,9 @@ from eb_pytorch.install import checks, fast_library, test_command
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.install.values import Outputs, Request, Settled, Tested
 from eb_pytorch.machine import budget
+from eb_pytorch.planning import estimate
 from eb_pytorch.records import model, store
+from eb_pytorch.records.model import Run
 from eb_pytorch.resume import kept
 from eb_pytorch.runner import result
 from eb_pytorch.runner.context import Context
@@ -37,6 +42,7 @@ def compile_variables(settled: Settled, max_jobs: int, user_environment: Mapping
 def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, chosen: Choice, run_command: RunCommand,
         out: Outputs) -> Tested:
     """Run the tests. It raises UserError for what is no test failure, which --ignore-test-failure must not swallow."""
+    _withdraw_contradicted_passes(settled, partial(_last_runs_that_kept_nothing, settled, out), out)
     session, with_shim = None, settled.decisions.mode != model.STOCK
     with out.guard('follow the tests', "PyTorch's own loop runs them"):
         use = _first_use(request, settled)
@@ -55,7 +61,7 @@ def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, 
         finally:
             ended = session.finish()
             if not ended.kept or ended.ending is Ending.STOCK_LOOP:
-                _withdraw_contradicted_passes(settled, out)
+                _withdraw_contradicted_passes(settled, lambda: [store.read(out.recorder.path or Path())], out)
             if ended.ending is Ending.OUT_OF_TIME:  # also if it was the trial install
                 raise OutOfTime(f'The tests were interrupted just before the end of {limit.deadline.origin}. '
                                 + limit.requeue(ended.kept, otherwise=way_on(settled)))
@@ -65,12 +71,18 @@ def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, 
     return _judged(request, ended, returned, out)._replace(has_tried_torch=tried.has_features)
 
 
-def _withdraw_contradicted_passes(settled: Settled, out: Outputs) -> None:
-    with out.guard('forget the saved passes of the tests that have now failed', 'A resume may reuse them'):
-        if out.recorder.path:
-            run = store.read(out.recorder.path)
+def _withdraw_contradicted_passes(settled: Settled, runs: Callable[[], Iterable[Run]], out: Outputs) -> None:
+    with out.guard('forget the saved passes of the tests that have since failed', 'A resume may reuse them'):
+        for run in runs() if out.recorder.path else ():
             kept.withdraw(settled.decisions.settings.store, run.header.name, {
                 case_lists.id_of(one.suite or '', one.finding.case) for one in triage.lasting_failures(run)})
+
+
+def _last_runs_that_kept_nothing(settled: Settled, out: Outputs) -> Iterable[Run]:
+    """Each has withdrawn the passes that it contradicts at its end, unless it was killed before that."""
+    name, runs = settled.request.name, store.Store(settled.decisions.settings.store, out.log)
+    own = (run for run in runs.recent(name, estimate.RUNS_TO_READ) if run.header.name == name)
+    return takewhile(lambda run: run.facts.runner == model.STOCK or run.facts.chosen_cases, own)
 
 
 def _first_use(request: Request, settled: Settled) -> test_command.FirstUse | None:

@@ -183,6 +183,9 @@ class Publish(NamedTuple):
     failed_in_order: Collection[str] = ()
     """The other failed cases."""
     standing: Standing = Standing()
+    has_listed_skips: bool = False
+    passed_on_resume: Sequence[str | None] = ()
+    """The names of the cases that had failed in an earlier run. None stands for the suite as a whole."""
 
 
 class Finish(NamedTuple):

@@ -55,7 +55,7 @@ class Evidence(Listener):
                     if why:
                         finding = finding._replace(status=model.FLAKY, note=f'passed when the plugin reran it: {why}')
                     yield finding._replace(note=model.UNCONFIRMED) if finding.case in unconfirmed else finding
-        for case in end.passed_on_resume:
+        for case in end.result.passed_on_resume:
             if case not in seen:
                 yield Finding(case, model.FLAKY, note=model.PASSED_ON_RESUME)
 

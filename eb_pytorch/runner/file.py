@@ -12,6 +12,7 @@ from eb_pytorch.runner.ledger import FAILURES, State
 from eb_pytorch.runner.round import Round
 from eb_pytorch.runner.rule import Reason
 from eb_pytorch.torch_side.eb_pytorch_protocol import SelectedSuite
+from eb_pytorch.torchtests import junit
 
 
 class File:
@@ -56,9 +57,18 @@ class File:
             yield events.Record(last.attempts[-1].part)
         yield events.Publish(
             self._selected.suite, [part for one in self.rounds for part in one.parts()], last.counting(),
-            last.is_complete(), last.failure(), standing=last.standing(),
+            last.is_complete(), last.failure(), standing=last.standing(), has_listed_skips=bool(last.listed_skips),
+            passed_on_resume=self._passed_on_resume(),
             reused={case: last.kept.done[case] for case in ledger.all_in(State.REUSED)},
             unconfirmed=set(ledger.all_in(State.UNCONFIRMED)), failed_in_order=set(ledger.all_in(State.FAILED)))
+
+    def _passed_on_resume(self) -> list[str | None]:
+        kept, last = self.rounds[0].kept, self.round
+        failed_before = set() if kept.are_failures_ours else set(kept.failed) - last.listed_skips
+        passed = [case for case in last.ledger.all_in(State.PASSED, State.SKIPPED) if case in failed_before]
+        if not passed and failed_before and not last.failure():
+            return [None]
+        return [junit.name_of(self._selected.suite, case) for case in passed]
 
 
 def _troubles(one: Round) -> tuple[set[str], bool]:

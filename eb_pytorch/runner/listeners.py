@@ -31,7 +31,6 @@ class SuiteEnd(NamedTuple):
     result: Publish
     reports: Sequence[Path]
     reports_folder: Path
-    passed_on_resume: Sequence[str | None] = ()
 
     @property
     def passed(self) -> bool:
@@ -127,8 +126,8 @@ class Terminal(Listener):
         if not end.is_reused:
             attempt = ' on a rerun' if suite.second_chance else ''
             self._line(f'{suite.name}: {suite.status}{attempt} ({units.duration(suite.wall_seconds)})')
-        if end.passed_on_resume:
-            cases = units.some_of((case or 'the suite as a whole' for case in end.passed_on_resume), 20)
+        if end.result.passed_on_resume:
+            cases = units.some_of((case or 'the suite as a whole' for case in end.result.passed_on_resume), 20)
             self._say(f'{suite.name}: {model.PASSED_ON_RESUME}: {cases}')
 
     def still_running(self, labels: Iterable[str]) -> None:
@@ -146,15 +145,12 @@ class ForAResume(Listener):
 
     def __init__(self, kept: KeptResults, with_own_handler: Collection[str]) -> None:
         self._kept, self._with_own_handler = kept, with_own_handler
-        self._with_listed_skips: set[str] = set()
 
     def attempt_changed(self, part: Part) -> None:
         if part.left_behind:  # a resume would have to run it whole anyway
             self._kept.add_cases(part.suite, [], suspects=self._kept.cases(part.suite).done)
 
     def cases_ended(self, suite: str, ended: Sequence[CaseEnd]) -> None:
-        if any(one.is_on_a_skip_list for one in ended):
-            self._with_listed_skips.add(suite)
         if suite not in self._with_own_handler:
             self._kept.add_cases(suite, ended)
 
@@ -173,4 +169,4 @@ class ForAResume(Listener):
             return  # stock fails an install whose reports disagree with the runner
         standing = result.standing if any(result.standing) else ()
         self._kept.keep(KeptSuite(list(result.parts), list(end.reports), '', result.failure, result.is_whole,
-                                  suite in self._with_listed_skips, standing), end.reports_folder)
+                                  result.has_listed_skips, standing), end.reports_folder)

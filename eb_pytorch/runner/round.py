@@ -25,6 +25,7 @@ class Round:
         self.selected, self.kept, self.ledger = selected, kept, Ledger()
         self.attempts: list[Attempt] = []
         self.has_serial_cases: bool | None = None
+        self.listed_skips: set[str] = set()
         self.replaced_because: Reason | None = None
         self._next_jobs = list(first_jobs)
         self._unreached: list[Job] = []
@@ -52,6 +53,8 @@ class Round:
             state = {model.PASSED: State.PASSED, model.SKIPPED: State.SKIPPED}.get(tried.outcome, failure)
             self.ledger.move([case], state, attempt.part.number)
             (attempt.short_of_memory.add if tried.lacked_memory else attempt.short_of_memory.discard)(case)
+            if tried.is_on_a_skip_list:
+                self.listed_skips.add(case)
             if state is State.UNCONFIRMED and tried.seconds + REPORT_SECONDS < alone_for:
                 attempt.failed_by_itself.add(case)
 

@@ -22,7 +22,6 @@ from eb_pytorch.runner.dispatcher import Dispatcher, Terms
 from eb_pytorch.runner.events import Order
 from eb_pytorch.runner.listeners import Listener, Listeners, SuiteEnd
 from eb_pytorch.runner.node.executor import Executor
-from eb_pytorch.runner.recoveries import Recoveries
 from eb_pytorch.runner.result import Ending, StepResult
 from eb_pytorch.torch_side.eb_pytorch_protocol import OWN_HANDLER, SUBPROCESS, Selected, SelectedSuite
 from eb_pytorch.torchtests import rules
@@ -67,8 +66,7 @@ class Supervisor:
 
     def __init__(self, context: Context, selection: Selected, audience: list[Listener]) -> None:
         self._context, self._selection = context, selection
-        self._recoveries = Recoveries()
-        self.listeners = Listeners([*audience, self._recoveries], context.guard)
+        self.listeners = Listeners(audience, context.guard)
         self._kept: KeptResults | None = None
         self._selected = {one.suite: one for one in selection.suites}
         self._parts: dict[int, model.Part] = {}
@@ -127,15 +125,11 @@ class Supervisor:
             elif isinstance(order, events.Announce):
                 self._context.say(order.text)
             elif isinstance(order, events.Publish):
-                self._publish(order, executor)
+                self._end_suite(SuiteEnd(order, executor.publish(order), executor.reports_folder))
             else:
                 executor.finish()
                 return True
         return False
-
-    def _publish(self, order: events.Publish, executor: Executor) -> None:
-        end = SuiteEnd(order, executor.publish(order), executor.reports_folder)
-        self._end_suite(end._replace(passed_on_resume=self._recoveries.of(order.suite, end.passed)))
 
     def _record(self, part: model.Part) -> None:
         self._parts[part.number] = part
@@ -192,8 +186,6 @@ class Supervisor:
         whole, self._reused, by_suite = reuse.gather(context, kept, self._selected, executor.reports_folder)
         for suite, found in whole.items():
             self._take_over(suite, found, executor)
-        for suite, one in by_suite.items():
-            self._recoveries.expect(suite, () if one.are_failures_ours else one.failed)
         cases = sum(len(one.done) for one in by_suite.values())
         failed = sum(bool(one.failure) for one in whole.values())
         if whole or cases:

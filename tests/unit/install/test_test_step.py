@@ -4,6 +4,7 @@ import subprocess
 
 import installs
 import pytest
+import samples
 from installs import Heard, request, settled
 
 from eb_pytorch.compiling import libraries
@@ -11,6 +12,8 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.install import test, test_command, values
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.planning import estimate
+from eb_pytorch.records.model import CaseEnd
+from eb_pytorch.resume import kept
 from eb_pytorch.resume.requeue import Reached
 from eb_pytorch.runner.context import Context
 from eb_pytorch.runner.events import Allowed
@@ -24,7 +27,8 @@ def folder(tmp_path):
 
 
 def run(folder, runtest, acl=False, python='python', gives_verdict=True, **settings):
-    asked, heard = request(folder, commands={**installs.COMMANDS, 'runtest': runtest}, python=python), Heard()
+    asked = request(folder, commands={**installs.COMMANDS, 'runtest': runtest}, python=python)
+    heard = Heard(settings.get('STORE'))
     decided = settled(asked, **settings)._replace(fast=values.FastLibrary(libraries.ACL if acl else None))
 
     def run_command(changes):
@@ -108,3 +112,15 @@ def test_the_verdict_is_never_milder_than_stocks(shortfall, of_stock, parts):
 def test_what_the_tests_compile_is_not_cached_unless_ccache_is_left_to_stock(setting, is_disabled):
     variables = test.compile_variables(settled(CCACHE=setting), 3, {})
     assert variables['MAX_JOBS'] == '3' and ('CCACHE_DISABLE' in variables) is is_disabled
+
+
+@pytest.mark.parametrize('later_runs, is_withdrawn', [([], True), ([{'runner': 'stock'}], True), ([{}], False)])
+def test_a_killed_run_of_one_case_still_takes_back_the_pass_that_it_has_contradicted(folder, later_runs, is_withdrawn):
+    """A later run that keeps its results has done so already, and may have seen the case pass since."""
+    results = kept.KeptResults(folder / 'store', samples.NAME, kept.Identity({}, {}, str), 'run', '')
+    results.add_cases('test_a', [CaseEnd('T::it', 'passed')])
+    killed = samples.run({'test_a': 1}, status='interrupted', chosen_cases=['test_a::T.it'])
+    samples.stored(folder, samples.with_failures(killed, {'test_a': ['T.it']}),
+                   *(samples.run({'test_b': 1}, **facts) for facts in later_runs))
+    run(folder, 'true', STORE=folder / 'store', CHECK='off')
+    assert ('T::it' not in results.cases('test_a').done) == is_withdrawn
