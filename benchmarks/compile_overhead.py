@@ -17,12 +17,14 @@ from eb_pytorch.compiling import launcher_copy
 from eb_pytorch.compiling.admission import Admission
 from eb_pytorch.compiling.gate import Gate
 from eb_pytorch.compiling.inputs import Inputs
+from eb_pytorch.compiling.misses import Misses
 from eb_pytorch.compiling.needs import Needs
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.errors import Guard
 from eb_pytorch.machine.disks import BUILD, TEMPORARY, Watch
+from eb_pytorch.records.model import Facts
 from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.units import GIB
 
@@ -41,7 +43,8 @@ def measure(folder):
     guard = Guard(sys.exit)
     recorder = Recorder(guard)
     recorder.begin(folder / 'store', 'benchmark')
-    tracker = Tracker(Progress({}), None, Watch({BUILD: folder, TEMPORARY: folder}), recorder, say=len)
+    tracker = Tracker(Progress({}), Misses([], Facts(), 0), None, Watch({BUILD: folder, TEMPORARY: folder}), recorder,
+                      say=len)
     tracker.planned(Task(f'{number}.c', f'{number}.o') for number in range(FILES))
     gate = Gate(folder, Admission(8 * GIB, Needs({})), tracker, Inputs(folder / 'unseen'), recorder.now, guard)
     launcher = launcher_copy.install(folder / 'launcher', launcher_copy.LauncherSettings(

@@ -27,5 +27,12 @@ def eb_pytorch_parse(ec: Any) -> None:
         adjust_pytorch(ec)
 
 
+def eb_pytorch_accompany(block: Any) -> None:
+    with suppress(Exception):  # a bad setting, which is to stop no other software than PyTorch
+        from eb_pytorch.hooks import accompany
+        accompany(block)
+
+
+EntrypointHook('easyblock', pre_step=True)(eb_pytorch_accompany)
 EntrypointHook('start')(eb_pytorch_start)
 EntrypointHook('parse')(eb_pytorch_parse)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from eb_pytorch.records.model import Check
+from eb_pytorch.records.model import INSTALL, Check
 
 # These name the files.
 ANSWER_VARIABLE, ORDER_VARIABLE = 'EBPYTORCH_ANSWER', 'EBPYTORCH_ORDER'
@@ -30,6 +30,7 @@ class Answer(NamedTuple):
     build_path: str = ''
     job_cores: int | None = None
     checks: Sequence[Check] = ()
+    kind: str = INSTALL
 
 
 class Order(NamedTuple):

@@ -1,9 +1,10 @@
 """
-The hooks file of easybuild-pytorch: EB_PYTORCH_CUSTOM_OPTS, and the Arm Compute Library on aarch64.
+The hooks file of easybuild-pytorch: EB_PYTORCH_CUSTOM_OPTS, ACL or MKL, and the software that depends on PyTorch.
 
     eb PyTorch-2.9.1-foss-2024a.eb --hooks=<this file>
 
-A site with a hooks file of its own calls `adjust_pytorch(ec)` from its parse_hook.
+A site with a hooks file of its own calls `adjust_pytorch(ec)` from its parse_hook, and `accompany(block)` from its
+pre_easyblock_hook.
 """
 import sys
 from pathlib import Path
@@ -19,9 +20,10 @@ finally:
 requirements.start()
 
 if requirements.can_run():
+    from eb_pytorch.install import downstream
     from eb_pytorch.install.eb.parse_hook import adjust
 
-__all__ = ['adjust_pytorch', 'parse_hook']
+__all__ = ['accompany', 'adjust_pytorch', 'parse_hook', 'pre_easyblock_hook']
 
 
 def adjust_pytorch(ec: Any) -> None:
@@ -36,3 +38,13 @@ def adjust_pytorch(ec: Any) -> None:
 
 def parse_hook(ec: Any, *args: Any, **kwargs: Any) -> None:
     adjust_pytorch(ec)
+
+
+def accompany(block: Any) -> None:
+    """Size, cache and record the compile of software that depends on PyTorch. Call it from a pre_easyblock_hook."""
+    if block.name != 'PyTorch' and requirements.can_run():
+        downstream.accompany(block)
+
+
+def pre_easyblock_hook(block: Any, *args: Any, **kwargs: Any) -> None:
+    accompany(block)

@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     mkl: bool | None = None
     """None is off too, but with advice on what MKL would gain."""
     reference: str = ''
+    downstream: str = 'auto'
     runner: str = 'auto'
     idle_timeout: float = 30 * 60
     time_limit: float | None = None
@@ -149,6 +150,8 @@ TABLE = (
     Setting('mkl', _switch, "Build with Intel's MKL on x86-64: on or off"),
     Setting('reference', str.strip, 'Module, easyconfig or Python whose torch each install is timed against'),
     Setting('ccache', _ccache, 'Cache the compile: auto, on, off, or the folder of the cache'),
+    Setting('downstream', _one_of('auto', 'off'), 'Size and cache the compile of software that depends on PyTorch',
+            per_build=False),
     Setting('check', _one_of('warn', 'stop', 'off'), 'What a failed check of the node does: warn, stop or off'),
     Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What schedules the test suites: auto, parallel or stock'),
     Setting('skip', _list_of_cases, 'File of the cases to skip, each with its reason'),

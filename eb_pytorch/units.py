@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 MIB, GIB = 2**20, 2**30
 _NUMBER = r'[0-9]{1,15}(?:\.[0-9]+)?'
@@ -89,6 +89,11 @@ def plural(count: int, noun: str) -> str:
 def some_of(names: Iterable[str], limit: int = 5) -> str:
     names = list(names)
     return ', '.join(names[:limit]) + (f' and {len(names) - limit} more' if len(names) > limit else '')
+
+
+def changed_entries(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    return [f'{name} from {before.get(name, "none")} to {after.get(name, "none")}'
+            for name in sorted({*before, *after}) if before.get(name) != after.get(name)]
 
 
 def headline(text: str, most: int = 300) -> str:

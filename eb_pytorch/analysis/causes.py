@@ -1,7 +1,7 @@
 """Why two runs differ: the likely causes, each with its evidence, and the answer in a few sentences."""
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eb_pytorch import units
@@ -292,9 +292,4 @@ def _changed_facts(comparison: Comparison) -> Iterator[Cause]:
                                        ('option', 'Variables', old.environment, new.environment),
                                        ('dependency', 'Dependencies', old.dependencies, new.dependencies)):
         if before is not None and after is not None and before != after:
-            yield Cause(kind, f'{label} changed: {units.some_of(_entries_changed(before, after), 8)}.')
-
-
-def _entries_changed(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    return [f'{name} from {before.get(name, "none")} to {after.get(name, "none")}'
-            for name in sorted({*before, *after}) if before.get(name) != after.get(name)]
+            yield Cause(kind, f'{label} changed: {units.some_of(units.changed_entries(before, after), 8)}.')

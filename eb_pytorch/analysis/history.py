@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from eb_pytorch.analysis import groups
 from eb_pytorch.errors import UserError
-from eb_pytorch.records.model import Summary
+from eb_pytorch.records.model import DOWNSTREAM, Summary
 from eb_pytorch.records.outline import Outline
 from eb_pytorch.records.store import Store
 
@@ -42,7 +42,8 @@ def find(store: Store, name: str, suite: str | None, machines: Machines) -> Hist
     """
     summaries, name = machines.of(store), store.easyconfig_called(name) or name.removesuffix('.eb')
     if not name and not suite:
-        name = (summaries[-1] if summaries else store.latest()).header.name
+        of_pytorch = [summary for summary in summaries if summary.header.kind != DOWNSTREAM]
+        name = (of_pytorch[-1] if of_pytorch else store.latest()).header.name
     chosen = [summary for summary in summaries if not name or summary.header.name == name]
     if not chosen and not suite:
         chosen, suite = summaries, name

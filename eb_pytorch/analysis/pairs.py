@@ -62,8 +62,7 @@ def has_run_through(run: Run) -> bool:
 
 
 def _ended(store: Store, name: str | None) -> Iterator[Summary]:
-    return (one for one in store.newest_first()
-            if one.end.status != model.RUNNING and name in (None, one.header.name) and not one.header.is_a_helper)
+    return (one for one in store.called(name) if one.end.status != model.RUNNING and not one.header.is_a_helper)
 
 
 def _each_with_the_earlier(summaries: Iterator[Summary]) -> Iterator[tuple[Summary, Iterator[Summary]]]:

@@ -17,13 +17,13 @@ INACTIVE = ('eb does not use the plugin. Set EASYBUILD_USE_ENTRYPOINTS=1, or pas
 
 def check(arguments: Namespace) -> int:
     store = common.open_store()
-    easyconfig = arguments.easyconfig or next((one.header.name for one in store.newest_first()), USUAL_EASYCONFIG)
+    easyconfig = arguments.easyconfig or next((one.header.name for one in store.of_pytorch()), USUAL_EASYCONFIG)
     answer, is_active = through_eb.ask(easyconfig, arguments.eb_options, with_checks=True)
     advice = planning.advice_for(store, planning.latest_or_first_run(store, answer), answer.excluded)
     line = of_plans.sbatch_line(advice)
     time = (f'The install is estimated to take {units.duration(advice.chosen.total_seconds)} on '
             f'{units.plural(advice.chosen.cpus, "CPU")}. Source of the build time: {advice.sources["build time"]}. '
-            f'Sources of the test times: {advice.sources["suites"]}.')
+            + (f'Sources of the test times: {advice.sources["suites"]}.' if 'suites' in advice.sources else '')).strip()
     plugin = Check('plugin', model.OK, 'eb uses the plugin.') if is_active else Check('plugin', model.WARNING, INACTIVE)
     checks = [plugin, *answer.checks]
     warnings = sum(one.status == model.WARNING for one in checks)

@@ -17,6 +17,7 @@ from eb_pytorch.exchange import Answer
 from eb_pytorch.machine import budget, gpus, host, limits
 from eb_pytorch.planning import advise, estimate, forecast, jobs
 from eb_pytorch.records import attachments, model
+from eb_pytorch.records import store as records
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
 from eb_pytorch.report import of_plans
@@ -41,16 +42,19 @@ def _amended_by_the_site(known: Mapping[str, estimate.Estimate]) -> estimate.Est
     return estimate.Estimator(known, site, common.warn)
 
 
+def _earlier(store: Store, run: Run) -> list[Run]:
+    wanted = records.has_compiled if run.header.kind == model.DOWNSTREAM else records.has_suites
+    return store.recent(run.header.name, estimate.RUNS_TO_READ, wanted, run.header.kind)
+
+
 def _with_history(store: Store, run: Run) -> list[Run]:
-    return [run, *(other for other in store.recent(run.header.name, estimate.RUNS_TO_READ)
-                   if other.header.id != run.header.id)]
+    return [run, *(other for other in _earlier(store, run) if other.header.id != run.header.id)]
 
 
 def _latest_install(store: Store, name: str | None) -> Run | None:
     """Return the latest run of an easyconfig, or of any. A partial one counts only for lack of others."""
-    own = (one for one in store.newest_first() if name in (None, one.header.name))
     latest = None
-    for run in store.runs(islice(own, RUNS_TO_SEARCH)):
+    for run in store.runs(islice(store.called(name), RUNS_TO_SEARCH)):
         if not run.is_partial:
             return run
         latest = latest or run
@@ -60,8 +64,8 @@ def _latest_install(store: Store, name: str | None) -> Run | None:
 def latest_or_first_run(store: Store, answer: Answer) -> Run:
     """Return the latest install of the easyconfig that eb has told of, or an empty run that stands for its first."""
     facts = model.Facts(gpu_build=answer.is_gpu_build, cpu_model=host.cpu_model())
-    return _latest_install(store, answer.name) or Run(model.Header('', answer.name), model.End(model.RUNNING), facts,
-                                                      [], {})
+    header = model.Header('', answer.name, kind=answer.kind)
+    return _latest_install(store, answer.name) or Run(header, model.End(model.RUNNING), facts, [], {})
 
 
 def _install_named(store: Store, given: str | None) -> tuple[Run | None, Sequence[str]]:
@@ -94,6 +98,8 @@ def plan(arguments: Namespace) -> None:
         store = common.open_store()
         install, excluded = _install_named(store, arguments.run)
         runs = _with_history(store, run := install or common.find_run(store, arguments.run))
+        if run.header.kind == model.DOWNSTREAM:
+            raise UserError(f"plan is for PyTorch's tests. For {run.header.name}, use 'eb-pytorch advise'.")
         had, overhead = run.facts, forecast.overhead_of(run)
         selected, basis = forecast.whole_selection(runs, excluded) if install else (forecast.selection_of(run), None)
         if not selected:
@@ -123,7 +129,7 @@ def _show_status(arguments: Namespace) -> bool:
     store, statuses = common.open_store(), []
     running = [one for one in groups.one_of_each(store.summaries()) if one.end.status == model.RUNNING]
     for run in (groups.as_one(store, one) for one in store.runs(running)):
-        earlier = store.recent(run.header.name, estimate.RUNS_TO_READ)
+        earlier = _earlier(store, run)
         now = max(time.time() - (run.header.started or time.time()), run.end.wall_seconds or 0)
         statuses.append(forecast.status_of(run, now, _estimator(earlier, run.facts), earlier))
     if arguments.watch and common.is_on_screen(arguments):
@@ -140,6 +146,8 @@ def advice_for(store: Store, run: Run | None, excluded: Sequence[str], cpus: int
                memory: int | None = None, given: gpus.Gpus | None = None) -> advise.Advice:
     """Return the advice for a whole install like `run`, or for a typical one."""
     runs, had = (_with_history(store, run), run.facts) if run else ([], model.Facts(cpu_model=host.cpu_model()))
+    if run and run.header.kind == model.DOWNSTREAM:
+        return advise.for_other_software(runs, attachments.compiled_files, cpus, memory)
     own = [other for other in runs if run and other.header.name == run.header.name]
     return advise.advise(own, attachments.compiled_files, forecast.whole_selection(runs, excluded),
                          _estimator(runs, had, given), had.cpu_model, cpus, memory, given)

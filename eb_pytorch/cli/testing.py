@@ -33,6 +33,8 @@ def test(arguments: Namespace) -> int:
         raise UserError(f'The C++ tests need the build folder, so they cannot run on a module: '
                         f'{units.some_of(programs)}. Leave them out, or add --build.')
     answer, is_plugin_active = through_eb.ask(arguments.easyconfig, arguments.eb_options)
+    if answer.kind == model.DOWNSTREAM:
+        raise UserError(f'{answer.name} does not build PyTorch from source. Name an easyconfig that does.')
     store = Store(Path(answer.store), common.warn)
     if not (answer.is_installed or arguments.build):
         raise UserError(f'The module {answer.module} is not installed, so there is nothing to test. Install it with '
@@ -85,7 +87,7 @@ def _end_a_helper(runs: Sequence[Run]) -> int:
 def _last_failures(store: Store, answer: Answer) -> list[str]:
     """Return the cases that failed when their suite last ran. A test of chosen suites speaks only for those."""
     cases, seen = list[str](), set[str]()
-    for run in store.runs(one for one in store.newest_first() if one.header.name == answer.name):
+    for run in store.runs(store.called(answer.name)):
         if run.suites and not run.header.is_a_helper and not run.facts.is_one_look:
             failed = _failures_of(run, is_the_last=not seen)
             cases += [case for case in failed if case_lists.suite_of(case) not in seen]

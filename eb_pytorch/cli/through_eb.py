@@ -44,11 +44,12 @@ def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -
     with tempfile.TemporaryDirectory(prefix='eb-pytorch-') as name:
         folder = Path(name)
         # Only our easyblock, which changes nothing, may see the real installation. Dry runs show whether eb uses it.
-        # eb cannot combine one with its --try options.
+        # eb cannot combine one with its --try options, and its fetch step would ask PyPI even then.
         dry = [*(word for before, word in zip(['', *eb_options], eb_options)
                  if not (word.startswith('--try-') or _TRY_WITH_A_VALUE.fullmatch(before))),
-               '--extended-dry-run', *private_paths(folder)]
-        for ours in ((), WITH_OURS):
+               '--extended-dry-run', '--sanity-check-only', *private_paths(folder)]
+        # Our hooks answer for other software than PyTorch. They replace the site's, so they are the last resort.
+        for ours in ((), WITH_OURS, (f'--hooks={paths.HOOKS}',)):
             ended = _eb(easyconfig, [*dry, *ours], trial := folder / 'trial.json')
             if trial.exists():
                 ended = _eb(easyconfig, [*eb_options, *ours, f'--repositorypath={folder}'],
@@ -57,7 +58,8 @@ def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -
                     return Asked(exchange.read_answer(file), is_plugin_active=not ours)
                 break
     if not ended.returncode:
-        raise UserError(f'{easyconfig} does not build PyTorch from source. Name an easyconfig that does.')
+        raise UserError(f'{easyconfig} neither builds PyTorch from source, nor depends on PyTorch. Name an '
+                        'easyconfig that does.')
     errors = re.findall(r'(?im)^.*\berror\b.*', ended.stdout) or ended.stdout.strip().splitlines()
     raise UserError(f'eb stops at {easyconfig}: {units.headline("".join(errors[-1:]), 500)}')
 

@@ -16,7 +16,6 @@ from eb_pytorch import units
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import host
 from eb_pytorch.machine.disks import Room
-from eb_pytorch.paths import OWN_FOLDER
 from eb_pytorch.records.model import Run
 
 NAME = 'ccache'
@@ -90,13 +89,13 @@ class Cache(NamedTuple):
     def size(self) -> Room:
         return self.program.size_of(self.folder)
 
-    def for_launcher(self, build_folder: Path) -> dict[str, Any]:
+    def for_launcher(self, build_folder: Path, own_folder: Path) -> dict[str, Any]:
         """Return what the launcher needs in order to use this cache."""
         variables = {
             **self.program.variables, **SAFE, 'CCACHE_DIR': str(self.folder), 'CCACHE_MAXSIZE': self.limit,
             'CCACHE_MAXFILES': self.most_files, 'CCACHE_NAMESPACE': NAMESPACE,
             # Paths below it become relative, so the build folder may be another next time.
-            'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(build_folder / OWN_FOLDER / 'ccache'),
+            'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(own_folder / 'ccache'),
             **({'CCACHE_UMASK': self.umask} if self.umask else {}),
             **({} if self.is_writable else {'CCACHE_READONLY': '1', 'CCACHE_NOSTATS': '1'})}
         return {'program': self.program.path, 'salt': self.salt, 'variables': variables, 'unset': UNSET,

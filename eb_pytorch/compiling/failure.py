@@ -21,7 +21,8 @@ _TOO_LARGE = (r'relocation truncated to fit|relocation overflow|PC-relative offs
               r'|overflow in \.eh_frame_hdr')
 # ptxas does not say why it could not write.
 _NO_SPACE = r'No space left on device|Disk quota exceeded|Internal error: writing file'
-_NO_MEMORY = r'out of memory|memory exhausted|Cannot allocate memory|Killed signal|signal 9 \[Killed\]|\bMemoryError'
+_SAYS_IT_LACKS_MEMORY = r'out of memory|memory exhausted|Cannot allocate memory'
+_NO_MEMORY = rf'{_SAYS_IT_LACKS_MEMORY}|Killed signal|signal 9 \[Killed\]|\bMemoryError'
 _ERROR = (r'\b(?:[Ee]rror|fatal)(?: #[\w-]+)? *:|undefined reference|multiple definition|\bld(?:\.\w+)?: cannot '
           r'|: (?:command )?not found$')
 # The drivers end with such a line, whatever the cause was.
@@ -44,7 +45,7 @@ class Failure(NamedTuple):
 
 def of_command(file: str, kind: str, output: str, killed: bool = False) -> Failure:
     """Return the failure that the output of one compiler, linker or code generator tells of."""
-    if killed:
+    if killed and not _line_with(_SAYS_IT_LACKS_MEMORY, output):
         program = 'linker' if kind == model.LINK_ERROR else 'compiler'
         return Failure(file, f'memory ran out: the {program} was killed by SIGKILL, also when it ran alone',
                        model.MEMORY_ERROR)

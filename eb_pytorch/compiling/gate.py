@@ -18,6 +18,7 @@ from eb_pytorch.compiling import launcher_copy, ninja
 from eb_pytorch.compiling.admission import Admission, Ticket
 from eb_pytorch.compiling.inputs import Inputs
 from eb_pytorch.compiling.launcher import main as launcher
+from eb_pytorch.compiling.setuptools_side.eb_pytorch_setuptools import NINJA_FILE
 from eb_pytorch.compiling.tasks import Invocation, Task
 from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.compiling.twins import Twins
@@ -37,6 +38,7 @@ class Outcome(NamedTuple):
     largest_process_bytes: int
     output: bytes
     tools: str | None
+    key: str | None
 
 
 class Caller(NamedTuple):
@@ -57,9 +59,9 @@ class Gate:
         self._admission, self._tracker, self._clock, self._guard = admission, tracker, clock, guard
         self._counters, self._twins = Counters(), Twins(source_folder)
         self._callers: dict[Ticket, Caller] = {}
-        self._ninja = shutil.which('ninja')
         self._lister = ThreadPoolExecutor(1)
-        self._build_folders: set[str] = set()
+        self._ninja_files: set[str] = set()
+        self.before_the_first: Callable[[], None] | None = None
         self._listings: list[Future[list[Task]]] = []
         self._next_look = 0.0
         self._selector = selectors.DefaultSelector()
@@ -131,21 +133,25 @@ class Gate:
         words, folder = process.cmdline(), process.cwd()
         if '--' not in words:  # it is ending
             return
+        if action := self.before_the_first:
+            self.before_the_first = None
+            action()
         with self._guard('align the times of generated headers', 'Some files may miss the cache'):
             self._twins.align()
         invocation = Invocation(words[words.index('--') + 1:], folder, process.environ())
         ticket = self._admission.ask(self._clock(), invocation.task(self._source_folder))
         self._callers[ticket] = Caller(connection, process.pid, invocation)
         self._selector.modify(connection, selectors.EVENT_READ, ticket)
-        if folder not in self._build_folders:
-            self._build_folders.add(folder)
-            self._listings.append(self._lister.submit(self._planned_compiles, invocation))
+        if (ninja_file := invocation.environment.get(NINJA_FILE) or f'{folder}/build.ninja') not in self._ninja_files:
+            self._ninja_files.add(ninja_file)
+            self._listings.append(self._lister.submit(self._planned_compiles, invocation, Path(ninja_file)))
 
-    def _planned_compiles(self, first: Invocation) -> list[Task]:
-        if not self._ninja or not Path(first.folder, 'build.ninja').exists():
+    def _planned_compiles(self, first: Invocation, ninja_file: Path) -> list[Task]:
+        ninja_program = shutil.which('ninja', path=first.environment.get('PATH'))
+        if not (ninja_program and ninja_file.exists()):
             return []
         return [first._replace(words=words).task(self._source_folder)
-                for words in ninja.compiles(self._ninja, Path(first.folder), launcher_copy.PROGRAM)]
+                for words in ninja.compiles(ninja_program, Path(first.folder), ninja_file, launcher_copy.PROGRAM)]
 
     def _end(self, ticket: Ticket, outcome: Outcome) -> None:
         caller = self._callers[ticket]
@@ -158,7 +164,7 @@ class Gate:
         if not outcome.status:
             self._inputs.add(caller.invocation, outcome.tools)
         with self._guard('record the compile', 'Some files may be missing from the report'):
-            self._tracker.ended(file._replace(status=status), ticket.task.is_link)
+            self._tracker.ended(file._replace(status=status, key=outcome.key), ticket.task.is_link)
             if outcome.status and not again:
                 self._tracker.command_failed(ticket.task, outcome.output.decode(errors='replace'), outcome.killed)
         if not again:

@@ -1,7 +1,4 @@
-"""Put a copy of the launcher into the build folder.
-
-It is a copy because the plugin may be upgraded during the compile. It is not in tmp, where a cleaner may take it.
-"""
+"""Put a copy of the launcher where the build can run it. The plugin may be upgraded during the compile."""
 from __future__ import annotations
 
 import marshal
@@ -11,13 +8,22 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eb_pytorch.compiling import setuptools_side
 from eb_pytorch.compiling.launcher import cached_compile
 from eb_pytorch.compiling.launcher import main as launcher
 from eb_pytorch.machine import host
 
-PROGRAM = 'eb-pytorch-launcher'
+PROGRAM, PYTHON_PATH = 'eb-pytorch-launcher', 'python'
 # Read at once: by the configure step, hours may have been spent on dependencies.
 _SOURCES = {file.name: file.read_bytes() for file in Path(launcher.HERE).glob('*.py')}
+_FOR_SETUPTOOLS = {file.name: file.read_bytes() for file in Path(setuptools_side.__file__).parent.glob('[!_]*.py')}
+# Whatever becomes of the Python program, the command runs.
+_SCRIPT = '''#!/bin/sh
+{python} "$@"
+case $? in 0) exit;; {failed}) exit 1;; {not_for_us}) ;; *) touch {unseen}; esac
+for word; do shift; [ "$word" = -- ] && [ -z "${{is_cut-}}" ] && is_cut=1 || set -- "$@" "$word"; done
+exec "$@"
+'''
 _START = 'import sys; sys.path.insert(0, sys.argv.pop(1)); from eb_pytorch.compiling.launcher.main import main; main()'
 
 
@@ -34,7 +40,7 @@ class LauncherSettings(NamedTuple):
 
 
 def install(folder: Path, settings: LauncherSettings) -> Path:
-    """Write the copy to `folder`, in place of all that is there. Return the program to give to CMake."""
+    """Write the copy to `folder`, in place of all that is there. Return the program."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(0o700, parents=True)  # ccache's settings may hold a password
     (modules := _modules_in(folder)).mkdir(parents=True)
@@ -43,10 +49,15 @@ def install(folder: Path, settings: LauncherSettings) -> Path:
     (modules / launcher.SETTINGS).write_bytes(marshal.dumps(settings._asdict()))
     if settings.cache:
         (modules / cached_compile.CONFIGURATION).write_text(settings.cache['configuration'])
+    (folder / PYTHON_PATH).mkdir()
+    for name, source in _FOR_SETUPTOOLS.items():
+        (folder / PYTHON_PATH / name).write_bytes(source)
     program = folder / PROGRAM
-    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", "-c", _START, str(folder)])} "$@"\n')
+    program.write_text(_SCRIPT.format(
+        python=shlex.join([sys.executable, '-IS', '-c', _START, str(folder)]), failed=launcher.COMMAND_FAILED,
+        not_for_us=launcher.NOT_FOR_US, unseen=shlex.quote(str(unseen_marker(folder)))))
     program.chmod(0o755)
-    if host.output_of(str(program), '--', 'true') is None:
+    if host.output_of(str(program), '--', 'true') is None or unseen_marker(folder).exists():
         raise ChildProcessError(f'{sys.executable} does not start with the modules of this build loaded')
     return program
 

@@ -16,9 +16,9 @@ def is_the_generator(given: Mapping[str, str], found: bool) -> bool:
     return found and not options.is_off(given.get('USE_NINJA', ''))
 
 
-def compiles(ninja: str, build_folder: Path, launcher: str) -> Iterator[list[str]]:
-    """Yield the default target's compiles that pass `launcher`. It only reads build.ninja, which may be in use."""
-    commands = host.output_of(ninja, '-C', str(build_folder), '-t', 'commands', timeout=300) or ''
+def compiles(ninja: str, build_folder: Path, file: Path, launcher: str) -> Iterator[list[str]]:
+    """Yield the default target's compiles that pass `launcher`. It only reads the Ninja file, which may be in use."""
+    commands = host.output_of(ninja, '-C', str(build_folder), '-f', str(file), '-t', 'commands', timeout=300) or ''
     for line in commands.splitlines():
         if launcher in line and ' -c ' in line:
             yield [word.strip('"') for word in re.findall(r'"[^"]*"(?!\S)|\S+', line)]  # shlex would take a minute

@@ -7,58 +7,87 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Callable, NamedTuple
 
-from eb_pytorch import paths
 from eb_pytorch.compiling import launcher_copy, needs
 from eb_pytorch.compiling.admission import Admission
 from eb_pytorch.compiling.cache import Cache
 from eb_pytorch.compiling.gate import Gate
 from eb_pytorch.compiling.inputs import Inputs
+from eb_pytorch.compiling.misses import Misses
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tracker import Tracker
 from eb_pytorch.errors import Say, is_from_a_signal
 from eb_pytorch.machine.budget import Budget
 from eb_pytorch.machine.disks import BUILD, TEMPORARY, Room, Watch
 from eb_pytorch.records import attachments
-from eb_pytorch.records.model import Run
+from eb_pytorch.records.model import Facts, Run
 from eb_pytorch.records.recorder import Recorder
 
 # The exit codes of a build command that was told to end. Its compilers then fail through no fault of their files.
 STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
+class Folders(NamedTuple):
+    """The folders of a compile, with their links resolved."""
+    build: Path
+    source: Path
+    """The names of the files start from here."""
+    own: Path
+    """It gets the launcher."""
+
+
 class Session:
     """Holds the gate, the tracker and the copy of the launcher. Making one raises if the launcher cannot work here."""
 
-    def __init__(self, build_folder: Path, source_folder: Path, budget: Budget, cache: Cache | None,
-                 leaves_ccache_to_stock: bool, earlier: Sequence[Run], recorder: Recorder, say: Say) -> None:
+    def __init__(self, name: str, folders: Folders, budget: Budget, cache: Cache | None, leaves_ccache_to_stock: bool,
+                 earlier: Sequence[Run], facts: Facts, recorder: Recorder, say: Say) -> None:
         self._cache, self._guard = cache, recorder.guard
         self._cache_at_first = cache.size() if cache else Room(0, 0)
-        self._folder = build_folder / paths.OWN_FOLDER / 'launcher'
-        self.launcher = self._folder / launcher_copy.PROGRAM
+        self._folder = folders.own / 'launcher'
+        self.launcher, self.python_path = self._folder / launcher_copy.PROGRAM, self._folder / launcher_copy.PYTHON_PATH
         self.inputs = Inputs(launcher_copy.unseen_marker(self._folder))
-        compiles = needs.latest_compiles(file for run in earlier for file in attachments.compiled_files(run))
+        files = [(run, attachments.compiled_files(run)) for run in earlier]
+        compiles = needs.latest_compiles(file for _, own in files for file in own)
         links = needs.latest_compiles(link for run in earlier for link in attachments.links(run))
-        self._tracker = Tracker(Progress(compiles), str(cache.folder) if cache else None,
-                                Watch({BUILD: build_folder, TEMPORARY: Path(tempfile.gettempdir())}), recorder, say)
+        of_the_cache = str(cache.folder) if cache else None
+        misses = Misses([(run, own) for run, own in files if run.header.name == name and run.compile
+                         and run.compile.cache == of_the_cache], facts, self._cache_at_first.inodes)
+        self._tracker = Tracker(Progress(compiles), misses, of_the_cache,
+                                Watch({BUILD: folders.build, TEMPORARY: Path(tempfile.gettempdir())}), recorder, say)
         admission = Admission(math.inf if budget.given_max_jobs else budget.usable_memory,
                               needs.Needs({**compiles, **links}))
-        self._gate = Gate(source_folder, admission, self._tracker, self.inputs, recorder.now, self._guard,
+        self._gate = Gate(folders.source, admission, self._tracker, self.inputs, recorder.now, self._guard,
                           before_the_next=self._restore_the_launcher)
         self._settings = launcher_copy.LauncherSettings(
-            self._gate.address, budget.bound.amount, str(build_folder),
-            cache.for_launcher(build_folder) if cache else None, leaves_ccache_to_stock)
+            self._gate.address, budget.bound.amount, str(folders.build),
+            cache.for_launcher(folders.build, folders.own) if cache else None, leaves_ccache_to_stock)
         try:
             launcher_copy.install(self._folder, self._settings)
         except BaseException:
             self.close()
             raise
 
-    @contextmanager
-    def accompanying(self, sums_up: bool = False) -> Iterator[None]:
-        """Go around a command that may compile, as `pip install` may, and name the cause if it fails."""
+    @property
+    def has_compiled(self) -> bool:
+        return self._tracker.counts().done > 0
+
+    def at_the_first_file(self, action: Callable[[], None]) -> None:
+        """Have the gate's thread call `action` before the first compile or link starts."""
+        self._gate.before_the_first = action
+
+    def before_a_command(self) -> None:
+        """Note that eb goes on with another command, so no file that has failed so far has failed the install."""
         self._restore_the_launcher()
-        was_compiled = self._tracker.counts().done > 0
+        self._tracker.forget_the_failure()
+
+    @contextmanager
+    def accompanying(self, is_the_build: bool) -> Iterator[None]:
+        """Go around commands that may compile, and name the cause if they fail.
+
+        Unless they are `the_build`, they may fail for other reasons, which are not the compile's.
+        """
+        self._restore_the_launcher()
         try:
             yield
         except BaseException as error:  # in EasyBuild 5.2, a failed command is no Exception
@@ -66,14 +95,14 @@ class Session:
                 if is_from_a_signal(error) or getattr(error, 'exit_code', 0) in STOPPED:
                     self._tracker.interrupted()
                 else:
-                    self._tracker.build_failed(getattr(error, 'output', None), str(error),
-                                               is_the_build=sums_up or not was_compiled)
+                    self._tracker.build_failed(getattr(error, 'output', None), str(error), is_the_build)
                 self._tracker.tell_the_failure()
             raise
-        finally:
-            with self._guard('show the compile', 'Its progress may be missing'):
-                if sums_up:
-                    self._tracker.sum_up()
+        self._tracker.forget_the_failure()
+
+    def sum_up(self) -> None:
+        with self._guard('show the compile', 'Its progress may be missing'):
+            self._tracker.sum_up()
 
     def files_in_the_cache(self) -> int:
         """Return how many of the files that are done so far a later build would find in the cache."""

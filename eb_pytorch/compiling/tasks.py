@@ -67,7 +67,8 @@ class Invocation(NamedTuple):
         return os.path.normpath(os.path.join(self.folder, path)).removeprefix(f'{source_folder}/')
 
     def _value_of(self, flag: str) -> str | None:
-        return self.words[self.words.index(flag) + 1] if flag in self.words[:-1] else None
+        """Return what follows the last such flag. torch's Ninja files may have -c twice."""
+        return dict(zip(self.words, self.words[1:])).get(flag)
 
     def _width(self) -> tuple[int, int]:
         before, after = (self.environment.get(f'NVCC_{place}_FLAGS', '') for place in ('PREPEND', 'APPEND'))

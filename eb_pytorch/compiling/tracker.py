@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from eb_pytorch import units
 from eb_pytorch.compiling import failure
+from eb_pytorch.compiling.misses import Misses
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tasks import Task
 from eb_pytorch.errors import Say
@@ -21,7 +22,9 @@ LINES, SILENCE_SECONDS = 10, 300
 class Tracker:
     """Follows the compile. The gate's thread feeds it, and eb's own thread tells it how a build command has ended."""
 
-    def __init__(self, progress: Progress, cache: str | None, disks: Watch, recorder: Recorder, say: Say) -> None:
+    def __init__(self, progress: Progress, misses: Misses, cache: str | None, disks: Watch, recorder: Recorder,
+                 say: Say) -> None:
+        self._misses = misses
         self._progress, self._disks, self._recorder, self._say = progress, disks, recorder, say
         self._lock = threading.Lock()
         self._recorded = self._shown = Compile(cache=cache)
@@ -38,10 +41,12 @@ class Tracker:
             self._recorder.attach(file, is_link)
             if not is_link:
                 self._progress.add(file)
+                self._misses.add(file)
             self._has_news = True
+        self._tell_of_misses(is_the_end=False)
         if file.status == model.KILLED:
-            self._say(f'the {"linker" if is_link else "compiler"} of {file.name} was killed at '
-                      f'{units.size(file.peak_memory_bytes)}; a killed command is run once more, alone')
+            self._say(f'the {"linker" if is_link else "compiler"} of {file.name} was killed or ran out of memory, at '
+                      f'{units.size(file.peak_memory_bytes)}; such a command is run once more, alone')
 
     def command_failed(self, task: Task, output: str, killed: bool) -> None:
         kind = model.LINK_ERROR if task.is_link else model.COMPILE_ERROR
@@ -55,6 +60,12 @@ class Tracker:
         found = failure.of_a_full_disk(message) if output is None else failure.of_build(output)
         if found and (is_the_build or found.file != failure.BUILD_COMMAND or found.kind == model.DISK_ERROR):
             self._fail(found)
+
+    def forget_the_failure(self) -> None:
+        """Note that the build has gone on. It may have tried a file that it can do without."""
+        with self._lock:
+            self._has_news |= bool(self._failure)
+            self._failure = None
 
     def interrupted(self) -> None:
         with self._lock:
@@ -83,6 +94,14 @@ class Tracker:
         if state.done and not state.error:
             hits = f', and {state.cached} came from the cache' if state.cache else ''
             self._say(f'{units.plural(state.done - state.cached, "file")} compiled{hits}')
+            self._tell_of_misses(is_the_end=True)
+
+    def _tell_of_misses(self, is_the_end: bool) -> None:
+        with self._lock:
+            news = self._misses.news(is_the_end)
+        if news:
+            self._recorder.add(model.Facts(cache_misses=news))
+            self._say(news)
 
     def _last_state(self) -> Compile:
         with self._lock:

@@ -1,7 +1,7 @@
 """What eb tells the command about an easyconfig, in a run that goes no further."""
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from eb_pytorch.checks import cuda, running, space
@@ -34,7 +34,9 @@ def about(settled: Settled) -> Answer:
 def checks_from_afar(settled: Settled, of_this_machine: Sequence[Check], ccache: cache.Program | None,
                      archive: Path | None, patches: Sequence[Path], environment: Mapping[str, str]) -> list[Check]:
     """Return all that can be known before an install. Outside a job, the install may be for another node."""
-    own = running.answers({CCACHE: lambda: _of_ccache(settled, ccache), RESUME: lambda: _of_resuming(settled),
+    own = running.answers({CCACHE: lambda: of_ccache(settled.compilation.wants_a_cache, ccache,
+                                                     settled.request.dependencies),
+                           RESUME: lambda: _of_resuming(settled),
                            EXCLUDED: lambda: _of_the_exclusions(settled, archive, patches)}, ARCHIVE_SECONDS)
     advice = [Check(MKL.short, model.OK, MKL_ADVICE)] if settled.fast.note == MKL_ADVICE else []
     return [*own.values(), *advice,
@@ -52,10 +54,10 @@ def for_another_node(check: Check) -> Check:
     return Check(check.check, model.UNKNOWN, f'{ONLY_ON_THE_NODE} On this machine: {check.text}')
 
 
-def _of_ccache(settled: Settled, program: cache.Program | None) -> Check:
-    if not settled.wants_a_cache:
+def of_ccache(is_wanted: bool, program: cache.Program | None, dependencies: Collection[str]) -> Check:
+    if not is_wanted:
         return Check(CCACHE, model.OK, 'The compile cache is switched off.')
-    if program or cache.NAME in settled.request.dependencies:
+    if program or cache.NAME in dependencies:
         return Check(CCACHE, model.OK, f'The compile is cached by {program.path if program else "a dependency"}.')
     return Check(CCACHE, model.WARNING, 'ccache was not found, so a second attempt would compile everything again. '
                                         f'{cache.HOW_TO_GET_IT}.')

@@ -27,9 +27,9 @@ MEASURING_SECONDS = 60.0
 
 def folders_of(settled: Settled) -> dict[str, Path]:
     """Return the folders that the install writes to, by the names of their checks."""
-    request, of_the_cache = settled.request, None
+    request, compilation, of_the_cache = settled.request, settled.compilation, None
     with suppress(UserError):  # a damaged ccache.conf, of which the configure step tells
-        of_the_cache = settled.wants_a_cache and cache.folder_of(cache.in_path(), *settled.cache_folders)
+        of_the_cache = compilation.wants_a_cache and cache.folder_of(cache.in_path(), *compilation.cache_folders)
     return {disks.BUILD: request.build_folder, disks.TEMPORARY: Path(tempfile.gettempdir()),
             disks.SHARED_MEMORY: Path('/dev/shm'), **({disks.CACHE: of_the_cache} if of_the_cache else {}),
             disks.INSTALL: Path(request.install_folder)}
@@ -46,11 +46,15 @@ def before_the_compile(settled: Settled, folders: Mapping[str, Path], needs: Map
     found = running.answers(probes)
     seen = [one for one in found.values() if isinstance(one, space.Folder)]
     memory = budget.whole_memory or budget.memory
-    misspelt = our_settings.misspellings(environment)
     return [*(space.of_folder(one, seen) if isinstance(one, space.Folder) else one for one in found.values()),
             space.of_memory(seen, memory.amount, memory.reason, budget.compiler_bytes),
-            Check(SETTINGS, model.WARNING, ' '.join(misspelt)) if misspelt else
-            Check(SETTINGS, model.OK, f'Every {our_settings.PREFIX} variable is a setting.')]
+            of_the_settings(environment)]
+
+
+def of_the_settings(environment: Mapping[str, str]) -> Check:
+    if misspelt := our_settings.misspellings(environment):
+        return Check(SETTINGS, model.WARNING, ' '.join(misspelt))
+    return Check(SETTINGS, model.OK, f'Every {our_settings.PREFIX} variable is a setting.')
 
 
 def _look_at(name: str, path: Path, need: space.Need) -> space.Folder:

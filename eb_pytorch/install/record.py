@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import eb_pytorch
@@ -27,21 +28,20 @@ RECORDED_VARIABLES = ('MAX_JOBS', 'OMP_NUM_THREADS', 'OMP_WAIT_POLICY', 'TORCHIN
                       'CUDA_VISIBLE_DEVICES', 'SLURM_JOB_PARTITION', 'SLURM_JOB_CONSTRAINTS')
 
 
-def begin(settled: Settled, out: Outputs, **header: Any) -> None:
+def begin(folder: Path, name: str, out: Outputs, **header: Any) -> None:
     """Open the record of this run, and say where it is. `header` has the fields in which it differs from an install."""
-    folder = settled.decisions.settings.store
-    out.recorder.begin(folder, settled.request.name, **header)
+    out.recorder.begin(folder, name, **header)
     if out.recorder.id:
         out.say(f'eb-pytorch records this run as {out.recorder.id} in {folder}')
 
 
-def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: Outputs) -> None:
-    """Record what is built, with which options, and on what."""
-    request, budget = settled.request, settled.decisions.budget
+def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: Outputs) -> Facts:
+    """Record what is built, with which options, and on what. Return that too."""
+    request, budget, facts = settled.request, settled.decisions.budget, Facts()
     with out.guard('describe the build'):
         shown = {key: '(hidden)' if SECRET.search(key) else value
                  for key, value in build_options(request).items()}
-        out.recorder.add(machine_facts(settled)._replace(
+        facts = machine_facts(settled)._replace(
             easybuild=request.easybuild, plugin=eb_pytorch.__version__, pytorch=request.version,
             toolchain=request.toolchain, dependencies=dict(request.dependencies), options=shown,
             environment={key: environment[key] for key in RECORDED_VARIABLES if key in environment},
@@ -49,7 +49,9 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
             acl=settled.fast.fact(ACL), mkl=settled.fast.fact(MKL) if settled.fast.library is MKL else None,
             build_filesystem=node.build_filesystem, job_id=host.job_id(environment),
             visible_cpus=budget.visible_cpus, cpus=budget.cpus.amount, memory_bytes=budget.memory.amount,
-            parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount))
+            parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount)
+        out.recorder.add(facts)
+    return facts
 
 
 def machine_facts(settled: Settled) -> Facts:

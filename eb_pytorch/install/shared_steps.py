@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-from easybuild.framework.easyblock import StopException
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.run import RunShellCmdError
 
@@ -20,6 +19,7 @@ from eb_pytorch.install import (
     build,
     checks,
     choice,
+    compilation,
     configure,
     earlier,
     fast_library,
@@ -108,14 +108,8 @@ class SharedSteps:
 
     def any_step(self, name: str, stock: Stock) -> None:
         """Record the step, with a site's hooks around it."""
-        stop = None
-        with self._out.recorder.step(name), console.as_easybuild_errors():
-            try:
-                stock()
-            except StopException as requested:  # --stop: the step went well
-                stop = requested
-        if stop:
-            raise stop
+        with commands.as_a_step(self._out.recorder.step(name)), console.as_easybuild_errors():
+            stock()
 
     def configure(self, stock: Stock) -> None:
         block, request = self._block, read.request(self._block)
@@ -134,8 +128,12 @@ class SharedSteps:
     def build(self, stock: Stock) -> None:
         sighting = self._look() if self._plan.compile else None
         ran = list[Command]()
-        with self._plan.limit.watching('build'), self._accompanying(sums_up=True), commands.noted_in(ran):
-            stock()
+        try:
+            with self._plan.limit.watching('build'), self._accompanying(is_the_build=True), commands.noted_in(ran):
+                stock()
+        finally:
+            if self._plan.compile:
+                self._plan.compile.sum_up()
         self._built = Built(sighting, [*self._built.commands, *ran])
 
     def test(self, stock: Stock) -> None:
@@ -192,14 +190,13 @@ class SharedSteps:
         before = earlier.read(settled, record.machine_facts(settled), environment, out)
         if is_configuring:
             settled = fast_library.locate(settled, partial(read.custom_option, self._block.cfg), environment, out)
+        facts = record.describe(settled, node, environment, out)
         if is_configuring and self.compiles:
-            program = None
-            with out.guard('find ccache', 'Every file is compiled'):
-                program = ccache.find(self._block) if settled.wants_a_cache else None
-            with out.guard('set up its compiler launcher', 'Nothing is cached, and MAX_JOBS is lower'):
-                session = build.start(settled, program, before.compiled, out)
-            settled = settled if session else configure.without_the_launcher(settled)
-        record.describe(settled, node, environment, out)
+            session = compilation.start(settled.compilation, partial(ccache.find, self._block), before.compiled, facts,
+                                        out)
+            if not session:
+                settled = configure.without_the_launcher(settled)
+                record.describe(settled, node, environment, out)
         limit = TimeLimit(settled.decisions.settings, environment, before.job_before,
                           session.files_in_the_cache if session else int, out)
         return Plan(settled, before, limit, session)
@@ -215,7 +212,7 @@ class SharedSteps:
                 self._out.recorder.watch_gpus(gpus.uuids)
 
     def _begin_the_record(self, preview: Settled, node: Node, **header: Any) -> None:
-        record.begin(preview, self._out, **header)
+        record.begin(preview.decisions.settings.store, preview.request.name, self._out, **header)
         record.describe(preview, node, read.environment(), self._out)
 
     def _reason_for_success(self, preview: Settled) -> str | None:
@@ -294,8 +291,10 @@ class SharedSteps:
                 folder = self._plan.settled.decisions.settings.store
                 self._tested.kept.clear(store.Store(folder, self._out.log).running())
 
-    def _accompanying(self, sums_up: bool = False) -> AbstractContextManager[None]:
-        return self._plan.compile.accompanying(sums_up) if self._plan.compile else nullcontext()
+    def _accompanying(self, is_the_build: bool = False) -> AbstractContextManager[None]:
+        """Return the context for a command that may compile. Some easyconfigs compile only in a `pip install`."""
+        session = self._plan.compile
+        return session.accompanying(is_the_build or not session.has_compiled) if session else nullcontext()
 
     def _limit_compiles(self, max_jobs: int, user_environment: Mapping[str, str]) -> dict[str, str]:
         variables = test.compile_variables(self._plan.settled, max_jobs, user_environment)

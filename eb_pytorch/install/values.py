@@ -6,15 +6,29 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eb_pytorch import paths
 from eb_pytorch.compiling import cache
 from eb_pytorch.compiling.libraries import Library
+from eb_pytorch.compiling.session import Folders
 from eb_pytorch.errors import Guard, Say
-from eb_pytorch.machine.budget import Parallelism
+from eb_pytorch.machine.budget import Budget, Parallelism
 from eb_pytorch.planning.decisions import Decisions
 from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.resume.identity import Command
 from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.resume.witness import Sighting
+from eb_pytorch.settings import Settings
+
+
+class Software(NamedTuple):
+    """What eb is asked to install, as far as any easyblock tells. `Request` explains the fields."""
+    name: str
+    toolchain: str
+    dependencies: Mapping[str, str]
+    build_folder: Path
+    parallelism: Parallelism
+    options: Mapping[str, str]
+    easybuild: str
 
 
 class Request(NamedTuple):
@@ -113,6 +127,30 @@ class FastLibrary(NamedTuple):
         return (self.version or 'on') if self.library is library else 'off'
 
 
+class Compilation(NamedTuple):
+    """What the compile of any software needs to know."""
+    name: str
+    toolchain: str
+    folders: Folders
+    settings: Settings
+    budget: Budget
+    ccache_folder: str = ''
+    ccache_is_disabled: bool = False
+    uses_any_ccache: bool = False
+    """Whether the software, without the plugin, would use a ccache that it finds in PATH."""
+
+    @property
+    def wants_a_cache(self) -> bool:
+        return self.settings.ccache != 'off' and not self.ccache_is_disabled
+
+    @property
+    def cache_folders(self) -> tuple[Path | None, Path]:
+        """The folder that our setting or CCACHE_DIR gives the cache, and the default one."""
+        settings, of_the_site = self.settings, self.ccache_folder
+        given = settings.ccache if isinstance(settings.ccache, Path) else of_the_site and Path(of_the_site).absolute()
+        return given or None, settings.store / cache.NAME
+
+
 class Settled(NamedTuple):
     """All that is decided before the compile, and the request that it was decided from."""
     request: Request
@@ -124,15 +162,12 @@ class Settled(NamedTuple):
         return self.request.builds and self.decisions.settings.check != 'off'
 
     @property
-    def wants_a_cache(self) -> bool:
-        return self.decisions.settings.ccache != 'off' and not self.request.ccache_is_disabled
-
-    @property
-    def cache_folders(self) -> tuple[Path | None, Path]:
-        """The folder that our setting or CCACHE_DIR gives the cache, and the default one."""
-        settings, of_the_site = self.decisions.settings, self.request.ccache_folder
-        given = settings.ccache if isinstance(settings.ccache, Path) else of_the_site and Path(of_the_site).absolute()
-        return given or None, settings.store / cache.NAME
+    def compilation(self) -> Compilation:
+        request, top = self.request, self.request.build_folder.resolve()
+        # Not in tmp, where a cleaner may take it during the hours of the compile.
+        folders = Folders(top, request.source_folder.resolve(), top / paths.OWN_FOLDER)
+        return Compilation(request.name, request.toolchain, folders, self.decisions.settings, self.decisions.budget,
+                           request.ccache_folder, request.ccache_is_disabled, uses_any_ccache=True)
 
 
 class Built(NamedTuple):

@@ -23,6 +23,9 @@ WORTH_IT = 0.2
 ROUGH_BUILD_CPU_SECONDS = {False: 10 * 3600, True: 40 * 3600}
 ROUGH_COMPILER_BYTES = {False: (GIB, 2 * GIB), True: (2 * GIB, 5 * GIB)}  # as a rule, and at most
 ROUGH_SERIAL_BUILD_SECONDS = 1800
+# For software that is built on PyTorch. That for a GPU is flash-attention's, as in docs/figures.rst.
+ROUGH_EXTENSION_SECONDS = {False: 3600, True: 10 * 3600}
+ROUGH_EXTENSION_BYTES = {False: (3 * GIB // 2, 2 * GIB), True: (5 * GIB, 10 * GIB)}
 SHORT_QUEUE_SECONDS = 3600
 COMPILER_MARGIN, TIME_MARGIN, ROUGH_TIME_MARGIN = 1.2, 1.5, 3.0
 
@@ -31,7 +34,7 @@ class Size(NamedTuple):
     cpus: int
     memory_bytes: int
     build_seconds: float
-    test_seconds: float
+    test_seconds: float | None
     total_seconds: float
 
 
@@ -59,6 +62,10 @@ class Compilers(NamedTuple):
     def at_once(self, cpus: int, memory: int) -> int:
         return max(1, min(cpus, budget.usable_memory(memory) // self.usual_bytes))
 
+    def __str__(self) -> str:
+        return (f'{units.size(self.usual_bytes)} for a typical file, {units.size(self.largest_bytes)} at most: '
+                f'{self.source}')
+
 
 def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]],
            selection: tuple[list[SelectedSuite], str | None], estimates: Estimates, cpu_model: str | None,
@@ -79,38 +86,89 @@ def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]
     compilers = _compilers(alike, [file for run in alike if not run.was_cached for file in files_of(run)], gpu)
     other_steps = next((sum(step.wall_seconds or 0 for step in run.steps if step.name not in ('build', 'test'))
                         for run in runs if run.end.status == model.SUCCESS and not run.was_stopped), 0.0)
-    least_memory = int(1.5 * (last.facts.memory_bytes or 0)) if last and _ran_out_of_memory(last) else 0
     overhead = forecast.overhead_of(tested) if tested else 0.0
     sizes, test_sources = [], {}
-    for cpus in sorted({*(n for n in CPU_COUNTS if n < (most_cpus or math.inf)), most_cpus or CPU_COUNTS[0]}):
+    for cpus in _cpu_counts(most_cpus):
         plan = forecast.plan_for(selected, estimates, cpus, most_memory, gpus, overhead)
         # Each suite may start a compiler too.
         suites = min(cpus, gpus.amount * gpus.width(cpus)) if gpus and gpus.amount else cpus
         needed = max(cpus * compilers.usual_bytes, suites * budget.COMPILER_BYTES[gpu], compilers.largest_bytes,
                      _peak_memory(plan.bookings))
-        with_reserve = max(needed / 0.9, needed + GIB, least_memory)
-        memory = min(math.ceil(with_reserve / GIB) * GIB, most_memory or 2**62)
+        memory = _to_ask_for(needed, last, most_memory)
         build = serial + divisible / compilers.at_once(cpus, memory)
         test, test_sources = plan.predicted_seconds, plan.sources
         sizes.append(Size(cpus, memory, build, test, build + test + other_steps))
-    chosen = next((size for size, larger in zip(sizes, sizes[1:])
-                   if larger.total_seconds > (1 - WORTH_IT) * size.total_seconds), sizes[-1])
+    chosen = _worth_it(sizes)
     guessed = build_source == estimate.ROUGH or test_sources.get(estimate.ROUGH, 0) > len(selected) / 10
-    limit = math.ceil(max(1.0, chosen.total_seconds) * (ROUGH_TIME_MARGIN if guessed else TIME_MARGIN) / 900) * 900
-    if last and _ran_out_of_time(last) and chosen.cpus <= (last.facts.usable_cpus or 0):
-        limit = max(limit, math.ceil(1.5 * (last.end.wall_seconds or 0) / 900) * 900)
+    limit = _time_limit(chosen, guessed, last)
     sources = {'build time': build_source,
-               'compiler memory': f'{units.size(compilers.usual_bytes)} for a typical file, '
-                                  f'{units.size(compilers.largest_bytes)} at most: {compilers.source}',
+               'compiler memory': str(compilers),
                'suites': ', '.join(f'{count} {source}' for source, count in test_sources.items())}
     by_gpus = {count: forecast.plan_for(selected, estimates, chosen.cpus, most_memory, gpus._replace(amount=count),
                                         overhead).predicted_seconds
                for count in sorted({*GPU_COUNTS, gpus.amount} - {0})} if gpus else {}
-    by_nodes = {1: chosen.test_seconds, **{count: forecast.plan_on_nodes(
+    by_nodes = {1: chosen.test_seconds or 0.0, **{count: forecast.plan_on_nodes(
         count, selected, estimates, chosen.cpus, most_memory, gpus, overhead) for count in NODE_COUNTS}}
     notes = [*filter(None, [basis]), *_requeue_note(limit), *_gpu_notes(gpus, last, bool(given_gpus)),
              *(_notes(last, compilers) if last else ())]
     return Advice(chosen, sizes, limit, chosen.cpus, sources, notes, gpus, by_gpus, by_nodes)
+
+
+def for_other_software(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]], most_cpus: int | None,
+                       most_memory: int | None) -> Advice:
+    """Return what to ask for to compile software that depends on PyTorch. The first of its `runs` is the latest."""
+    last, gpu = runs[0], bool(runs[0].facts.gpu_build)
+    files = list(needs.latest_compiles(file for run in runs for file in files_of(run)).values())
+    compilers = _compilers([], files, gpu) if files else Compilers(*ROUGH_EXTENSION_BYTES[gpu], estimate.ROUGH)
+    whole = next((run for run in runs if run.end.status == model.SUCCESS and not run.was_stopped), None)
+    longest, work = max((file.wall_seconds for file in files), default=0), sum(file.wall_seconds for file in files)
+    if whole:
+        own = files_of(whole)
+        compiling = _busy_seconds(own)
+        others = max(0.0, (whole.end.wall_seconds or 0) - compiling)
+        if (whole.facts.max_jobs or 1) > 1 and compiling > 0.95 * sum(file.wall_seconds for file in own):
+            longest = work  # it compiles one file at a time, as setuptools does without Ninja
+    else:
+        work, others = max(work, ROUGH_EXTENSION_SECONDS[gpu]), ROUGH_SERIAL_BUILD_SECONDS
+    sizes = []
+    for cpus in _cpu_counts(most_cpus):
+        memory = _to_ask_for(max(cpus * compilers.usual_bytes, compilers.largest_bytes), last, most_memory)
+        build = max(longest, work / compilers.at_once(cpus, memory))
+        sizes.append(Size(cpus, memory, build, None, build + others))
+    chosen = _worth_it(sizes)
+    sources = {'build time': f'run {whole.header.id}' if whole else estimate.ROUGH, 'compiler memory': str(compilers)}
+    note = 'This is for a compile with an empty cache. If the tests need a GPU, ask for that too.'
+    return Advice(chosen, sizes, _time_limit(chosen, not whole, last), chosen.cpus, sources, [note], None, {}, {})
+
+
+def _busy_seconds(files: Sequence[CompiledFile]) -> float:
+    """Return for how long at least one file was being compiled."""
+    seconds = covered = 0.0
+    for start, end in sorted((file.start, file.start + file.wall_seconds) for file in files):
+        seconds, covered = seconds + max(0.0, end - max(start, covered)), max(covered, end)
+    return seconds
+
+
+def _cpu_counts(most: int | None) -> list[int]:
+    return sorted({*(count for count in CPU_COUNTS if count < (most or math.inf)), most or CPU_COUNTS[0]})
+
+
+def _to_ask_for(needed: float, last: Run | None, most_memory: int | None) -> int:
+    """Return the memory with its reserve, in whole gibibytes. It is more than a run had that ran out of it."""
+    least = 1.5 * (last.facts.memory_bytes or 0) if last and _ran_out_of_memory(last) else 0
+    return min(math.ceil(max(needed / 0.9, needed + GIB, least) / GIB) * GIB, most_memory or 2**62)
+
+
+def _worth_it(sizes: Sequence[Size]) -> Size:
+    return next((size for size, larger in zip(sizes, sizes[1:])
+                 if larger.total_seconds > (1 - WORTH_IT) * size.total_seconds), sizes[-1])
+
+
+def _time_limit(chosen: Size, is_guessed: bool, last: Run | None) -> float:
+    limit = max(1.0, chosen.total_seconds) * (ROUGH_TIME_MARGIN if is_guessed else TIME_MARGIN)
+    if last and _ran_out_of_time(last) and chosen.cpus <= (last.facts.usable_cpus or 0):
+        limit = max(limit, 1.5 * (last.end.wall_seconds or 0))
+    return math.ceil(limit / 900) * 900
 
 
 def _build_work(runs: Sequence[Run], cpu_model: str | None, gpu: bool) -> tuple[float, float, str]:

@@ -112,7 +112,8 @@ class Status(NamedTuple):
         if self.step == 'build':
             return self.run.compile or model.Compile()
         state = self.run.compile
-        return state if self.step == 'test' and self.total is None and state and state.done != state.total else None
+        may_compile = self.run.header.kind == model.DOWNSTREAM or (self.step == 'test' and self.total is None)
+        return state if may_compile and state and state.done != state.total else None
 
 
 def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]) -> Status:
@@ -123,13 +124,14 @@ def status_of(run: Run, now: float, estimates: Estimates, earlier: Sequence[Run]
     done = {name for name, suite in run.suites.items() if suite.status != model.RUNNING}
     done -= {part.suite for part, _ in running}
     like_this = [one for one in earlier if one.header.name == run.header.name]
-    later = _steps_to_come(run, like_this)
+    is_downstream = run.header.kind == model.DOWNSTREAM  # which may compile in any step
+    later = None if is_downstream else _steps_to_come(run, like_this)
     eta, source = None, None
     if step and step.name == 'test' and run.selected is not None:
         left = [one for one in selection_of(run) if one.suite not in done]
         eta = _tests_left(run, now, left, running, _calibrated(run, estimates)) + (later or 0.0)
         source = _main_source(run, left, running, estimates)
-    elif step and step.name == 'build' and run.compile and run.compile.seconds_left:
+    elif step and (step.name == 'build' or is_downstream) and run.compile and run.compile.seconds_left:
         eta = time_left(run.compile.seconds_left, max(0.0, now - run.compile.time)) + (later or 0.0)
         source = 'of the compile alone' if later is None else 'the compile so far, and earlier runs'
     elif step and later is not None and (usual := _usual_seconds(step.name, like_this)) is not None:

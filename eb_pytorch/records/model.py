@@ -44,7 +44,7 @@ NOT_ON_A_GPU = 'This CUDA build was not tested on a GPU.'
 OK, WARNING, UNKNOWN = 'ok', 'warning', 'unknown'
 SPEED = 'speed'  # the name of the check that compares torch with EB_PYTORCH_REFERENCE
 # What a run is, and which tests stand behind it.
-INSTALL, TEST = 'install', 'test'
+INSTALL, TEST, DOWNSTREAM = 'install', 'test', 'downstream'  # the last installs software that depends on PyTorch
 ALL, SOME, NONE, IGNORED = 'all', 'some', 'none', 'ignored'
 _MARKS = {SOME: 'some suites', NONE: 'no tests', IGNORED: 'failures ignored'}
 # The options with which PyTorch's runner leaves out more than excluded_tests.
@@ -146,6 +146,8 @@ class Facts(NamedTuple):
     mkl: str | None = None
     """The version of the imkl that EB_PYTORCH_MKL=on has asked for."""
     mkl_proof: str | None = None
+    cache_misses: str | None = None
+    """Why most files that an earlier run had put in the cache were compiled again."""
 
     @property
     def usable_cpus(self) -> int | None:
@@ -263,6 +265,8 @@ class CompiledFile(NamedTuple):
     architectures: int = 1
     threads: int = 1
     """The number of a CUDA file's architectures that nvcc compiled at once."""
+    key: str | None = None
+    """A checksum for each part of its cache key that is not its text: the machine, the compiler and the options."""
 
 
 class CaseEnd(NamedTuple):
@@ -477,6 +481,8 @@ class Run(NamedTuple):
     def tests(self) -> str | None:
         """Which tests stand behind the run: ALL, SOME or NONE, or IGNORED if their failure was."""
         is_running = self.end.status == RUNNING
+        if self.header.kind == DOWNSTREAM:
+            return None
         if self.facts.failures_ignored:
             return IGNORED
         if not (self.suites or self.selected):
@@ -486,7 +492,7 @@ class Run(NamedTuple):
     @property
     def tested_on_gpu(self) -> bool | None:
         """Whether a build for GPUs was tested on one. It is None for any other, and if that is not known."""
-        if not self.facts.gpu_build:
+        if not self.facts.gpu_build or self.header.kind == DOWNSTREAM:
             return None
         return False if self.facts.gpus == 0 or self.tests == NONE else self.facts.gpu_works
 

@@ -54,6 +54,7 @@ class Recorder:
         self._origin = time.monotonic()
         self._record: AppendOnly | None = None
         self._attachments: dict[str, AppendOnly] = {}
+        self._held: list[bytes] | None = None
         self._steps = 0
         self._lock = threading.RLock()
         self._monitor: Monitor | None = None
@@ -61,7 +62,11 @@ class Recorder:
     def now(self) -> float:
         return time.monotonic() - self._origin
 
-    def begin(self, folder: Path, name: str, **more: Any) -> None:
+    def hold(self) -> None:
+        """Keep what is given before `begin`, for a run that may turn out to need no record."""
+        self._held = []
+
+    def begin(self, folder: Path, name: str, facts: Facts | None = None, **more: Any) -> None:
         """Open the record. `more` are other fields of its header."""
         with self.guard(f'write a record in {folder}', 'Set EB_PYTORCH_STORE to a folder that you can write to'):
             run_id = store.new_id(self.started, os.urandom(4).hex())
@@ -69,7 +74,9 @@ class Recorder:
             store.write_whole(path, record.header_line(Header(
                 run_id, name, self.started, host=host.name(), pid=os.getpid(),
                 pid_start=host.process_start(os.getpid()), pid_space=host.pid_space(), user=host.user(), **more)))
-            self.id, self._record = run_id, AppendOnly(path)
+            with self._lock:
+                self.id, self._record = run_id, AppendOnly(path)
+                self._write(b''.join([record.line_of(facts) if facts else b'', *(self._held or ())]))
             self._monitor = Monitor(self.now, self.add, self.guard)
 
     def watch_gpus(self, uuids: Sequence[str]) -> None:
@@ -173,6 +180,8 @@ class Recorder:
         with self._lock:
             if self._record:
                 self._record.write(line)
+            elif self._held is not None:
+                self._held.append(line)
 
 
 def status_after(error: BaseException) -> str:

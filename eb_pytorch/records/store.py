@@ -151,6 +151,14 @@ class Store:
                 seen.add(summary.header.id)
                 yield summary
 
+    def of_pytorch(self) -> Iterator[Summary]:
+        """Yield the summaries of PyTorch's own runs, newest first. Other software is only meant where it is named."""
+        return (summary for summary in self.newest_first() if summary.header.kind != model.DOWNSTREAM)
+
+    def called(self, name: str | None) -> Iterator[Summary]:
+        """Yield the summaries of one easyconfig, or without a name those of any PyTorch, newest first."""
+        return (one for one in self.newest_first() if one.header.name == name) if name else self.of_pytorch()
+
     def runs(self, summaries: Iterable[Summary], outcomes_only: bool = False) -> Iterator[Run]:
         for summary in summaries:
             path = str(self.path(summary.header.id))
@@ -180,7 +188,7 @@ class Store:
             raise UserError(f'{prefix!r} matches {len(ids)} runs: {units.some_of(ids)}. Give more of the id.')
         if not ids:
             name = self.easyconfig_called(prefix)
-            for run in self.runs(summary for summary in self.newest_first() if summary.header.name == name):
+            for run in self.runs(self.called(name) if name else ()):
                 return run
             raise UserError(f'{prefix!r} is neither a file nor a run or an easyconfig in {self.folder}. '
                             "See 'eb-pytorch list'.")
@@ -196,14 +204,21 @@ class Store:
         return [summary.header for summary in self.summaries() if summary.end.status == model.RUNNING]
 
     def latest(self) -> Run:
-        for run in self.runs(self.newest_first()):
+        for run in self.runs(self.of_pytorch()):
             return run
+        for other in self.newest_first():
+            raise UserError(f'{self.folder} has no run of PyTorch itself. To see one of other software, name it, as in '
+                            f"'eb-pytorch report {other.header.name}'.")
         raise UserError(f"{self.folder} has no runs. Install with the plugin, read old logs with 'eb-pytorch import', "
                         'or set EB_PYTORCH_STORE to the folder that the install used.')
 
-    def recent(self, name: str | None, count: int, wanted: Filter = has_suites) -> list[Run]:
-        """Return up to `count` ended runs that are `wanted`: those of easyconfig `name` first, and the newest first."""
-        ended = [summary for summary in self.newest_first() if summary.end.status != model.RUNNING]
+    def recent(self, name: str | None, count: int, wanted: Filter = has_suites, kind: str = model.INSTALL) -> list[Run]:
+        """Return up to `count` ended runs that are `wanted`: those of easyconfig `name` first, and the newest first.
+
+        One PyTorch learns from any other. A run of another `kind` of software only learns from its own easyconfig.
+        """
+        alike = self.called(name) if kind == model.DOWNSTREAM else self.of_pytorch()
+        ended = [summary for summary in alike if summary.end.status != model.RUNNING]
         ended.sort(key=lambda summary: summary.header.name != name)
         return list(islice((run for run in self.runs(ended[:10 * count]) if wanted(run)), count))
 

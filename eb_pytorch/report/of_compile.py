@@ -49,7 +49,7 @@ def sentences(state: Compile, files: Sequence[CompiledFile], links: Sequence[Com
     hits = f'{cached} came from the cache' if state.cache else 'there was no cache'
     yield f'Of {units.plural(state.total or compiled + cached, "file")}, {compiled} were compiled and {hits}.'
     if killed := _names_of(model.KILLED, [*files, *links]):
-        yield f'Run again, alone, after the compiler or the linker was killed: {units.some_of(killed, 8)}.'
+        yield f'Run again, alone, after being killed or running out of memory: {units.some_of(killed, 8)}.'
     if stopped := _names_of(model.STOPPED, [*files, *links]):
         yield f'Stopped and compiled later, to keep within the memory: {units.some_of(stopped, 8)}.'
 

@@ -27,8 +27,9 @@ def machine_row(run: Summary) -> tuple[Cell, ...]:
 
 
 def last_columns(run: Summary) -> tuple[Cell, ...]:
-    """Return who made the run, and what it was if that is not a whole install."""
-    return run.header.user or '-', ', '.join([*[model.TEST] * (run.header.kind == model.TEST), *run.end.marks()])
+    """Return who made the run, and what it was if that is not a whole install of PyTorch."""
+    kind = [] if run.header.kind == model.INSTALL else [run.header.kind]
+    return run.header.user or '-', ', '.join([*kind, *run.end.marks()])
 
 
 def data(history: History) -> list[dict[str, Any]]:

@@ -145,6 +145,8 @@ def _answer(run: Run, details: Details) -> Iterator[str]:
         yield from of_speed.sentences(timed)
     if run.compile:
         yield from of_compile.sentences(run.compile, details.files, details.links)
+    if run.facts.cache_misses:
+        yield f'{run.facts.cache_misses}.'
     suites = longest_first(run)
     if suites:
         tally = Counter(suite.status for suite in suites).most_common()

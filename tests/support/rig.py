@@ -56,7 +56,7 @@ from easybuild.tools.options import set_up_configuration
 set_up_configuration(args=[], silent=True)
 ec = process_easyconfig(sys.argv[1])[0]['ec']
 print(json.dumps({'modules': {dep['full_mod_name']: dep['version'] for dep in ec.dependencies()},
-                  'patches': ec['patches'], 'tests': ec['tests'], 'excluded': ec['excluded_tests']['']}))
+                  'patches': ec['patches'], 'tests': ec['tests'], 'excluded': ec.get('excluded_tests', {}).get('')}))
 """
 
 
@@ -175,18 +175,24 @@ def easybuild(version):
     return folder / 'bin'
 
 
-def make_world(folder, version='2.8.0', extra_files=None, cuda=False, with_all_suites=False, around=None):
-    """What the stock easyconfig needs, around the runner of PyTorch `version`, or `around` another prebuilt torch."""
-    world = Sandbox(folder, around or (torch(version, cuda) if with_all_suites else slim_torch(version)))
-    stock = STOCK_EASYCONFIGS / 'p/PyTorch' / EASYCONFIG
-    env = {**world.environment(folder), 'EASYBUILD_ROBOT_PATHS': str(STOCK_EASYCONFIGS)}
-    needs = json.loads(check(sys.executable, '-c', DESCRIBE, stock, env=env).splitlines()[-1])
+def add_placeholders(world, easyconfig):
+    """Add a module for each dependency of a stock easyconfig of foss/2024a. Return what else it needs."""
+    env = {**world.environment(world.folder), 'EASYBUILD_ROBOT_PATHS': str(STOCK_EASYCONFIGS)}
+    needs = json.loads(check(sys.executable, '-c', DESCRIBE, easyconfig, env=env).splitlines()[-1])
     parts = {f'{name}/{part_version}': part_version for name, part_version in FOSS.items()}
     for module, module_version in {**needs['modules'], **parts}.items():
         root = world.add_module(module, module_version)
         for program in {'CMake': ['cmake3'], 'FlexiBLAS': ['flexiblas']}.get(module.split('/')[0], []):
             write_program(root / 'bin' / program, '#!/bin/sh\n')
     world.add_module('foss/2024a', '2024a', loads=parts)
+    return needs
+
+
+def make_world(folder, version='2.8.0', extra_files=None, cuda=False, with_all_suites=False, around=None):
+    """What the stock easyconfig needs, around the runner of PyTorch `version`, or `around` another prebuilt torch."""
+    world = Sandbox(folder, around or (torch(version, cuda) if with_all_suites else slim_torch(version)))
+    stock = STOCK_EASYCONFIGS / 'p/PyTorch' / EASYCONFIG
+    needs = add_placeholders(world, stock)
 
     # The runner refuses to exclude a suite that it cannot find.
     excluded = [f'test/{name.strip()}.py' for name in needs['excluded'] if '/' in name]

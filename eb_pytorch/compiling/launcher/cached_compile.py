@@ -24,7 +24,11 @@ HARMLESS_SLOPPINESS = ('pch_defines', 'time_macros')
 # Sources are always newly unpacked or generated, and the language of a warning does not matter.
 OUR_SLOPPINESS = ('include_file_ctime', 'include_file_mtime', 'locale')
 # The text shows all that these do, and their folders may be new in every run.
-SEARCH_OPTIONS = ('-I', '-isystem', '-iquote', '-idirafter')
+SEARCH_OPTIONS = ('-I', '-isystem', '-iquote', '-idirafter', '-L')
+# ccache knows only the short forms, so it would not keep the dependency file.
+SHORT_FORMS = {'--generate-dependencies-with-compile': '-MD', '--dependency-output': '-MF'}
+# These may differ between two commands that are sure to start the same programs.
+VOLATILE = ('TMPDIR', 'PWD', 'OLDPWD', '_', 'SHLVL', 'MAKEFLAGS', 'MFLAGS', 'MAKELEVEL')
 
 
 class Uncacheable(Exception):
@@ -36,7 +40,7 @@ class Compile:
 
     def __init__(self, command: list[str], base: str) -> None:
         # ccache takes the path in -ccbin=PATH for a flag, and under --rpath that is new in every run.
-        self.command = [part for word in command
+        self.command = [SHORT_FORMS.get(part, part) for word in _with_host_options_joined(command)
                         for part in (word.split('=', 1) if word.startswith('-ccbin=') else [word])]
         self._base = base
         self._plan: nvcc.Plan | None = None
@@ -58,8 +62,9 @@ class Compile:
     def through_ccache(self, own_launcher: list[str], cache: dict[str, Any]) -> process.Result:
         statistics = f'{HERE}/statistics-{os.getpid()}'
         given = os.environ.get('CCACHE_SLOPPINESS', '').replace(',', ' ').split()
-        key = [KEY_VERSION, cache['salt'], self.tools(), _identity([], list(map(_which, own_launcher))),
-               self._hidden_text(), *self._options()]
+        parts = ([KEY_VERSION, cache['salt']], [self.tools(), _identity([], list(map(_which, own_launcher)))],
+                 self._options())
+        key = [*parts, self._hidden_text()]
         environment = {
             **{name: value for name, value in os.environ.items() if name not in cache['unset']}, **cache['variables'],
             'CCACHE_CONFIGPATH': f'{HERE}/{CONFIGURATION}', 'CCACHE_STATSLOG': statistics,
@@ -67,6 +72,7 @@ class Compile:
             'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
             **({'CCACHE_PREFIX': own_launcher[0]} if own_launcher else {})}
         result = process.run([cache['program'], *self.command], environment)
+        result.key = ' '.join(map(_checksum, parts))
         if os.path.exists(statistics):
             with open(statistics, 'rb') as file:
                 result.cached = b'preprocessed_cache_hit' in file.read().split()
@@ -109,6 +115,22 @@ class Compile:
                                    if not (leave_out and leave_out in (before, word)))]
 
 
+def _with_host_options_joined(command: list[str]) -> list[str]:
+    """Make one word of nvcc's option for the host compiler and its value. ccache may reorder two."""
+    joined: list[str] = []
+    for word in command:
+        if joined[-1:] in (['-Xcompiler'], ['--compiler-options']):
+            joined[-1] += f'={word}'
+        else:
+            joined.append(word)
+    return joined
+
+
+def _checksum(value: object) -> str:
+    from binascii import crc32
+    return f'{crc32(os.fsencode(repr(value))):08x}'
+
+
 def value_of(flag: str, command: list[str]) -> str | None:
     return command[command.index(flag) + 1] if flag in command[:-1] else None
 
@@ -124,12 +146,13 @@ def _which(program: str) -> str:
 
 
 def _identity(compilers: list[str], other_files: list[str]) -> str:
-    """Return their digest. It takes a second, so it is worked out once in a build and kept in a file."""
+    """Return their digest. It takes a second, so it is worked out once and kept in a file."""
     if not compilers and not other_files:
         return ''
-    from binascii import crc32
-    names = repr([compilers, other_files])
-    memo = f'{HERE}/identity-{crc32(os.fsencode(names))}'
+    # Which program a name stands for depends on PATH and more, and the extensions of a bundle may each have their own.
+    environment = sorted(item for item in os.environ.items() if item[0] not in VOLATILE)
+    names = repr([compilers, other_files, _checksum(environment)])
+    memo = f'{HERE}/identity-{_checksum(names)}'
     if os.path.exists(memo):
         with open(memo) as file:
             known, _, digest = file.read().rpartition(' ')

@@ -1,9 +1,11 @@
-"""CMake's launcher for compilers and linkers: wait for the gate, run one command, and tell the gate how it went.
+"""The launcher of compilers and linkers: wait for the gate, run one command, and tell the gate how it went.
 
 usage: eb-pytorch-launcher [THE SITE'S OWN LAUNCHER] -- COMPILER ARGUMENTS
 
 It starts thousands of times, in `python -IS` and from the copy that launcher_copy.py makes. So it imports only the
 modules that are copied with it, and next to nothing else. The gate reads the command from /proc.
+
+It exits with 0, with COMMAND_FAILED, or else the shell script around it runs the command without it.
 
     launcher: HELLO                                          gate: GO
     launcher: {status, killed, cached, ...}, marshalled      gate: DONE, or GO when it is time for another try
@@ -27,6 +29,9 @@ SETTINGS = 'settings'
 UNSEEN = 'unseen'
 HELLO, GO, DONE = b'hello', b'go', b'done'
 MOST_OUTPUT_SENT = 32_000
+COMMAND_FAILED, NOT_FOR_US = 113, 114
+# A build may put these in front of its compiler by itself.
+OTHER_LAUNCHERS = ('ccache', 'sccache', 'distcc')
 
 
 class Gate:
@@ -164,17 +169,15 @@ def stocks_launcher(command: list[str], settings: dict[str, Any]) -> list[str]:
 def main() -> None:
     cut = sys.argv.index('--')
     own_launcher, command = sys.argv[1:cut], sys.argv[cut + 1:]
+    if not own_launcher and os.path.basename(command[0]) in OTHER_LAUNCHERS:
+        own_launcher, command = command[:1], command[1:]
     is_a_check_of_cmake = '/CMakeFiles/CMakeScratch' in os.getcwd() or '/CMakeFiles/CMakeTmp' in os.getcwd()
-    if not is_a_check_of_cmake and ('-c' in command or '-o' in command):
-        try:
-            with open(f'{HERE}/{SETTINGS}', 'rb') as file:
-                settings = marshal.load(file)
-            own_launcher = own_launcher or stocks_launcher(command, settings)
-            sys.exit(launch(own_launcher, command, settings))
-        except Exception as error:
-            print(f'eb-pytorch: the launcher failed, and steps aside ({error!r})', file=sys.stderr, flush=True)
-            try:  # noqa: SIM105 (contextlib takes as long to import as all the rest)
-                note_unseen()
-            except OSError:
-                pass
-    process.become([*own_launcher, *command], dict(os.environ))
+    if is_a_check_of_cmake or not ('-c' in command or '-o' in command):
+        sys.exit(NOT_FOR_US)
+    try:
+        with open(f'{HERE}/{SETTINGS}', 'rb') as file:
+            settings = marshal.load(file)
+        status = launch(own_launcher or stocks_launcher(command, settings), command, settings)
+    except Exception as error:
+        sys.exit(f'eb-pytorch: the launcher failed, and steps aside ({error!r})')
+    sys.exit(COMMAND_FAILED if status else 0)

@@ -8,6 +8,8 @@ SIGKILL, SIGPIPE, SIGXFSZ = 9, 13, 25
 # shell's one word, and exits with 255.
 KILLED = (b'Killed signal terminated program', b'Killed (program', b'command: Killed', b'due to signal 9', b' Killed  ',
           b'terminated with signal 9', b'\nKilled\n')
+# A compiler whose allocation fails is treated as a killed one: alone, it may have enough.
+OUT_OF_MEMORY = (b'virtual memory exhausted', b': out of memory allocating', b'LLVM ERROR: out of memory')
 
 
 class Result:
@@ -15,8 +17,10 @@ class Result:
 
     def __init__(self, status: int, output: bytes, largest_process_bytes: int) -> None:
         self.status, self.output, self.largest_process_bytes = status, output, largest_process_bytes
-        self.killed = status == 128 + SIGKILL or (status != 0 and any(words in b'\n' + output for words in KILLED))
+        self.killed = status == 128 + SIGKILL or (status != 0 and any(words in b'\n' + output
+                                                                      for words in (*KILLED, *OUT_OF_MEMORY)))
         self.cached = False
+        self.key: str | None = None
 
 
 class Failed(Exception):

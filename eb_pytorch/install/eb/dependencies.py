@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from easybuild.framework.easyconfig.constants import EASYCONFIG_CONSTANTS
-from easybuild.framework.easyconfig.easyconfig import get_toolchain_hierarchy
+from easybuild.framework.easyconfig.easyconfig import get_toolchain_hierarchy, process_easyconfig, robot_find_easyconfig
 from easybuild.tools import environment
 from easybuild.tools.build_log import EasyBuildError
+from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.robot import search_easyconfigs
+
+PYTORCH, PYTORCH_VARIABLE = 'PyTorch', 'EBROOTPYTORCH'
 
 
 class Available(NamedTuple):
@@ -77,6 +80,20 @@ def environment_with(tool: Any, module: str) -> dict[str, str] | None:
         return None
     finally:
         environment.restore_env(before)
+
+
+def include_pytorch(block: Any) -> bool:
+    """Return whether PyTorch is among the dependencies, or theirs. One with no easyconfig is loaded to see."""
+    waiting, seen, tool = list(block.cfg.dependencies()), set(), block.modules_tool
+    while waiting and not any(one['name'] == PYTORCH for one in waiting):
+        if (one := waiting.pop(0))['full_mod_name'] in seen:
+            continue
+        seen.add(module := one['full_mod_name'])
+        if path := not one['external_module'] and robot_find_easyconfig(one['name'], det_full_ec_version(one)):
+            waiting += process_easyconfig(path, validate=False)[0]['ec'].dependencies(runtime_only=True)
+        elif tool.exist([module], skip_avail=True)[0] and PYTORCH_VARIABLE in (environment_with(tool, module) or ()):
+            return True
+    return bool(waiting)
 
 
 def nvcc_of(block: Any) -> str | None:

@@ -19,7 +19,7 @@ from eb_pytorch import exchange
 from eb_pytorch import settings as our_settings
 from eb_pytorch.compiling import libraries, options
 from eb_pytorch.install.eb import requirements
-from eb_pytorch.install.values import Request
+from eb_pytorch.install.values import Request, Software
 from eb_pytorch.machine import slurm
 from eb_pytorch.machine.budget import Parallelism
 
@@ -30,9 +30,21 @@ added_libraries: set[tuple[str, str]] = set()
 """The text of each easyconfig to which our hooks have added a library, and the name of that library."""
 
 
+def software(block: Any) -> Software:
+    """Return what any easyblock can tell."""
+    cfg, parallel = block.cfg, build_option('parallel')
+    with cfg.allow_unresolved_templates():
+        versions = {str(one['name'] or one['full_mod_name']): str(one['full_mod_name']).rpartition('/')[2]
+                    for one in cfg.dependencies()}
+        actual = cfg.parallel if cfg.is_parallel_set else 1
+        return Software(f'{block.name}-{det_full_ec_version(cfg)}', toolchain(cfg), versions, Path(block.builddir),
+                        Parallelism(actual, parallel and int(parallel), int(build_option('max_parallel'))),
+                        _options(cfg), str(EASYBUILD_VERSION))
+
+
 def request(block: Any) -> Request:
     """Return what the easyblock is asked to do, as it stands now."""
-    cfg, parallel = block.cfg, build_option('parallel')
+    cfg, common = block.cfg, software(block)
     with cfg.allow_unresolved_templates():  # some are only known in a later step
         dependencies, given = cfg.dependencies(), variables(cfg)
         fast = {library.module: one['version'] for one in dependencies for library in libraries.ALL
@@ -40,14 +52,13 @@ def request(block: Any) -> Request:
         is_asked = exchange.ANSWER_VARIABLE in os.environ  # its --stop is then ours
         skips_tests = build_option('skip_test_step') or 'test' in cfg['skipsteps']
         return Request(
-            name=f'{block.name}-{det_full_ec_version(cfg)}', version=block.version, toolchain=toolchain(cfg),
-            dependencies={str(one['name'] or one['full_mod_name']): str(one['full_mod_name']).rpartition('/')[2]
-                          for one in dependencies},
-            build_folder=Path(block.builddir), source_folder=Path(cfg['start_dir'] or block.builddir),
+            name=common.name, version=block.version, toolchain=common.toolchain, dependencies=common.dependencies,
+            build_folder=common.build_folder, source_folder=Path(cfg['start_dir'] or block.builddir),
             install_folder=block.installdir, architecture=systemtools.get_cpu_architecture(),
-            parallelism=Parallelism(cfg.parallel, parallel and int(parallel), int(build_option('max_parallel'))),
+            parallelism=common.parallelism,
             variables=given, custom_opts=list(cfg.get_ref('custom_opts')), commands=commands(cfg),
-            options=_options(cfg), max_jobs=_expanded(cfg, options.by_name(cfg.get_ref('custom_opts')).get('MAX_JOBS')),
+            options=common.options,
+            max_jobs=_expanded(cfg, options.by_name(cfg.get_ref('custom_opts')).get('MAX_JOBS')),
             ccache_folder=_value(cfg, 'CCACHE_DIR'), ccache_is_disabled=bool(_value(cfg, 'CCACHE_DISABLE')),
             libraries=fast, added_libraries=[name for name in fast if (cfg.rawtxt, name) in added_libraries],
             stock_sets_acl_flags=requirements.sets_acl_flags(),
@@ -55,7 +66,7 @@ def request(block: Any) -> Request:
             ignores_failures=bool(build_option('ignore_test_failure')),
             allows_missing_suites=bool(cfg.get('allow_missing_failures') and not build_option('ignore_test_failure')),
             python=block.python_cmd or 'python', easyconfig_file=cfg.path, easyconfig_text=cfg.rawtxt,
-            easybuild=str(EASYBUILD_VERSION), arguments=sys.argv[1:], stop=cfg['stop'] or None,
+            easybuild=common.easybuild, arguments=sys.argv[1:], stop=cfg['stop'] or None,
             is_dry_run=bool(block.dry_run),
             builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
                         or build_option('sanity_check_only')),

@@ -17,7 +17,7 @@ from eb_pytorch.machine.disks import Room
 def new_launcher(folder):
     opened = cache.open_cache(cache.in_path(), None, folder / 'cache')
     return launcher_copy.install(folder / 'launcher',
-                                 LauncherSettings('no gate', 1, str(folder), opened.for_launcher(folder)))
+                                 LauncherSettings('no gate', 1, str(folder), opened.for_launcher(folder, folder)))
 
 
 @pytest.fixture
@@ -176,3 +176,30 @@ def test_a_killed_compiler_leaves_nothing_in_tmp_and_a_cleaner_fails_none(compil
     rig.check(launcher, '--', './cc', '-o', 'a.o', '-c', 'a.c', env={**os.environ, 'TMPDIR': str(tmp)})
     assert (tmp_path / 'tries').read_text() == '\n' * 3 and not list(tmp.iterdir())
     assert launcher_copy.unseen_marker(tmp_path / 'launcher').exists()
+
+
+@pytest.mark.parametrize('words', ['virtual memory exhausted: Cannot allocate memory',
+                                   'cc1plus: out of memory allocating 65536 bytes'])
+def test_a_compiler_that_lacks_memory_runs_once_more(tmp_path, words):
+    rig.write_program(tmp_path / 'cc', f'#!/bin/sh\n[ "$1" = -o ] && echo >> tries; echo "{words}"; exit 1\n')
+    launcher = launcher_copy.install(tmp_path / 'launcher', LauncherSettings('no gate', 1, str(tmp_path)))
+    ended = subprocess.run([launcher, '--', './cc', '-o', 'a.o', '-c', 'a.c'], cwd=tmp_path, capture_output=True)
+    assert (ended.returncode, (tmp_path / 'tries').read_text()) == (1, '\n\n') and words.encode() in ended.stderr
+
+
+@pytest.mark.parametrize('damage', ['def (', 'import os; os.abort()', 'def main(): raise SystemExit(7)'])
+def test_a_broken_launcher_still_runs_the_command_as_it_was_given(tmp_path, damage):
+    launcher = launcher_copy.install(tmp_path / 'launcher', LauncherSettings('no gate', 1, str(tmp_path)))
+    next(tmp_path.rglob('main.py')).write_text(damage)
+    printed = rig.check(launcher, 'env', '--', 'printf', '[%s]', '-o', 'a b', '--', '', '*', cwd=tmp_path)
+    assert printed == '[-o][a b][--][][*]' and launcher_copy.unseen_marker(tmp_path / 'launcher').exists()
+
+
+def test_within_one_run_a_name_may_stand_for_another_compiler(compiles, tmp_path):
+    launcher = new_launcher(tmp_path)
+    for level in ('0', '2'):
+        (tmp_path / level).mkdir()
+        rig.write_program(tmp_path / level / 'cc', f'#!/bin/sh\nexec {shutil.which("gcc")} -O{level} "$@"\n')
+        rig.check(launcher, '--', 'cc', '-o', 'a.o', '-c', 'a.c',
+                  env={**os.environ, 'PATH': f'{tmp_path}/{level}:{os.environ["PATH"]}'})
+    assert 'cache_miss\t2' in rig.check('ccache', '-d', 'cache', '--print-stats')

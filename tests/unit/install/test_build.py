@@ -7,7 +7,8 @@ import pytest
 from installs import Heard, request, settled
 
 from eb_pytorch.compiling import cache
-from eb_pytorch.install import build, checks
+from eb_pytorch.install import build, checks, compilation
+from eb_pytorch.records.model import Facts
 from eb_pytorch.resume import witness
 from eb_pytorch.resume.identity import Command
 
@@ -38,17 +39,10 @@ def test_our_launcher_goes_once_in_front_of_a_sites_own(theirs, expected):
     assert printed.strip() == expected
 
 
-def test_the_salt_has_the_modules_but_not_ccache():
-    salts = [build.salt(request(**changes)) for changes in (
-        {}, {'dependencies': {'ccache': '4.10', 'Python': '3.12.3'}}, {'dependencies': {'Python': '3.13'}},
-        {'toolchain': 'foss/2025a'})]
-    assert salts[0] == salts[1] and len(set(salts)) == 3
-
-
 @pytest.mark.parametrize('setting, disabled, wanted', [
     ('auto', False, True), ('off', False, False), ('on', True, False)])
 def test_who_can_switch_the_cache_off(setting, disabled, wanted):
-    assert settled(request(ccache_is_disabled=disabled), CCACHE=setting).wants_a_cache is wanted
+    assert settled(request(ccache_is_disabled=disabled), CCACHE=setting).compilation.wants_a_cache is wanted
 
 
 @pytest.mark.parametrize('setting, of_the_site, is_configured, expected', [
@@ -60,31 +54,32 @@ def test_which_folder_the_cache_is_in(tmp_path, monkeypatch, program, setting, o
     decided = settled(request(ccache_folder=of_the_site and str(tmp_path / of_the_site)), STORE=tmp_path / 'store',
                       CCACHE=tmp_path / setting if setting == 'ours' else setting)
     heard = Heard()
-    assert build.open_cache(decided, program, [], heard.out).folder == tmp_path / expected
+    assert compilation.open_cache(decided.compilation, program, [], heard.out).folder == tmp_path / expected
     assert heard.said[0].startswith(f'the compile is cached in {tmp_path / expected}')
     assert checks.folders_of(decided)['cache'] == tmp_path / expected
 
 
 def test_no_ccache_or_no_folder_for_it_is_told_and_fails_nothing(program):
     heard = Heard()
-    assert not build.open_cache(settled(), None, [], heard.out) and 'ccache was not found' in heard.said[0]
-    assert not build.open_cache(settled(CCACHE='/proc/cache'), program, [], heard.out)
+    assert not compilation.open_cache(settled().compilation, None, [], heard.out)
+    assert 'ccache was not found' in heard.said[0]
+    assert not compilation.open_cache(settled(CCACHE='/proc/cache').compilation, program, [], heard.out)
     assert 'Set EB_PYTORCH_CCACHE to another folder' in heard.warned[0]
 
 
 def test_a_launcher_that_was_taken_is_put_back_and_the_build_is_then_not_identified(asked):
-    session = build.start(settled(asked, CCACHE='off'), None, [], Heard().out)
-    with session.accompanying():
+    session = compilation.start(settled(asked, CCACHE='off').compilation, pytest.fail, [], Facts(), Heard().out)
+    with session.accompanying(is_the_build=True):
         assert session.inputs.is_whole
     shutil.rmtree(session.launcher.parent)
-    with session.accompanying():
+    with session.accompanying(is_the_build=True):
         assert session.launcher.exists() and not session.inputs.is_whole
     session.close()
 
 
 def identity_of(asked, tmp_path, runner_environment=(), build_command='make', test_command='run_test.py -i test_a'):
     decided, out = settled(asked, CCACHE='off', STORE=tmp_path / 'store'), Heard().out
-    session = build.start(decided, None, [], out)
+    session = compilation.start(decided.compilation, pytest.fail, [], Facts(), out)
     session.close()
     seen = witness.Witness(build.look(asked, decided, NO_COMPILERS, {}, '', (), out),
                            [Command(build_command, {})], [Command(test_command, {})], session.inputs, {})

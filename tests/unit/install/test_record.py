@@ -11,7 +11,7 @@ def test_the_record_describes_the_build_without_its_secrets(tmp_path):
     heard = Heard()
     decided = settled(request(custom_opts=['A=1 MAX_JOBS=4', 'HF_TOKEN=x'], options={'optarch': 'GENERIC'}),
                       STORE=tmp_path)
-    record.begin(decided, heard.out)
+    record.begin(decided.decisions.settings.store, decided.request.name, heard.out)
     record.describe(decided, NODE, {'OMP_NUM_THREADS': '2', 'PASSWORD': 'x', 'SLURM_JOB_ID': '7'}, heard.out)
     run = heard.record()
     assert heard.said == [f'eb-pytorch records this run as {run.header.id} in {tmp_path}']
