@@ -12,6 +12,8 @@ from eb_pytorch.records.model import INSTALL, Check
 ANSWER_VARIABLE, ORDER_VARIABLE = 'EBPYTORCH_ANSWER', 'EBPYTORCH_ORDER'
 # If it is set, the answer has the checks too.
 CHECKS_VARIABLE = 'EBPYTORCH_ANSWER_WITH_CHECKS'
+# The name of the check of each single patch.
+PATCH = 'patch'
 
 
 class Answer(NamedTuple):
@@ -31,6 +33,7 @@ class Answer(NamedTuple):
     job_cores: int | None = None
     checks: Sequence[Check] = ()
     kind: str = INSTALL
+    version: str = ''
 
 
 class Order(NamedTuple):
@@ -52,6 +55,14 @@ class Order(NamedTuple):
     group: str | None = None
     """The id that the Slurm jobs of one test step have in common."""
     gives_verdict: bool = True
+    in_order: bool = False
+    """Whether the cases before those that are named run too."""
+    only_prepares: bool = False
+    """Whether eb only describes the test tree, in which the command then runs another torch."""
+
+    @property
+    def test_tree(self) -> Path:
+        return Path(self.folder, 'test-tree.json')
 
     @property
     def list_of_records(self) -> Path:
@@ -59,7 +70,19 @@ class Order(NamedTuple):
         return Path(self.folder, 'records')
 
 
-def write(message: Answer | Order, file: Path) -> None:
+class TestTree(NamedTuple):
+    """The patched tests of an easyconfig, and what its test step gives them."""
+    folder: str
+    search_path: Sequence[str]
+    """Where the Python of the easyconfig finds its packages."""
+    variables: Mapping[str, str]
+
+
+def read_test_tree(order: Order) -> TestTree:
+    return TestTree(**json.loads(order.test_tree.read_text()))
+
+
+def write(message: Answer | Order | TestTree, file: Path) -> None:
     file.write_text(json.dumps(message._asdict()))
 
 

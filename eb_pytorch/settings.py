@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     check: str = 'warn'
     skip: Path | None = None
     resume_ignores: tuple[str, ...] = ()
+    core_files: Path | None = None
 
     @property
     def insists_on_ccache(self) -> bool:
@@ -155,6 +156,7 @@ TABLE = (
     Setting('check', _one_of('warn', 'stop', 'off'), 'What a failed check of the node does: warn, stop or off'),
     Setting('runner', _one_of('auto', 'parallel', 'stock'), 'What schedules the test suites: auto, parallel or stock'),
     Setting('skip', _list_of_cases, 'File of the cases to skip, each with its reason'),
+    Setting('core_files', _path, 'Folder for the core files of crashed tests; without one, none are written'),
     Setting('idle_timeout', _duration_or_off, 'Time after which an idle test process is stopped, or off'),
     Setting('time_limit', _duration_or_off, "Time that eb may run, in place of the job's limit, or off"),
     Setting('resume', _switch, 'Reuse the tests that passed in an unfinished run of the same build'),

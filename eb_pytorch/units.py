@@ -4,6 +4,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping
+from typing import Callable
 
 MIB, GIB = 2**20, 2**30
 _NUMBER = r'[0-9]{1,15}(?:\.[0-9]+)?'
@@ -69,6 +70,21 @@ def duration(seconds: float | None, signed: bool = False) -> str:
     if size < 3599.5:
         return '{}{} min {:02} s'.format(sign, *divmod(round(size), 60))
     return '{}{} h {:02} min'.format(sign, *divmod(round(size / 60), 60))
+
+
+def rounded(seconds: float, direction: Callable[[float], int]) -> int:
+    """Return a duration in whole steps, which are the coarser the longer it is."""
+    step = 600 if seconds < 3600 else 3600 if seconds < 20 * 3600 else 5 * 3600
+    return max(1, direction(seconds / step)) * step
+
+
+def span(least: float, most: float) -> str:
+    """Return a range of durations, rounded outwards. If both ends are equal, it is just that duration."""
+    if least == most:
+        return duration(least)
+    low, high = (f'{end // 3600} h' if end >= 3600 else f'{end // 60} min'
+                 for end in (rounded(least, math.floor), rounded(most, math.ceil)))
+    return f'{low} to {high}'
 
 
 def size(count: float | None) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Callable
 
 from eb_pytorch.records import model
-from eb_pytorch.records.model import Run
+from eb_pytorch.records.model import Finding, Run
 from eb_pytorch.settings import SECRET
 from eb_pytorch.torchtests import case_lists
 
@@ -36,7 +36,7 @@ def without_secrets(arguments: Iterable[str]) -> list[str]:
             for word in arguments]
 
 
-def for_one_case(run: Run) -> Callable[[str, str | None], str]:
+def for_one_case(run: Run) -> Callable[[str, Finding], str]:
     """Return a function that gives the command for one case of a run, or for one suite.
 
     The command compiles only if the run has left no module.
@@ -47,9 +47,10 @@ def for_one_case(run: Run) -> Callable[[str, str | None], str]:
     before = shlex.join(['eb-pytorch', 'test', easyconfig, *['--build'] * (not has_a_module)])
     after = f' -- {shlex.join(options)}' if options else ''
 
-    def command(suite: str, case: str | None) -> str:
+    def command(suite: str, finding: Finding) -> str:
+        case, in_order = finding.own_case, ' --in-order' * (finding.note == model.ONLY_AFTER_OTHERS)
         chosen = f'--case {shlex.quote(case_lists.id_of(suite, case))}' if case else f'--suites {shlex.quote(suite)}'
-        return f'{before} {chosen}{after}'
+        return f'{before} {chosen}{in_order}{after}'
     return command
 
 

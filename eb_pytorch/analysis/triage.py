@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from eb_pytorch.analysis import kinds
 from eb_pytorch.records import attachments, model
 from eb_pytorch.records.model import Finding, Run, Statuses, SuiteFindings
 from eb_pytorch.records.store import Store
@@ -14,7 +15,6 @@ from eb_pytorch.torchtests import findings
 NEW, ALWAYS, FLAKY = 'new', 'always fails here', 'flaky'
 ONLY_THIS_CPU, ONLY_THIS_GPU = 'fails only on some CPUs', 'fails only on some GPUs'
 MOST_OTHER_RUNS = 100
-_WORST_FIRST = (model.CRASHED, model.HUNG, model.ERROR, model.FAILED, model.FLAKY)
 # What PyTorch's generators add to the name of a test: its device, data type and parameters.
 _VARIANT = re.compile(
     r'\[.*|_(?:cpu|cuda|meta|xpu|mps|b?float\d+|u?int\d+|complex\d+|bool|True|False|\d+)(?![a-zA-Z0-9]).*')
@@ -44,7 +44,26 @@ def failures_of(run: Run, found: Mapping[str, SuiteFindings]) -> list[Failure]:
     explained = {one.suite for one in failures if one.finding.status != model.FLAKY}
     failures += [Failure(name, findings.of_the_suite(suite.status)._replace(log=run.header.imported_from))
                  for name, suite in run.suites.items() if suite.status in model.BAD_ENDS and name not in explained]
-    return sorted(failures, key=lambda one: (one.suite or '', one.finding.case or ''))
+    return sorted((_with_its_circumstances(one, run) for one in failures),
+                  key=lambda one: (one.suite or '', one.finding.case or ''))
+
+
+def _with_its_circumstances(failure: Failure, run: Run) -> Failure:
+    """Add what the record knows, where the process had no chance to say it."""
+    finding, reason = failure.finding, None
+    if finding.message.startswith(f'{model.DIED}got SIGKILL') and (suite := run.suites.get(failure.suite or '')):
+        ends = [(part.start, part.start + (part.wall_seconds or 0)) for part in suite.parts if part.start is not None]
+        if any(sample.oom_kills and start < sample.time < end + sample.seconds
+               for sample in run.samples for start, end in ends):
+            reason = kinds.OOM_KILL
+    elif not finding.case and run.had_a_full_disk and kinds.of(finding).kind == kinds.OTHER:
+        reason = kinds.FULL_DISK
+    return failure._replace(finding=finding._replace(message=f'{finding.message}\n{reason}')) if reason else failure
+
+
+def is_flaky(finding: Finding) -> bool:
+    """Tell whether a case has passed on a retry, and the order of the cases does not explain that."""
+    return finding.status == model.FLAKY and finding.note != model.ONLY_AFTER_OTHERS
 
 
 def lasting_failures(run: Run) -> list[Failure]:
@@ -92,7 +111,8 @@ def with_history(run: Run, failures: Sequence[Failure], others: Sequence[OtherRu
         return tuple([by_case.get(case) or (None if word in skipped else otherwise)
                       for by_case, skipped, otherwise in pasts(suite)])
 
-    return [Failure(suite, finding, judge(finding.status, past_of(suite, finding.case)))
+    return [Failure(suite, finding, None if finding.note == model.ONLY_AFTER_OTHERS else
+                    judge(finding.status, past_of(suite, finding.case)))
             for suite, finding, _ in failures]
 
 
@@ -130,7 +150,7 @@ def first_line(finding: Finding) -> str:
 
 def telling_lines(finding: Finding, most: int) -> list[str]:
     """Return the first lines of the finding's message. Of an assertion, the later ones say how far off it was."""
-    if finding.status not in (model.FAILED, model.ERROR, model.FLAKY):
+    if finding.status == model.HUNG:
         return [first_line(finding)]
     lines = finding.message.partition('To execute this test')[0].strip().splitlines()
     return [first_line(finding), *filter(None, map(str.strip, lines[1:]))][:most]
@@ -139,28 +159,31 @@ def telling_lines(finding: Finding, most: int) -> list[str]:
 def groups(failures: Sequence[Failure]) -> list[list[Failure]]:
     """Group the failures by likely cause, worst first.
 
-    Cases of one suite and status belong together if they are variants of one test, or fail with the same telling words.
+    Cases of one suite and kind belong together if they are variants of one test, or fail with the same telling words.
+    A cause outside the tests unites those of all suites.
     """
     by_cause: dict[tuple[object, ...], list[Failure]] = {}
     found: list[list[Failure]] = []
     for failure in failures:
-        finding = failure.finding
+        finding, diagnosis = failure.finding, kinds.of(failure.finding)
+        sort = diagnosis.kind, is_flaky(finding)
         words = re.sub(r'0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[+-]?\d+)?', '#', first_line(finding))
         test = _VARIANT.sub('', (finding.case or '').partition('.')[2] or finding.case or '')
-        causes: list[tuple[object, ...]] = [(failure.suite, finding.status, test, words.partition(':')[0])]
-        if not _TELLS_NOTHING.match(words):
-            causes.append((failure.suite, finding.status, words))
+        causes: list[tuple[object, ...]] = [(failure.suite, sort, test, words.partition(':')[0])]
+        if diagnosis.cause:
+            causes = [(sort, diagnosis.cause)]
+        elif not _TELLS_NOTHING.match(words):
+            causes.append((failure.suite, sort, words, finding.message if diagnosis.kind == kinds.CRASH else None))
         group = next((by_cause[cause] for cause in causes if cause in by_cause), None)
         if group is None:
             found.append(group := [])
         group.append(failure)
         for cause in causes:
             by_cause.setdefault(cause, group)
-    return sorted(found, key=lambda group: (_severity(group[0].finding.status), -len(group)))
-
-
-def _severity(status: str) -> int:
-    return _WORST_FIRST.index(status) if status in _WORST_FIRST else 0
+    for group in found:
+        group.sort(key=lambda one: -kinds.of(one.finding).times)
+    return sorted(found, key=lambda group: (is_flaky(first := group[0].finding),
+                                            kinds.GRAVEST_FIRST.index(kinds.of(first).kind), -len(group)))
 
 
 def changes(old: Mapping[str, SuiteFindings], new: Mapping[str, SuiteFindings]) -> list[Failure]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.analysis import kinds
 from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
@@ -75,8 +76,13 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
     if has_failed_after_its_tests(run):
         how = ', with the compile from the cache and the test results reused,' if can_resume else ','
         return [WayOut(f'To continue once that is fixed{how} run this in the same environment:', command)]
-    ways = [WayOut('To try again' + (', with only what failed or was not reached,' if can_resume else '')
-                   + ' run this in the same environment:', command)]
+    lasting = [one for one in failures if one.finding.status != model.FLAKY]
+    causes = {one.cause: one for one in (kinds.of(one.finding) for one in lasting) if one.cause and one.remedy}
+    first = ''.join(f'{cause[0].upper()}{cause[1:]}. {one.remedy} ' for cause, one in list(causes.items())[:5])
+    ways = [WayOut(f'{first}To try again' + (', with only what failed or was not reached,' if can_resume else '')
+                   + (' run this:' if first else ' run this in the same environment:'), command)]
+    if any(one.is_of_the_node for one in causes.values()):
+        return ways
     if run.facts.chosen_cases:  # eb-pytorch test runs a case that is named, whatever the easyconfig and the list say
         return ways
     has_named_suites = run.header.kind == model.TEST and '--suites' in command.split()
@@ -88,7 +94,7 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
             + (f' (it also leaves out {units.some_of(also)}, as PyTorch matches by prefix):' if also else ':'),
             f"excluded_tests = {{'': [{names}]}}" if run.facts.has_excluded_tests is False else
             f"excluded_tests.setdefault('', []).extend([{names}])"))
-    if any(one.finding.case and one.finding.status != model.FLAKY for one in failures):
+    if _would_pass_with_skips(lasting, allowed):
         ways.append(WayOut('To skip only the failed cases, write them to a list, and then run the first command:',
                            f'eb-pytorch failures {run.header.id} --format skip >> skip.txt; '
                            'export EB_PYTORCH_SKIP=$PWD/skip.txt'))
@@ -112,6 +118,12 @@ def _unfinished(run: Run) -> list[str]:
 def _has_failed_by_its_tests(run: Run, found: Tally) -> bool:
     stopped_there = bool(run.steps) and run.steps[-1].name == 'test' and run.end.status != model.SUCCESS
     return stopped_there and bool(found.uncounted or found.total > (run.facts.max_failed_tests or 0))
+
+
+def _would_pass_with_skips(failures: Sequence[Failure], allowed: int) -> bool:
+    """A file that fails outside its cases goes on failing, whichever of them are skipped."""
+    rest = [one.finding for one in failures if not (one.suite and one.finding.own_case)]
+    return len(rest) < len(failures) and len(rest) <= allowed and all(one.is_counted for one in rest)
 
 
 def _fewest_to_exclude(found: Tally, allowed: int) -> list[str]:

@@ -88,6 +88,6 @@ def of_memory(folders: Sequence[Folder], memory_bytes: int, reason: str, compile
 
 
 def of_a_full_disk(names: Sequence[str], path: str) -> Check:
-    return Check(f'full {names[0]}', model.WARNING, (
+    return Check(model.FULL + names[0], model.WARNING, (
         f'The disk of {path} ({", ".join(names)}) is full, which may cause failures from now on. Make room, '
         f'or {REMEDIES[names[0]]}.'))

@@ -100,6 +100,10 @@ def _parser() -> argparse.ArgumentParser:
         for name, what in (('host', 'host'), ('cpu', 'CPU model'), ('gpu', 'GPU')):
             add(f'--{name}', metavar='TEXT', help=f'only runs with this in the name of their {what}')
 
+    def by_size(add: Callable[..., object]) -> None:
+        add('--cpus', type=count, metavar='N', help='the most that one of your nodes has')
+        add('--memory', type=size, metavar='SIZE', help='the most that one of your nodes has')
+
     count, size = _checked(units.parse_count), _checked(units.parse_size)
     gpus = {'type': _checked(units.parse_gpus), 'metavar': 'NxSIZE'}
     add = command('path', 'setup.path', 'print the path of a file that eb needs', ())
@@ -113,11 +117,14 @@ def _parser() -> argparse.ArgumentParser:
     add('--gpus', **gpus, help='for a build with these GPUs, such as 4x80G; default: those detected')
     add = command('check', 'check.check', 'find problems before you queue an install; options for eb follow --')
     add('easyconfig', nargs='?', metavar='EASYCONFIG', help="default: the latest run's")
+    by_size(add)
     add = command('test', 'testing.test', 'run the test step on the installed module; options for eb follow --', ())
     add('easyconfig', metavar='EASYCONFIG')
     add('--suites', nargs='+', default=[], metavar='NAME', help='only these suites')
     add('--case', action='append', default=[], metavar='ID', help='one case, with its output: test_nn::TestNN.test_to')
     add('--failed', action='store_true', help='only the cases that failed in the last run')
+    add('--in-order', action='store_true', help='with --case: first run the cases that come before it in its file')
+    add('--against', metavar='TORCH', help='try the cases that fail on this torch too, such as the official wheel')
     add('--build', action='store_true', help='test a torch that is compiled for this, as after an install that failed')
     add('--no-installed-skips', action='store_true', help='also run the cases that the install has skipped by a list')
     add('--jobs', type=count, metavar='N', help='share the suites among this many Slurm jobs')
@@ -134,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command('report', 'runs.report', 'show the time and memory of each step and test suite of a run', _RICH)
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
     add = command('failures', 'runs.failures', 'list the tests that failed, and what you can do about them',
-                  (*_PLAIN, 'markdown', 'junit', 'skip'))
+                  (*_PLAIN, 'markdown', 'html', 'junit', 'skip'))
     add('run', nargs='?', metavar='RUN', help=f'{_RUN_HELP}; default: the latest')
     add = command('compare', 'runs.compare_runs', 'explain the difference between two runs', _RICH)
     add('old', nargs='?', metavar='OLD', help=f'{_RUN_HELP}; default: the last comparable pair, of OLD if that '
@@ -159,8 +166,7 @@ def _parser() -> argparse.ArgumentParser:
     add('--jobs', type=count, metavar='N', help='also estimate it on this many nodes; default: 2 and 4')
     add = command('advise', 'planning.give_advice', 'suggest the CPUs, memory and time to ask Slurm for')
     add('run', nargs='?', metavar='RUN', help=_INSTALL_HELP)
-    add('--cpus', type=count, metavar='N', help='the most that one of your nodes has')
-    add('--memory', type=size, metavar='SIZE', help='the most that one of your nodes has')
+    by_size(add)
     add('--gpus', **gpus, help='the GPUs to ask for, such as 4x80G; default: as in the run, and at least one')
     add = command('clean', 'clean.clean', 'show the disk space that the plugin uses, and remove old data')
     add('--older-than', type=_checked(units.parse_days), metavar='DAYS',

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from eb_pytorch import units
+from eb_pytorch import exchange, units
 from eb_pytorch.cli import common, planning, through_eb
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Check
@@ -19,17 +19,18 @@ def check(arguments: Namespace) -> int:
     store = common.open_store()
     easyconfig = arguments.easyconfig or next((one.header.name for one in store.of_pytorch()), USUAL_EASYCONFIG)
     answer, is_active = through_eb.ask(easyconfig, arguments.eb_options, with_checks=True)
-    advice = planning.advice_for(store, planning.latest_or_first_run(store, answer), answer.excluded)
+    advice = planning.advice_for(store, planning.latest_or_first_run(store, answer), answer.excluded, arguments.cpus,
+                                 arguments.memory)
     line = of_plans.sbatch_line(advice)
-    time = (f'The install is estimated to take {units.duration(advice.chosen.total_seconds)} on '
-            f'{units.plural(advice.chosen.cpus, "CPU")}. Source of the build time: {advice.sources["build time"]}. '
+    time = (f'{of_plans.time_of_the_install(advice)} Source of the build time: {advice.sources["build time"]}. '
             + (f'Sources of the test times: {advice.sources["suites"]}.' if 'suites' in advice.sources else '')).strip()
     plugin = Check('plugin', model.OK, 'eb uses the plugin.') if is_active else Check('plugin', model.WARNING, INACTIVE)
     checks = [plugin, *answer.checks]
     warnings = sum(one.status == model.WARNING for one in checks)
+    shown = [one for one in checks if (one.check, one.status) != (exchange.PATCH, model.OK)]
     common.show(
         arguments, lambda: [one._asdict() for one in (*checks, Check('time', model.OK, time),
                                                       Check('Slurm', model.OK, line))],
         lambda: Document(f'{answer.name}: {units.plural(warnings, "warning")}', [time, 'Ask Slurm for:', Snippet(line)],
-                         [Table('', ('check', 'status', ''), checks)]))
+                         [Table('', ('check', 'status', ''), shown)]))
     return int(warnings > 0)

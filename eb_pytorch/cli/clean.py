@@ -16,7 +16,7 @@ from eb_pytorch.compiling import cache
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import disks
 from eb_pytorch.records import housekeeping
-from eb_pytorch.report.document import Document, Table, count, size
+from eb_pytorch.report.document import Document, Entry, Table, count, size
 from eb_pytorch.resume import kept
 
 DAY = 86400
@@ -82,7 +82,8 @@ def _document(heaps: Sequence[Heap], rows: Sequence[dict[str, Any]], is_done: bo
         answer = 'There is nothing of yours to remove. Add --older-than or --cache to remove more.'
     table = Table('', ('what', 'size', 'removed' if is_done else 'to remove', 'space freed'), [
         (row['what'], size(row['bytes']), count(row['items_to_remove']), size(row['bytes_to_remove'])) for row in rows])
-    return Document('', [answer], [table], entries=[[heap.what, *heap.names()] for heap in heaps if heap.to_remove])
+    return Document('', [answer], [table],
+                    entries=[Entry(heap.what, list(heap.names())) for heap in heaps if heap.to_remove])
 
 
 def _own(things: Iterable[list[Path]]) -> list[list[Path]]:

@@ -11,7 +11,7 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.records import attachments
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
-from eb_pytorch.report import of_history
+from eb_pytorch.report import of_history, text
 from eb_pytorch.report.document import Document, Table, count
 from eb_pytorch.report.fields import suite_data, summary_data
 from eb_pytorch.report.of_history import COLUMNS, MACHINE_COLUMNS, machine_row, summary_row
@@ -33,7 +33,7 @@ def _machines(arguments: Namespace) -> Machines:
 
 def report(arguments: Namespace) -> None:
     from eb_pytorch.analysis import chain, skips, triage
-    from eb_pytorch.report import exports, of_run
+    from eb_pytorch.report import exports, of_failures, of_run
     store = common.open_store()
     run = common.find_run(store, arguments.run)
     files = attachments.compiled_files(run)
@@ -41,11 +41,17 @@ def report(arguments: Namespace) -> None:
                              attachments.links(run), skips.in_the_store(store, run))
 
     def page() -> str:
-        from eb_pytorch.report import html, of_failures
-        entries = of_failures.entries(run, details.failures)
-        return html.of_run(of_run.document(run, details)._replace(entries=entries), run, files)
+        from eb_pytorch.report import html
+        whole, failed = of_run.document(run, details), of_failures.document(run, details.failures, with_tracebacks=True)
+        sentences = [*whole.sentences[:1], *of_failures.counts(details.failures), *whole.sentences[1:]]
+        return html.of_run(whole._replace(sentences=sentences, entries=failed.entries), run, files)
+
+    def markdown() -> str:
+        failed = of_failures.to_share(run, details.failures)
+        return text.markdown(of_run.document(run, details)._replace(lead=failed.lead, entries=failed.entries))
 
     common.show(arguments, lambda: of_run.data(run, details), lambda: of_run.document(run, details), html=page,
+                markdown=markdown,
                 csv=lambda: exports.as_csv(of_run.CSV_COLUMNS, map(suite_data, of_run.longest_first(run))),
                 trace=lambda: json.dumps(exports.trace([run], [files])))
 
@@ -59,7 +65,13 @@ def failures(arguments: Namespace) -> None:
     if damage := attachments.damage_to_the_findings(run):
         common.warn(f"The list of failures of run {run.header.id} is damaged ({damage}), so cases may be missing "
                     "here. eb's log has them all.")
-    common.show(arguments, lambda: of_failures.data(run, found), lambda: of_failures.document(run, found),
+
+    def page() -> str:
+        from eb_pytorch.report import html
+        return html.page(of_failures.document(run, found, with_tracebacks=True))
+
+    common.show(arguments, lambda: of_failures.data(run, found), lambda: of_failures.document(run, found), html=page,
+                markdown=lambda: text.markdown(of_failures.to_share(run, found)),
                 junit=lambda: of_failures.junit(run, found), skip=lambda: of_failures.skip_list(found))
 
 

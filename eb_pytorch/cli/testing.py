@@ -3,19 +3,16 @@ from __future__ import annotations
 
 import os
 import shlex
-import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from eb_pytorch import exchange, units
+from eb_pytorch import units
 from eb_pytorch.analysis import repeat, triage
-from eb_pytorch.cli import common, output, through_eb
+from eb_pytorch.analysis.triage import Failure
+from eb_pytorch.cli import against, common, ordering, output, through_eb
 from eb_pytorch.errors import UserError
 from eb_pytorch.exchange import Answer, Order
 from eb_pytorch.machine import sbatch, slurm
@@ -23,24 +20,24 @@ from eb_pytorch.records import attachments, model
 from eb_pytorch.records import store as records
 from eb_pytorch.records.model import Run
 from eb_pytorch.records.store import Store
+from eb_pytorch.torch_side.eb_pytorch_choice import Patterns
 from eb_pytorch.torchtests import case_lists, rules
 
 
 def test(arguments: Namespace) -> int:
-    if arguments.jobs and (arguments.case or arguments.failed or arguments.build):
-        raise UserError('--jobs does not go with --case, --failed or --build. Leave one of them out.')
-    if not arguments.build and (programs := list(filter(rules.needs_the_build_folder, arguments.suites))):
-        raise UserError(f'The C++ tests need the build folder, so they cannot run on a module: '
-                        f'{units.some_of(programs)}. Leave them out, or add --build.')
+    _refuse_what_does_not_go_together(arguments)
     answer, is_plugin_active = through_eb.ask(arguments.easyconfig, arguments.eb_options)
     if answer.kind == model.DOWNSTREAM:
         raise UserError(f'{answer.name} does not build PyTorch from source. Name an easyconfig that does.')
-    store = Store(Path(answer.store), common.warn)
-    if not (answer.is_installed or arguments.build):
+    store, can_run_here = Store(Path(answer.store), common.warn), answer.is_installed or arguments.build
+    if not (can_run_here or (arguments.against and (arguments.failed or arguments.case))):
         raise UserError(f'The module {answer.module} is not installed, so there is nothing to test. Install it with '
                         f"'eb {through_eb.file_name(arguments.easyconfig)} --skip-test-step', or add --build to test a "
                         'torch that is compiled for this test alone.')
-    cases = [*map(case_lists.pattern_of, arguments.case), *(_last_failures(store, answer) if arguments.failed else ())]
+    cases = list(map(case_lists.pattern_of, arguments.case))
+    earlier = _last_failures(store, answer) if arguments.failed or not can_run_here else []
+    if arguments.failed:
+        cases += [case_lists.id_of(one.suite or '', one.finding.own_case) for _, one in earlier]
     if arguments.failed and not cases:
         output.say(f'No test failed in the last run of {answer.name}.')
         return 0
@@ -53,13 +50,45 @@ def test(arguments: Namespace) -> int:
     order = Order('', shlex.join(['eb-pytorch', *words, *of_eb]), eb_arguments, answer.module_path,
                   _suites_to_run(arguments.suites, cases, store, answer), cases, shows_output=bool(arguments.case),
                   compiles=arguments.build, uses_installed_skips=not arguments.no_installed_skips,
-                  group=arguments.group, gives_verdict=not arguments.no_verdict)
-    runs = _run_eb(order, answer, () if is_plugin_active else through_eb.WITH_OURS)
-    return _status_of(runs) if order.gives_verdict else _end_a_helper(runs)
+                  group=arguments.group, gives_verdict=not arguments.no_verdict, in_order=arguments.in_order)
+    ours = () if is_plugin_active else through_eb.WITH_OURS
+    comparison = arguments.against and against.Comparison(arguments.against, answer)
+    sources = list({run.header.id: run for run, _ in earlier}.values())
+    if not can_run_here:
+        comparison.make(_among(earlier, cases, answer), sources, order, ours)
+        return 1
+    runs = _run_eb(order, answer, ours)
+    if not order.gives_verdict:
+        return _end_a_helper(runs)
+    status = _status_of(runs)
+    if comparison:
+        comparison.make([one for run in runs for one in triage.lasting_failures(run)], [*sources, *runs], order, ours)
+    return status
+
+
+def _refuse_what_does_not_go_together(arguments: Namespace) -> None:
+    if arguments.jobs and (arguments.case or arguments.failed or arguments.build or arguments.against):
+        raise UserError('--jobs does not go with --case, --failed, --build or --against. Leave one of them out.')
+    if arguments.in_order and (not arguments.case or arguments.against):
+        raise UserError('--in-order needs --case, and does not go with --against.')
+    if not arguments.build and (programs := list(filter(rules.needs_the_build_folder, arguments.suites))):
+        raise UserError(f'The C++ tests need the build folder, so they cannot run on a module: '
+                        f'{units.some_of(programs)}. Leave them out, or add --build.')
+
+
+def _among(earlier: Sequence[tuple[Run, Failure]], cases: Sequence[str], answer: Answer) -> list[Failure]:
+    """Return the recorded failures of these cases, which cannot be run here again."""
+    chosen = Patterns(cases)
+    found = [one for _, one in earlier
+             if chosen.matching(*case_lists.id_of(one.suite or '', one.finding.own_case).split('::', 1))]
+    if not found:
+        raise UserError(f'The module {answer.module} is not installed, and {units.some_of(cases)} did not fail in '
+                        'the last run. Add --build to run it here too.')
+    return found
 
 
 def _own_options(arguments: Namespace) -> list[str]:
-    switches = {'--failed': arguments.failed, '--build': arguments.build,
+    switches = {'--failed': arguments.failed, '--build': arguments.build, '--in-order': arguments.in_order,
                 '--no-installed-skips': arguments.no_installed_skips}
     return [*(['--suites', *arguments.suites] if arguments.suites else []),
             *(f'--case={case}' for case in arguments.case), *(name for name, is_on in switches.items() if is_on)]
@@ -84,13 +113,13 @@ def _end_a_helper(runs: Sequence[Run]) -> int:
     return 0
 
 
-def _last_failures(store: Store, answer: Answer) -> list[str]:
-    """Return the cases that failed when their suite last ran. A test of chosen suites speaks only for those."""
-    cases, seen = list[str](), set[str]()
+def _last_failures(store: Store, answer: Answer) -> list[tuple[Run, Failure]]:
+    """Return the failures from the last run of each suite. A test of chosen suites speaks only for those."""
+    cases, seen = list[tuple[Run, Failure]](), set[str]()
     for run in store.runs(store.called(answer.name)):
         if run.suites and not run.header.is_a_helper and not run.facts.is_one_look:
             failed = _failures_of(run, is_the_last=not seen)
-            cases += [case for case in failed if case_lists.suite_of(case) not in seen]
+            cases += [(run, one) for one in failed if one.suite not in seen]
             seen.update(run.suites)
             if not (run.header.kind == model.TEST and run.has_chosen_tests):
                 break
@@ -99,7 +128,7 @@ def _last_failures(store: Store, answer: Answer) -> list[str]:
     return cases
 
 
-def _failures_of(run: Run, is_the_last: bool) -> list[str]:
+def _failures_of(run: Run, is_the_last: bool) -> list[Failure]:
     failures = triage.lasting_failures(run)
     if nameless := [one.finding.case or '' for one in failures if not one.suite]:
         raise UserError(f'Run {run.header.id} does not tell the suite of {units.some_of(nameless)}. Name the cases '
@@ -107,7 +136,7 @@ def _failures_of(run: Run, is_the_last: bool) -> list[str]:
     if is_the_last and not failures and (run.unfinished_suites() or run.facts.verdict == model.FAILED):
         raise UserError(f'The last run, {run.header.id}, names no failed test, but it has not passed either. Leave '
                         'out --failed, and set EB_PYTORCH_RESUME=1 to reuse what has passed.')
-    return [case_lists.id_of(one.suite or '', one.finding.case) for one in failures]
+    return failures
 
 
 def _suites_to_run(given: Sequence[str], cases: Sequence[str], store: Store, answer: Answer) -> list[str]:
@@ -130,36 +159,9 @@ def _suite_that_failed(case: str, store: Store, answer: Answer) -> str:
 
 def _run_eb(order: Order, answer: Answer, ours: tuple[str, ...]) -> list[Run]:
     """Run eb up to its test step, and return its records. It gets a private installation folder."""
-    has_room = os.access(answer.build_path, os.W_OK)
-    folder = Path(tempfile.mkdtemp(prefix='eb-pytorch-test-', dir=answer.build_path if has_room else None))
-    order = order._replace(folder=str(folder))
-    exchange.write(order, folder / 'order.json')
-    order.list_of_records.touch()
-    environment = {**os.environ, 'MODULEPATH': answer.module_path, exchange.ORDER_VARIABLE: str(folder / 'order.json')}
-    if not order.compiles:
-        # A module that was built with MKL loads its own imkl.
-        environment.update({'EB_PYTORCH_CCACHE': 'off', 'EB_PYTORCH_MKL': 'off',
-                            **({} if answer.has_acl else {'EB_PYTORCH_ACL': 'off'})})
-    try:
-        # With failures ignored, a case that may only have failed for running out of order is not checked.
-        with subprocess.Popen(['eb', '--disable-ignore-test-failure', *order.eb_arguments, *ours, '--rebuild',
-                               '--stop=test', '--ignore-locks', '--disable-job', '--disable-skip-test-step',
-                               '--disable-fetch', f'--buildpath={folder}/build',
-                               *through_eb.private_paths(folder / 'install')], env=environment) as eb:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda given, _: eb.send_signal(given))
-        return [records.read(Path(os.fsdecode(name))) for name in order.list_of_records.read_bytes().split(b'\0')[:-1]]
-    finally:
-        _remove_all_but_the_log(folder)
-
-
-def _remove_all_but_the_log(folder: Path) -> None:
-    """eb has told the user that its log is in the build folder."""
-    logs = list(folder.glob('build/*/*/*/easybuild/*.log*'))
-    staying = {*logs, *(parent for log in logs for parent in log.parents)}
-    for path in [child for parent in staying if parent.is_dir() and parent.is_relative_to(folder)
-                 for child in parent.iterdir() if child not in staying] if logs else [folder]:
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+    # PyTorch's own loop never splits a file.
+    with ordering.carried_out(order, answer, ours, {'EB_PYTORCH_RUNNER': 'stock'} if order.in_order else {}) as done:
+        return [records.read(Path(os.fsdecode(name))) for name in done.list_of_records.read_bytes().split(b'\0')[:-1]]
 
 
 def _run_in_slurm_jobs(arguments: Namespace, answer: Answer, words: list[str], eb_options: list[str]) -> list[Run]:

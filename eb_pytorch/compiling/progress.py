@@ -35,6 +35,7 @@ class Progress:
         self._planned: dict[str, Task] = {}
         self._done: dict[str, CompiledFile] = {}
         self._recent_pace: deque[tuple[float, float]] = deque(maxlen=RECENT_FILES)
+        self._recent_new: deque[CompiledFile] = deque(maxlen=RECENT_FILES)
         self._first_start: float | None = None
 
     def plan(self, tasks: Iterable[Task]) -> None:
@@ -47,6 +48,8 @@ class Progress:
             self._done[file.output] = file
             if before := self._earlier.get(file.output):
                 self._recent_pace.append((file.wall_seconds, before.wall_seconds))
+            else:
+                self._recent_new.append(file)
 
     @property
     def done(self) -> int:
@@ -73,11 +76,16 @@ class Progress:
         real = [file for file in self._done.values() if file.status == model.COMPILED]
         like_new_ones = real or list(self._earlier.values()) or list(self._done.values())
         usual = sum(file.wall_seconds for file in like_new_ones) / sum(map(_weight, like_new_ones))
+        # A file of which no record tells may be in the cache all the same, as the last such files show.
+        hits = [file.wall_seconds for file in self._recent_new if file.status == model.CACHED]
+        share_of_hits = len(hits) / len(self._recent_new) if hits else 0.0
+        for_a_hit = sum(hits) / len(self._recent_new) if hits else 0.0
 
         def expected(output: str) -> float:
             if output in self._earlier:
                 return self._earlier[output].wall_seconds * pace
-            return usual * _weight(self._planned.get(output) or Task(output.removesuffix('.o'), output))
+            task = self._planned.get(output) or Task(output.removesuffix('.o'), output)
+            return for_a_hit + (1 - share_of_hits) * usual * _weight(task)
 
         begun = [time_left(expected(output), now - start) for output, start in running.items()]
         waiting = sum(map(expected, self._planned.keys() - self._done.keys() - running.keys()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from eb_pytorch.checks import cuda, running, space
+from eb_pytorch.checks import cuda, running, space, surroundings
 from eb_pytorch.compiling import cache
 from eb_pytorch.compiling.libraries import MKL
 from eb_pytorch.exchange import Answer
@@ -19,7 +19,7 @@ from eb_pytorch.torchtests import exclusions
 
 CCACHE, EXCLUDED, RESUME = 'ccache', 'excluded_tests', 'resume'
 OF_THE_NODE = (disks.BUILD, disks.TEMPORARY, disks.SHARED_MEMORY, space.MEMORY, cuda.GPU, cuda.CAPABILITIES,
-               cuda.DRIVER)
+               cuda.DRIVER, surroundings.PROGRAMS)
 ARCHIVE_SECONDS = 300.0
 ONLY_ON_THE_NODE = 'This can only be checked on the compute node.'
 
@@ -28,7 +28,8 @@ def about(settled: Settled) -> Answer:
     request = settled.request
     settings, budget, mode, why = settled.decisions
     why_not_shared = (why or "PyTorch's own loop is to run them") if mode == model.STOCK else None
-    return Answer(request.name, budget.is_gpu_build, list(request.excluded_suites), str(settings.store), why_not_shared)
+    return Answer(request.name, budget.is_gpu_build, list(request.excluded_suites), str(settings.store), why_not_shared,
+                  version=request.version)
 
 
 def checks_from_afar(settled: Settled, of_this_machine: Sequence[Check], ccache: cache.Program | None,

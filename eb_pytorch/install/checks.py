@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable
 
 from eb_pytorch import settings as our_settings
-from eb_pytorch.checks import cuda, features, first_use, running, space
+from eb_pytorch.checks import cuda, features, first_use, running, space, surroundings
 from eb_pytorch.compiling import cache
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import configure, test_command
@@ -41,6 +41,9 @@ def before_the_compile(settled: Settled, folders: Mapping[str, Path], needs: Map
     budget = settled.decisions.budget
     probes: dict[str, Callable[[], space.Folder | Check]] = {
         name: partial(_look_at, name, path, needs[name]) for name, path in folders.items()}
+    probes.update({surroundings.SOCKETS: partial(surroundings.of_sockets, folders[disks.TEMPORARY]),
+                   surroundings.PROGRAMS: partial(surroundings.of_programs, folders),
+                   surroundings.OPEN_FILES: surroundings.of_open_files})
     if budget.gpus and budget.gpus != gpus.FOR_ROCM:
         probes.update(_of_cuda(settled, budget.gpus, nvcc, environment))
     found = running.answers(probes)

@@ -7,8 +7,9 @@ from pathlib import Path
 from eb_pytorch import units
 from eb_pytorch.install import acl
 from eb_pytorch.install.values import Outputs, Settled
-from eb_pytorch.records import model
+from eb_pytorch.records import attachments, model
 from eb_pytorch.records.model import Facts, Run
+from eb_pytorch.torch_side.eb_pytorch_choice import Patterns
 from eb_pytorch.torchtests import case_lists
 
 CASES_NAMED = 20
@@ -55,6 +56,13 @@ def tell_the_effect(skips: Mapping[str, str], of_the_user: Mapping[str, str], re
             out.say(f'skipped by the skip list: {line}')
         if unmatched:
             out.warn(f'These lines of EB_PYTORCH_SKIP match no case of this run: {", ".join(unmatched)}')
+
+
+def failed_in_order(cases: Sequence[str], run: Run) -> list[str]:
+    """Return the chosen cases that have passed only on a retry, which PyTorch's runner gives them alone."""
+    chosen = Patterns(cases)
+    return [case_lists.id_of(suite, one.case) for suite, found in attachments.findings(run).items()
+            for one in found.findings if one.note == model.ONLY_AFTER_OTHERS and chosen.matching(suite, one.case or '')]
 
 
 def without_a_result(suites: Sequence[str], cases: Sequence[str], run: Run, reports: Path) -> str | None:

@@ -3,22 +3,23 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from eb_pytorch import units
+from eb_pytorch import exchange, units
 from eb_pytorch.analysis import repeat
 from eb_pytorch.errors import UserError
-from eb_pytorch.exchange import Order
+from eb_pytorch.exchange import Order, TestTree
 from eb_pytorch.install import choice, configure, module_under_test
 from eb_pytorch.install.configure import Node
 from eb_pytorch.install.eb import console, installed, read
 from eb_pytorch.install.shared_steps import SharedSteps, Stock
 from eb_pytorch.install.test import RunCommand
 from eb_pytorch.install.values import Built, Settled, Tested
-from eb_pytorch.machine import disks
+from eb_pytorch.machine import disks, host
 from eb_pytorch.records import model, store
 from eb_pytorch.records.model import Facts
 from eb_pytorch.runner.context import Context
@@ -64,7 +65,7 @@ class OrderedTest(SharedSteps):
         if not_run := installed.choose_the_suites(self._block, self._order):
             self._out.recorder.add(Facts(not_run=not_run))
             self._out.warn(f'These tests need the build folder, so they are not run: {", ".join(not_run)}')
-        if not self.compiles:
+        if not (self.compiles or self._order.only_prepares):
             self._load_the_module()
         super().test(stock)
 
@@ -103,9 +104,12 @@ class OrderedTest(SharedSteps):
         order, reports = self._order, read.request(self._block).reports_folder
         context = context._replace(group=order.group, gives_verdict=order.gives_verdict,
                                    allowed=context.allowed if order.gives_verdict else Allowed(math.inf))
+        if order.only_prepares:
+            self._describe_the_test_tree(context.environment)
         if order.cases:  # whoever asks for a case wants it to run, and the rest of its suite has no result to keep
             tested = self._run_chosen(context._replace(witness=None, has_every_case=False),
-                                      Choice({}, list(order.cases), order.shows_output), run_command)
+                                      Choice({}, list(order.cases), order.shows_output and not order.in_order,
+                                             order.in_order), run_command)
             if order.shows_output:
                 self._show_the_output(tested, reports)
             return tested
@@ -116,6 +120,15 @@ class OrderedTest(SharedSteps):
         if order.gives_verdict:
             choice.tell_the_effect(every_line, listed, reports, self._out)
         return tested
+
+    def _describe_the_test_tree(self, before_the_step: Mapping[str, str]) -> NoReturn:
+        request, leaving = read.request(self._block), tempfile.gettempdir()
+        search_path = host.output_of(request.python, '-c', 'import sys; print(*sys.path, sep="\\n")', timeout=300)
+        variables = {name: value.replace(leaving, self._order.folder) for name, value in read.environment().items()
+                     if before_the_step.get(name) != value and not name.startswith('EASYBUILD_')}
+        exchange.write(TestTree(str(request.source_folder / 'test'), (search_path or '').split('\n'), variables),
+                       self._order.test_tree)
+        console.leave_no_trace()
 
     def _show_the_output(self, tested: Tested, reports: Path) -> None:
         # With --pipe-logs, what a suite has printed is only in these files.
@@ -143,6 +156,8 @@ class OrderedTest(SharedSteps):
             raise UserError(untested)
         if untested:
             self._out.warn(untested)
+        if self._order.in_order and (spoilt := choice.failed_in_order(self._order.cases, run)):
+            stock_failure = stock_failure or f'{units.some_of(spoilt)}: failed after the cases before it in its file.'
         failure = super()._give_verdict(stock_failure)
         self._has_passed = not failure
         return failure

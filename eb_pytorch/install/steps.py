@@ -11,7 +11,7 @@ from eb_pytorch import exchange
 from eb_pytorch.bench.torches import Torch
 from eb_pytorch.checks import first_use
 from eb_pytorch.install import answer, checks, choice, fast_library, speed
-from eb_pytorch.install.eb import ccache, commands, console, installed, read
+from eb_pytorch.install.eb import ccache, commands, console, installed, obstacles, read
 from eb_pytorch.install.shared_steps import SharedSteps, Stock
 from eb_pytorch.install.test import RunCommand
 from eb_pytorch.install.values import Settled, Tested
@@ -115,8 +115,8 @@ class Install(SharedSteps):
             preview, _ = self._decide()
         found = installed.described(self._block, answer.about(preview))
         if os.environ.get(exchange.CHECKS_VARIABLE):
-            found = found._replace(checks=answer.checks_from_afar(
+            found = found._replace(checks=[*obstacles.find(self._block), *answer.checks_from_afar(
                 preview, self._check_the_node(preview), ccache.find(self._block), *read.downloaded_source(self._block),
-                read.environment()))
+                read.environment())])
         exchange.write(found, Path(os.environ[exchange.ANSWER_VARIABLE]))
         console.leave_no_trace()

@@ -16,7 +16,7 @@ from eb_pytorch.checks import first_use
 from eb_pytorch.install import checks, fast_library, test_command
 from eb_pytorch.install.time_limit import OutOfTime, TimeLimit
 from eb_pytorch.install.values import Outputs, Request, Settled, Tested
-from eb_pytorch.machine import budget
+from eb_pytorch.machine import budget, core_files
 from eb_pytorch.planning import estimate
 from eb_pytorch.records import model, store
 from eb_pytorch.records.model import Run
@@ -44,9 +44,10 @@ def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, 
     """Run the tests. It raises UserError for what is no test failure, which --ignore-test-failure must not swallow."""
     _withdraw_contradicted_passes(settled, partial(_last_runs_that_kept_nothing, settled, out), out)
     session, with_shim = None, settled.decisions.mode != model.STOCK
+    for_core_files = settled.decisions.settings.core_files
     with out.guard('follow the tests', "PyTorch's own loop runs them"):
         use = _first_use(request, settled)
-        files = test_command.write_files(request.build_folder, use, chosen, with_shim)
+        files = test_command.write_files(request.build_folder, use, chosen, with_shim, bool(for_core_files))
         changes = test_command.changes(request, files, with_shim)
         session = Session(context, files.folder, files.output, request.reports_folder)
     if not session:
@@ -60,6 +61,7 @@ def run(request: Request, settled: Settled, limit: TimeLimit, context: Context, 
             returned = run_command(changes)
         finally:
             ended = session.finish()
+            core_files.move(request.source_folder / 'test', for_core_files)
             if not ended.kept or ended.ending is Ending.STOCK_LOOP:
                 _withdraw_contradicted_passes(settled, lambda: [store.read(out.recorder.path or Path())], out)
             if ended.ending is Ending.OUT_OF_TIME:  # also if it was the trial install

@@ -67,7 +67,8 @@ def chooses_tests(request: Request) -> bool:
     return bool(model.CHOICE_OF_TESTS.search(request.command_text('runtest', 'testopts').partition('run_test.py')[2]))
 
 
-def write_files(build_folder: Path, use: FirstUse | None, choice: Choice, with_shim: bool) -> Files:
+def write_files(build_folder: Path, use: FirstUse | None, choice: Choice, with_shim: bool,
+                with_core_files: bool = False) -> Files:
     """Make the folder, with the script that the test command's shell reads first.
 
     It is in the build folder because tmp may have room for eb's log only, and a cleaner may empty it.
@@ -76,7 +77,8 @@ def write_files(build_folder: Path, use: FirstUse | None, choice: Choice, with_s
     files = Files(Path(tempfile.mkdtemp(prefix='tests-', dir=own)))
     # eb shows nothing until the command has ended. tee goes on if the copy cannot be written.
     copy = f'exec > >(exec tee -a {shlex.quote(str(files.output))} 2>/dev/null) 2>&1\n'
-    script = [_trying(use, files) if use else '',
+    # Some tests abort their workers on purpose, and the core files of those can fill the disk.
+    script = [f'ulimit -S -c {"hard" if with_core_files else 0} || :\n', _trying(use, files) if use else '',
               _choosing(choice, files, with_shim) if choice.skips or choice.only else '', copy]
     (files.folder / SCRIPT).write_text(''.join(script), errors='surrogateescape')
     return files

@@ -5,6 +5,9 @@ import os
 import socket
 import struct
 
+# The path of a socket in a file system may have 107 bytes. torch adds 34 to TMPDIR, and multiprocessing 32.
+LONGEST_TMPDIRS = 73, 75
+
 
 def listen(kind: int) -> tuple[socket.socket, str]:
     """Return a listening socket, and its address in Linux's abstract namespace, without the leading NUL."""

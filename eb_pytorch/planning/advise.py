@@ -27,7 +27,10 @@ ROUGH_SERIAL_BUILD_SECONDS = 1800
 ROUGH_EXTENSION_SECONDS = {False: 3600, True: 10 * 3600}
 ROUGH_EXTENSION_BYTES = {False: (3 * GIB // 2, 2 * GIB), True: (5 * GIB, 10 * GIB)}
 SHORT_QUEUE_SECONDS = 3600
-COMPILER_MARGIN, TIME_MARGIN, ROUGH_TIME_MARGIN = 1.2, 1.5, 3.0
+COMPILER_MARGIN, TIME_MARGIN = 1.2, 1.5
+# Public installs of one easyconfig differ by this factor between machines. The built-in estimates are for a fast one.
+SPREAD = 4
+REQUEUES = 3
 
 
 class Size(NamedTuple):
@@ -50,6 +53,15 @@ class Advice(NamedTuple):
     """The time of the test step on the advised CPUs, by the number of GPUs."""
     test_seconds_by_nodes: dict[int, float]
     """The same by the number of such nodes, with `eb-pytorch test --jobs`."""
+    is_measured: bool = True
+    """Whether the times were measured on this kind of machine."""
+    stock_seconds: float | None = None
+    """The whole install on the advised CPUs, with PyTorch's own test loop."""
+    requeues: int = 0
+
+    def range_of(self, seconds: float) -> tuple[float, float]:
+        """Return the least and the most that an estimate may come to."""
+        return seconds, seconds * (1 if self.is_measured else SPREAD)
 
 
 class Compilers(NamedTuple):
@@ -87,7 +99,7 @@ def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]
     other_steps = next((sum(step.wall_seconds or 0 for step in run.steps if step.name not in ('build', 'test'))
                         for run in runs if run.end.status == model.SUCCESS and not run.was_stopped), 0.0)
     overhead = forecast.overhead_of(tested) if tested else 0.0
-    sizes, test_sources = [], {}
+    sizes, test_sources, stock_seconds = [], {}, {}
     for cpus in _cpu_counts(most_cpus):
         plan = forecast.plan_for(selected, estimates, cpus, most_memory, gpus, overhead)
         # Each suite may start a compiler too.
@@ -98,8 +110,10 @@ def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]
         build = serial + divisible / compilers.at_once(cpus, memory)
         test, test_sources = plan.predicted_seconds, plan.sources
         sizes.append(Size(cpus, memory, build, test, build + test + other_steps))
+        stock_seconds[cpus] = build + plan.stock_seconds + other_steps
     chosen = _worth_it(sizes)
-    guessed = build_source == estimate.ROUGH or test_sources.get(estimate.ROUGH, 0) > len(selected) / 10
+    guessed = build_source != estimate.HERE or len(selected) / 10 < sum(
+        test_sources.get(source, 0) for source in (estimate.ROUGH, estimate.ELSEWHERE))
     limit = _time_limit(chosen, guessed, last)
     sources = {'build time': build_source,
                'compiler memory': str(compilers),
@@ -111,7 +125,8 @@ def advise(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]
         count, selected, estimates, chosen.cpus, most_memory, gpus, overhead) for count in NODE_COUNTS}}
     notes = [*filter(None, [basis]), *_requeue_note(limit), *_gpu_notes(gpus, last, bool(given_gpus)),
              *(_notes(last, compilers) if last else ())]
-    return Advice(chosen, sizes, limit, chosen.cpus, sources, notes, gpus, by_gpus, by_nodes)
+    return Advice(chosen, sizes, limit, chosen.cpus, sources, notes, gpus, by_gpus, by_nodes, not guessed,
+                  stock_seconds[chosen.cpus], REQUEUES * guessed)
 
 
 def for_other_software(runs: Sequence[Run], files_of: Callable[[Run], Sequence[CompiledFile]], most_cpus: int | None,
@@ -138,7 +153,8 @@ def for_other_software(runs: Sequence[Run], files_of: Callable[[Run], Sequence[C
     chosen = _worth_it(sizes)
     sources = {'build time': f'run {whole.header.id}' if whole else estimate.ROUGH, 'compiler memory': str(compilers)}
     note = 'This is for a compile with an empty cache. If the tests need a GPU, ask for that too.'
-    return Advice(chosen, sizes, _time_limit(chosen, not whole, last), chosen.cpus, sources, [note], None, {}, {})
+    return Advice(chosen, sizes, _time_limit(chosen, not whole, last), chosen.cpus, sources, [note], None, {}, {},
+                  bool(whole))
 
 
 def _busy_seconds(files: Sequence[CompiledFile]) -> float:
@@ -165,7 +181,8 @@ def _worth_it(sizes: Sequence[Size]) -> Size:
 
 
 def _time_limit(chosen: Size, is_guessed: bool, last: Run | None) -> float:
-    limit = max(1.0, chosen.total_seconds) * (ROUGH_TIME_MARGIN if is_guessed else TIME_MARGIN)
+    seconds = max(1.0, chosen.total_seconds)
+    limit = units.rounded(SPREAD * seconds, math.ceil) if is_guessed else TIME_MARGIN * seconds
     if last and _ran_out_of_time(last) and chosen.cpus <= (last.facts.usable_cpus or 0):
         limit = max(limit, 1.5 * (last.end.wall_seconds or 0))
     return math.ceil(limit / 900) * 900

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from eb_pytorch import units
 from eb_pytorch.records import model, record
-from eb_pytorch.records.model import CompiledFile, Run, Statuses, SuiteFindings
+from eb_pytorch.records.model import CompiledFile, Elsewhere, Run, Statuses, SuiteFindings
 
-NAMES = 'compile.jsonl', 'links.jsonl', 'findings.jsonl', 'skipped.jsonl'
-COMPILED_FILES, LINKS, FINDINGS, SKIPPED = NAMES
+NAMES = 'compile.jsonl', 'links.jsonl', 'findings.jsonl', 'skipped.jsonl', 'against.jsonl'
+COMPILED_FILES, LINKS, FINDINGS, SKIPPED, AGAINST = NAMES
 
 
 def folder_of(record_path: Path) -> Path:
@@ -97,6 +97,23 @@ def skipped_cases(record_path: Path, suites: Iterable[str]) -> dict[str, bytes]:
     wanted = {record.findings_prefix(suite): suite for suite in suites}
     lines = (line.partition(b'"skipped":') for line in _lines(record_path, SKIPPED))
     return {wanted[prefix]: skipped for prefix, _, skipped in lines if prefix in wanted}
+
+
+def answers(run: Run) -> dict[tuple[str | None, str | None], list[Elsewhere]]:
+    """Return the latest answer of each other torch, by suite and case."""
+    latest: dict[tuple[str | None, str | None], dict[str, Elsewhere]] = {}
+    for line in _lines(Path(run.path), AGAINST) if run.path else ():
+        with suppress(record.BadRecord):
+            found = record.parse_line(Elsewhere, line)
+            latest.setdefault((found.suite, found.case), {})[found.torch] = found
+    return {case: list(by_torch.values()) for case, by_torch in latest.items()}
+
+
+def add_answer(run: Run, found: Elsewhere) -> None:
+    if run.path:
+        folder_of(Path(run.path)).mkdir(exist_ok=True)
+        with (folder_of(Path(run.path)) / AGAINST).open('ab') as file:
+            file.write(record.line_of(found))
 
 
 def _prefix(line: bytes) -> bytes:

@@ -36,6 +36,12 @@ KNOWN_FAILURE = 'it failed in an earlier run, and failures are ignored, so it wa
 UNCONFIRMED = ('unconfirmed: it failed without the cases before it, and counts as failed without a run of its '
                'whole file, as the verdict did not depend on it')
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
+ONLY_AFTER_OTHERS = 'It fails after the cases before it in its file, and passes alone. It counts as passed.'
+NO_CASE_RAN = 'None of the cases of this file ran.'
+# How the message of a finding begins if pytest could not collect the file, and if the process died.
+NOT_COLLECTED, DIED = 'collection failure', 'its process '
+# What a failed case does on another torch.
+FAILS_THERE, ONLY_HERE, COULD_NOT_RUN = 'fails there too', 'only here', 'could not run there'
 COPIED_BEFORE_ITS_END, STOPPED_AFTER = 'its record was copied without an end', 'stopped after'
 KNOWN_SKIPS = 'Skipped, because they are known to fail under the ACL that the plugin added'
 NO_GPU_MARK = 'This CUDA build had no GPU, so its CUDA tests were skipped.'
@@ -43,6 +49,7 @@ NOT_ON_A_GPU = 'This CUDA build was not tested on a GPU.'
 # How a check comes out.
 OK, WARNING, UNKNOWN = 'ok', 'warning', 'unknown'
 SPEED = 'speed'  # the name of the check that compares torch with EB_PYTORCH_REFERENCE
+FULL = 'full '  # how the name of a check begins that has seen a disk fill up
 # What a run is, and which tests stand behind it.
 INSTALL, TEST, DOWNSTREAM = 'install', 'test', 'downstream'  # the last installs software that depends on PyTorch
 ALL, SOME, NONE, IGNORED = 'all', 'some', 'none', 'ignored'
@@ -294,6 +301,23 @@ class Finding(NamedTuple):
         """Whether it counts against max_failed_tests."""
         return self.case is not None and self.status in (FAILED, ERROR)
 
+    @property
+    def own_case(self) -> str | None:
+        """The case, if it can be run or skipped. pytest reports a file that it cannot collect as a case too."""
+        return None if self.message.startswith(NOT_COLLECTED) else self.case
+
+
+class Elsewhere(NamedTuple):
+    """What a failed case did on another torch."""
+    suite: str
+    case: str | None
+    torch: str
+    answer: str
+    detail: str | None = None
+
+    def __str__(self) -> str:
+        return self.answer + (f' ({self.detail})' if self.detail else '')
+
 
 class SuiteFindings(NamedTuple):
     suite: str
@@ -517,6 +541,10 @@ class Run(NamedTuple):
     @property
     def oom_kills(self) -> int:
         return sum(sample.oom_kills or 0 for sample in self.samples)
+
+    @property
+    def had_a_full_disk(self) -> bool:
+        return any(one.check.startswith(FULL) for one in self.checks)
 
     @property
     def was_cached(self) -> bool:

@@ -18,7 +18,8 @@ ID_PATTERN = re.compile(r'[0-9A-Za-z][0-9A-Za-z_-]{0,99}')
 _STARTED = re.compile(rb'\{"eb_pytorch_format":%d,[^\n]*?"started":([0-9]+(?:\.[0-9]+)?)[,}]' % FORMAT)
 _EVENT_NAMES = {Facts: 'facts', Step: 'step', Part: 'part', Sample: 'sample', End: 'end',
                 Compile: 'compile', CompiledFile: 'file', CaseEnd: 'case', Cases: 'cases',
-                model.Check: 'check', model.Space: 'space', model.Speed: 'speed', model.Timing: 'timing'}
+                model.Check: 'check', model.Space: 'space', model.Speed: 'speed', model.Timing: 'timing',
+                model.Elsewhere: 'against'}
 _BULK = (b'{"event":"sample"', b'{"event":"part"', b'{"event":"cases"')
 _NUMBERS = (int, float)
 _JSON_TYPES = {'float': _NUMBERS, 'int': (int,), 'str': (str,), 'bool': (bool,), 'dict': (dict,),

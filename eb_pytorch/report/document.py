@@ -62,14 +62,25 @@ class Table(NamedTuple):
         return f'... and {left_out} more, which --all shows' if left_out else ''
 
 
+class Entry(NamedTuple):
+    """An item of a list: a heading and its lines."""
+    heading: str
+    lines: Sequence[str]
+    section: str = ''
+    details: Sequence[tuple[str, str]] = ()
+    """What a page can unfold, as pairs of a heading and the text below it."""
+
+
 class Document(NamedTuple):
     """A command's result, in no format yet: sentences, entries, tables and footnotes, shown in that order."""
     title: str
     sentences: Sequence[str]
     tables: Sequence[Table] = ()
     footnotes: Sequence[str] = ()
-    entries: Sequence[Sequence[str]] = ()
-    """The items of a list that follows the sentences. Each is a heading and then its lines."""
+    entries: Sequence[Entry] = ()
+    lead: Sequence[str] = ()
+    """The sentences with which Markdown opens. If there are any, the entries follow them, before the others."""
+    has_failed: bool = False
 
 
 def with_top(document: Document, rows: int) -> Document:

@@ -7,7 +7,7 @@ import eb_pytorch
 from eb_pytorch.analysis.triage import Failure
 from eb_pytorch.records import model
 from eb_pytorch.records.model import Run
-from eb_pytorch.report.document import Document
+from eb_pytorch.report.document import Document, Entry
 
 _HOW = {
     model.PARALLEL: "ran the tests, in its own order and with long files split, in place of PyTorch's loop",
@@ -62,4 +62,4 @@ def document(run: Run, failures: Sequence[Failure]) -> Document:
     return Document(f'easybuild-pytorch, on {run.header.name}', [
         f'The plugin easybuild-pytorch {eb_pytorch.__version__} {_HOW[run.facts.runner]}.', *nothing,
         *caveats(run),
-    ], entries=[[title, *names] for title, names in lists.items() if names])
+    ], entries=[Entry(title, names) for title, names in lists.items() if names])

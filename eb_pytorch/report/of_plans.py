@@ -4,7 +4,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Callable
 
 from eb_pytorch import units
 from eb_pytorch.machine.gpus import Gpus
@@ -51,7 +51,7 @@ def _node_sizes(by_nodes: Mapping[int, float]) -> list[dict[str, Any]]:
     return [{'nodes': number, 'test_seconds': test} for number, test in by_nodes.items()]
 
 
-def _nodes_table(by_nodes: Mapping[int, float]) -> Table:
+def _nodes_table(by_nodes: Mapping[int, float], seconds: Callable[[float], Amount] = seconds) -> Table:
     return Table("The time on more nodes, with 'eb-pytorch test --jobs'", ('nodes', 'tests'),
                  [(count(number), seconds(test)) for number, test in by_nodes.items()])
 
@@ -133,24 +133,44 @@ def advice_data(advice: Advice) -> dict[str, Any]:
                   + f'--gres=gpu:{gpus} ' * bool(gpus) + f'--time={units.slurm_time(advice.time_limit_seconds)}',
         # eb has no option for memory or GPUs, but sbatch reads these variables.
         'eb_job': f'SBATCH_GRES=gpu:{gpus} ' * bool(gpus) +
-                  f'SBATCH_MEM_PER_NODE={gibibytes}G eb --job --job-cores={cpus} '
+                  f'SBATCH_MEM_PER_NODE={gibibytes}G {_requeueing(advice)}eb --job --job-cores={cpus} '
                   f'--job-max-walltime={math.ceil(advice.time_limit_seconds / 3600)} --max-parallel={advice.max_jobs}',
+        'range_seconds': advice.range_of(advice.chosen.total_seconds), 'requeue': advice.requeues,
+        'stock_range_seconds': advice.stock_seconds and advice.range_of(advice.stock_seconds),
         'sizes': [one._asdict() for one in advice.sizes], 'sources': advice.sources, 'notes': advice.notes,
     }
 
 
 def sbatch_line(advice: Advice) -> str:
     """Return the command that submits an install as advised, with dots for eb's other arguments."""
-    return f"{advice_data(advice)['sbatch']} --wrap 'eb --max-parallel={advice.max_jobs} ...'"
+    return f"{advice_data(advice)['sbatch']} --wrap '{_requeueing(advice)}eb --max-parallel={advice.max_jobs} ...'"
+
+
+def _requeueing(advice: Advice) -> str:
+    return f'EB_PYTORCH_REQUEUE={advice.requeues} ' if advice.requeues else ''
+
+
+def time_of_the_install(advice: Advice) -> str:
+    """Return the sentences that say how long the install takes, and how sure that is."""
+    ours, stock = (seconds and units.span(*advice.range_of(seconds))
+                   for seconds in (advice.chosen.total_seconds, advice.stock_seconds))
+    return (f'The install is estimated to take {ours} on {units.plural(advice.chosen.cpus, "CPU")}'
+            + (f', against {stock} without the plugin.' if stock else '.')
+            + ('' if advice.is_measured else ' That was not measured on this machine, and machines differ fourfold.'))
 
 
 def advice_document(advice: Advice, name: str | None) -> Document:
     chosen, data = advice.chosen, advice_data(advice)
+
+    def seconds(value: float | None) -> Amount:
+        return Amount('-' if value is None else units.span(*advice.range_of(value)), value)
+
     return Document('', [
         f'For {name or "a typical PyTorch, as no run is recorded"}, ask for {units.plural(chosen.cpus, "CPU")}, '
         + f'{units.plural(data["gpus"], "GPU")}, ' * bool(data['gpus']) +
-        f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}. The install is then '
-        f'estimated to take {units.duration(chosen.total_seconds)}, with MAX_JOBS={advice.max_jobs}.',
+        f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}, for '
+        f'MAX_JOBS={advice.max_jobs}.',
+        time_of_the_install(advice),
         f'    {sbatch_line(advice)}', f'    {data["eb_job"]} ...',
         *advice.notes,
     ], [
@@ -161,6 +181,6 @@ def advice_document(advice: Advice, name: str | None) -> Document:
         Table(f'The time by number of GPUs, with {chosen.cpus} CPUs', ('GPUs', 'tests', 'against the advice'), [
             (count(number), seconds(test), Amount(f'{test / (chosen.test_seconds or 1) - 1:+.0%}', None))
             for number, test in advice.test_seconds_by_gpus.items()]),
-        _nodes_table(advice.test_seconds_by_nodes),
+        _nodes_table(advice.test_seconds_by_nodes, seconds),
         Table('Where the estimates come from', ('estimate', 'source'), list(advice.sources.items())),
     ])

@@ -13,6 +13,7 @@ from eb_pytorch.records import model
 from eb_pytorch.records.model import CompiledFile, Run, Suite
 from eb_pytorch.report import of_compile, of_disclosure, of_speed
 from eb_pytorch.report.document import (
+    ALARMS,
     Cell,
     Document,
     Foldout,
@@ -89,7 +90,7 @@ def document(run: Run, details: Details) -> Document:
     return Document(f'{run.header.name}, run {run.header.id}', list(_answer(run, details)),
                     [_chain_table(details.chain), steps, suites,
                      of_compile.table([*details.files, *details.links]), *_tables_of_torch(run), facts],
-                    [PRECISION_NOTE] if imprecise else [])
+                    [PRECISION_NOTE] if imprecise else [], has_failed=run.end.status in ALARMS)
 
 
 def _tables_of_torch(run: Run) -> Iterator[Table]:

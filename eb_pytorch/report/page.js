@@ -24,3 +24,16 @@ for (const section of document.querySelectorAll('section')) {
     section.querySelector('output').value = `${rows.filter(row => !row.hidden).length} of ${rows.length}`;
   });
 }
+
+document.querySelector('#failures input')?.addEventListener('input', event => {
+  const words = event.target.value.toLowerCase().split(/\s+/);
+  const entries = [...document.querySelectorAll('#failures article')];
+  for (const entry of entries) {
+    entry.hidden = !words.every(word => entry.textContent.toLowerCase().includes(word));
+  }
+  const shown = entries.filter(entry => !entry.hidden);
+  for (const heading of document.querySelectorAll('#failures h3')) {
+    heading.hidden = !shown.some(entry => entry.dataset.section === heading.textContent);
+  }
+  document.querySelector('#failures output').value = `${shown.length} of ${entries.length}`;
+});

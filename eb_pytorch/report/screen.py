@@ -18,7 +18,7 @@ def show(document: Document) -> None:
     # A command or a path must stay one line, to be pasted.
     console.print(Text('\n\n').join(Text('\n'.join(map(text_of, own)), 'cyan' if isinstance(own[0], Snippet) else '')
                                     for own in paragraphs(document)), soft_wrap=True)
-    for heading, *lines in document.entries:
+    for heading, lines, *_ in document.entries:
         console.print(Text.assemble('\n', (text_of(heading), 'bold'), *(f'\n    {text_of(line)}' for line in lines)),
                       soft_wrap=True)
     for table in document.tables:

@@ -11,6 +11,7 @@ _MARKDOWN_ROWS, _MARKDOWN_CELL = 40, 400
 # An underscore inside a word means nothing to Markdown, and suite names are full of them.
 _MARKUP = re.compile(r'[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])')
 _LINK = re.compile(r'(?i):(?=//)|www(?=\.)|\bGH(?=-\d)')
+_FOLDERS = re.compile(r'''(?:(?<![\w./<~*-])|((?<!\w)-[IL]))~?/(?!dev/)(?:[^\s/'":,;()]+/)+''')
 _ENTITIES = str.maketrans({'&': '&amp;', '<': '&lt;', '>': '&gt;', '@': '@&#8203;'})
 
 
@@ -19,7 +20,7 @@ def plain(document: Document) -> str:
 
     rich would wrap the rows, and take ten times as long.
     """
-    entries = ([heading, *(f'    {line}' for line in lines)] for heading, *lines in document.entries)
+    entries = ([entry.heading, *(f'    {line}' for line in entry.lines)] for entry in document.entries)
     blocks = [[document.title] if document.title else [], *paragraphs(document), *entries,
               *(list(_aligned(table)) for table in document.tables if table.rows), document.footnotes]
     return '\n\n'.join('\n'.join(map(text_of, block)) for block in blocks if block) + '\n'
@@ -49,15 +50,16 @@ def markdown(document: Document) -> str:
 
 def _markdown_lines(document: Document, most_rows: int) -> Iterator[str]:
     yield f'### {_inert(document.title)}\n'
-    for paragraph in paragraphs(document):
-        is_code = isinstance(paragraph[0], Snippet)
-        yield f'    {text_of(paragraph[0])}\n' if is_code else ' '.join(map(_inert, paragraph)) + '\n'
-    for heading, *lines in document.entries[:most_rows]:
+    sentences = [f'    {_without_folders(text_of(own[0]))}\n' if isinstance(own[0], Snippet) else
+                 ' '.join(map(_inert, own)) + '\n' for own in paragraphs(document)]
+    yield from [' '.join(map(_inert, document.lead)) + '\n'] if document.lead else sentences
+    for heading, lines, *_ in document.entries[:most_rows]:
         yield f'- {_inert(heading)}'
         yield from (f'  - {_inert(line)}' for line in lines[:5 * most_rows])
         yield from [f'  - ... and {len(lines) - 5 * most_rows} more'] * (len(lines) > 5 * most_rows)
     if document.entries:
         yield f'\n... and {len(document.entries) - most_rows} more.\n' if len(document.entries) > most_rows else ''
+    yield from sentences if document.lead else ()
     for table in document.tables:
         if table.rows:
             yield f'**{table.title}**\n'
@@ -70,7 +72,13 @@ def _markdown_lines(document: Document, most_rows: int) -> Iterator[str]:
         yield f'{_inert(note)}\n'
 
 
+def _without_folders(text: str) -> str:
+    """Cut each whole path down to its last name. Markdown is for those who work on another machine."""
+    return _FOLDERS.sub(r'\1.../', text)
+
+
 def _inert(text: str) -> str:
     """Shorten and escape the text, so that it makes no markup, link or mention."""
+    text = _without_folders(text)
     text = text_of(text if len(text) <= _MARKDOWN_CELL else f'{text[:_MARKDOWN_CELL]}...')
     return _LINK.sub(r'\g<0>&#8203;', _MARKUP.sub(r'\\\g<0>', text).translate(_ENTITIES))

@@ -12,10 +12,10 @@ from eb_pytorch.records import model
 from eb_pytorch.records.model import Finding, SuiteFindings
 from eb_pytorch.records.recorder import Recorder
 from eb_pytorch.runner.listeners import AttemptEnd, Listener, SuiteEnd
-from eb_pytorch.torchtests import junit
+from eb_pytorch.torchtests import findings, junit
 
 LARGEST_LOG, ALL_LOGS = units.MIB, 64 * units.MIB
-LONG_MESSAGES, LONG_MESSAGE, SHORT_MESSAGE = 200, 4000, 200
+LONG_MESSAGES, LONG_MESSAGE, SHORT_MESSAGE = 200, 4000, 600
 
 
 class Evidence(Listener):
@@ -32,8 +32,9 @@ class Evidence(Listener):
         if end.findings:
             log = self._keep_log(end)
             lengths = chain([LONG_MESSAGE] * LONG_MESSAGES, repeat(SHORT_MESSAGE))
-            self._by_attempt[end.number] = found = [finding._replace(log=log, message=finding.message[:length])
-                                                    for finding, length in zip(end.findings, lengths)]
+            self._by_attempt[end.number] = found = [
+                _shortened(findings.with_last_words(finding, end.logs), length)._replace(log=log)
+                for finding, length in zip(end.findings, lengths)]
             self._so_far.setdefault(end.suite, []).extend(found)
             self._recorder.attach(SuiteFindings(end.suite, self._so_far[end.suite], is_whole=False))
 
@@ -66,6 +67,12 @@ class Evidence(Listener):
         content += _head_and_tail(end.logs, LARGEST_LOG - len(content))
         self._bytes_left -= len(content)
         return self._recorder.attach_file(f'{quote(end.suite, safe="")}-{end.number}.log', content)
+
+
+def _shortened(finding: Finding, most: int) -> Finding:
+    """The reason may be at either end: a distributed test's message begins with the stack of its worker."""
+    text = finding.message if len(finding.message) <= most else finding.message.partition('To execute this test')[0]
+    return finding._replace(message=text if len(text) <= most else f'{text[:most // 2]} ... {text[-most // 2:]}')
 
 
 def _head_and_tail(files: Sequence[Path], most: int) -> bytes:

@@ -88,7 +88,8 @@ class StockWatcher:
         logs = sorted(self._reports.glob(f'{glob.escape(suite.replace("/", "."))}_[0-9]*.[0-9]*_*.log'),
                       key=os.path.getmtime)
         if not end.passed and all(finding.status == model.FLAKY for finding in found):
-            found.append(findings.of_the_suite(status, logs[-1].read_text(errors='replace') if logs else ''))
+            output = logs[-1].read_text(errors='replace') if logs else ''
+            found.append(findings.of_the_suite(status, output, bool(cases)))
         attempt = AttemptEnd(parts[0].number, suite, found, findings.tracebacks(cases), logs)
         self._listeners.tell(lambda listener: listener.attempt_ended(attempt))
         self._listeners.tell(lambda listener: listener.suite_ended(end))

@@ -22,6 +22,8 @@ class Choice(NamedTuple):
     """The reason for each pattern."""
     only: list[str]
     shows_output: bool = False
+    in_order: bool = False
+    """Whether the cases before the chosen ones run too."""
 
 
 class Patterns:
@@ -87,4 +89,4 @@ def pytest_collection_modifyitems(items: list[Any]) -> None:
             item.add_marker(sys.modules['pytest'].mark.skip(reason=REASON + _choice().skips[pattern]))
         if not _choice().only or only.matching(suite, case):
             staying.append(item)
-    items[:] = staying
+    items[:] = items[:items.index(staying[-1]) + 1] if staying and _choice().in_order else staying

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from eb_pytorch.records.model import ERROR, FAILED, PASSED, SKIPPED
+from eb_pytorch.records.model import ERROR, FAILED, NOT_COLLECTED, PASSED, SKIPPED
 from eb_pytorch.torch_side.eb_pytorch_choice import name_in_reports
 
 # As in the stock verdict, a test that passed on any try has passed.
@@ -18,6 +18,7 @@ _BEST_FIRST = (PASSED, FAILED, ERROR, SKIPPED)
 _OUTCOME_OF_TAG = {'failure': FAILED, 'error': ERROR, 'skipped': SKIPPED}
 # pytest writes these characters as #x1B and the like.
 _NOT_IN_XML = re.compile('[^\t\n\r -~\x80-\ud7ff\ue000-\ufffd]')
+_LAST_ERROR = re.compile(r'(?ms)\A(?:.*\n)?^([\w.]*(?:Error|Exception)\b.*)')
 
 
 class Case(NamedTuple):
@@ -25,6 +26,8 @@ class Case(NamedTuple):
     message: str = ''
     """Why it failed or was skipped. If it passed, why an earlier try did not."""
     traceback: str = ''
+    after_others: bool = False
+    """Whether it has failed in a process in which other cases had run."""
 
 
 def of_suite(reports: Path, suite: str) -> list[Path]:
@@ -37,12 +40,17 @@ def read(files: Iterable[Path]) -> dict[str, Case]:
     for file in files:
         folder, backend = file.parent.name, file.parent.parent.name
         suffix = '' if backend in ('python-pytest', 'python-unittest') else f' ({backend})'
+        have_run: set[str] = set()
         with suppress(ET.ParseError):  # cut by a kill; the verdict will speak of it
             for _, element in ET.iterparse(file):
                 if element.tag == 'testcase' and element.get('name') and folder != '-c':
                     # A process that is stopped has no time to shorten its class names.
                     owner = element.get('classname', '').removeprefix(f'test.{folder}.')
                     name, case = f'{owner}.{element.get("name")}{suffix}', _case(element)
+                    if case.outcome in (FAILED, ERROR):
+                        case = case._replace(after_others=len(have_run) > (name in have_run))
+                    if case.outcome != SKIPPED:
+                        have_run.add(name)
                     cases[name] = _merged(cases[name], case) if name in cases else case
                     element.clear()
     return cases
@@ -52,9 +60,20 @@ def _case(element: ET.Element) -> Case:
     for tag in (*_OUTCOME_OF_TAG, 'rerun'):
         if (mark := element.find(tag)) is not None and mark.get('type') != 'pytest.xfail':
             text = mark.text or ''
-            return Case(_OUTCOME_OF_TAG.get(tag, PASSED), mark.get('message') or text or tag,
+            return Case(_OUTCOME_OF_TAG.get(tag, PASSED), _with_its_cause(mark.get('message') or text or tag, text),
                         '' if tag == 'skipped' else text)
     return Case(PASSED)
+
+
+def _with_its_cause(message: str, traceback: str) -> str:
+    """Some messages only name the sample input or the file, and leave the reason to the traceback."""
+    if message == NOT_COLLECTED:
+        reasons = re.findall(r'(?m)^E +(.+)', traceback) or traceback.strip().splitlines()
+        return ': '.join([message, *(_LAST_ERROR.findall('\n'.join(reasons)) or reasons)[-1:]]).partition('\n')[0]
+    cause, is_chained, _ = traceback.rpartition('\nThe above exception was the direct cause')
+    if is_chained and message.startswith('Exception: Caused by') and (found := _LAST_ERROR.findall(cause)):
+        return f'{found[-1].strip()}\n\n{message}'
+    return message
 
 
 def _merged(one: Case, other: Case) -> Case:

@@ -111,16 +111,19 @@ def log_folder(block: Any) -> Path:
 
 def downloaded_source(block: Any) -> tuple[Path | None, list[Path]]:
     """Return PyTorch's archive if eb has it already, and the patches that it finds."""
-    def found(entry: Any) -> Path | None:
-        name = entry if isinstance(entry, str) else entry[0] if isinstance(entry, (list, tuple)) else (
-            entry.get('filename') or entry['name'])
-        with suppress(EasyBuildError):
-            path = block.obtain_file(name, no_download=True, warning_only=True)
-            return Path(path) if path and os.path.isfile(path) else None
-        return None
-
     with block.cfg.allow_unresolved_templates():
-        return next(map(found, block.cfg['sources']), None), list(filter(None, map(found, block.cfg['patches'])))
+        sources, patches = ([downloaded(block, entry) for entry in block.cfg[name]] for name in ('sources', 'patches'))
+    return next(iter(sources), None), list(filter(None, patches))
+
+
+def downloaded(block: Any, entry: Any, other_software: str | None = None) -> Path | None:
+    """Return the file of a source or a patch, if eb finds it without a download."""
+    name = entry if isinstance(entry, str) else entry[0] if isinstance(entry, (list, tuple)) else (
+        entry.get('filename') or entry['name'])
+    with suppress(EasyBuildError):
+        path = block.obtain_file(name, no_download=True, warning_only=True, alt_location=other_software)
+        return Path(path) if path and os.path.isfile(path) else None
+    return None
 
 
 def _written(cfg: Any) -> dict[str, str]:

@@ -76,7 +76,8 @@ class Executor:
         seen = {name: value for name, value in selection.variables.items() if value}
         self._tests = Path(selection.test_folder)
         self.reports_folder = self._tests / REPORTS
-        self._scratch = Scratch(link.folder / 'copies', Path(seen.pop('TMPDIR')))
+        self._scratch = Scratch(link.folder / 'copies', Path(seen.pop('TMPDIR')),
+                                context.decisions.settings.core_files)
         self._handed_on: dict[str, Place] = {}
         self._set_by_the_command = {name: value for name, value in seen.items() if value != os.environ.get(name)}
         self._counters = Counters()
@@ -245,7 +246,7 @@ class Executor:
         if watched.is_endless:
             of_the_suite = model.Finding(None, model.CRASHED, WHY_GIVEN_UP)
         elif failure and (ended.ran_to_its_end or watched.hangs.given_up):  # else we have stopped it
-            of_the_suite = findings.of_the_suite(outcome.status, logged.last_lines)
+            of_the_suite = findings.of_the_suite(outcome.status, logged.last_lines, bool(journal.last_words))
         with self._context.guard("read a suite's reports", "'eb-pytorch failures' may lack its cases"):
             with suppress(ValueError):
                 outcome = outcome._replace(counted=self._context.count_failures(watched.workspace.reports_folder))

@@ -9,12 +9,12 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from eb_pytorch.machine import core_files
+from eb_pytorch.machine.sockets import LONGEST_TMPDIRS
 from eb_pytorch.torch_side.eb_pytorch_copy import remove
 
 VARIABLES = ('TMPDIR', 'TMP', 'TEMP')
 INDUCTOR_VARIABLE = 'TORCHINDUCTOR_CACHE_DIR'
-# The path of a socket may have 107 characters, and multiprocessing adds 32.
-LONGEST_TMPDIR = 75
 
 
 class Place(NamedTuple):
@@ -28,9 +28,9 @@ class Place(NamedTuple):
 class Scratch:
     """Hands out the places. Inductor's caches stay shared by all, as in stock."""
 
-    def __init__(self, copies: Path, shared: Path) -> None:
+    def __init__(self, copies: Path, shared: Path, for_core_files: Path | None = None) -> None:
         """`shared` is the TMPDIR that stock gives to every suite."""
-        self.copies, self._shared = copies, shared
+        self.copies, self._shared, self._for_core_files = copies, shared, for_core_files
         self.in_use: list[Place] = []
 
     def enter(self) -> Place:
@@ -50,13 +50,15 @@ class Scratch:
 
     def leave(self, place: Place) -> None:
         self.in_use.remove(place)
+        for folder in (place.copy, place.temporary_folder):
+            core_files.move(folder, self._for_core_files)
         remove(place.temporary_folder)
 
     def _make_a_temporary_folder(self) -> Path:
         with suppress(OSError):  # beside eb's and as long as that, if we can
             if self._shared.samefile(tempfile.gettempdir()):
                 return Path(tempfile.mkdtemp(prefix='eb-', dir=self._shared.parent))
-        if len(str(self._shared)) <= LONGEST_TMPDIR < len(f'{self._shared}/XXXXXXXX'):
+        if any(0 <= most - len(bytes(self._shared)) < len('/XXXXXXXX') for most in LONGEST_TMPDIRS):
             raise OSError(0, 'the path of a folder in TMPDIR would be too long for a socket')
         self._shared.mkdir(parents=True, exist_ok=True)  # a cleaner may have removed it
         return Path(tempfile.mkdtemp(prefix='', dir=self._shared))

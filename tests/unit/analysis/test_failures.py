@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ET
 import pytest
 import samples
 
-from eb_pytorch.records.model import Finding
+from eb_pytorch.records.model import Check, Finding
 
 SUITES = {'test_a': 1, 'test_b': 1, 'test_b_more': 1}
 
@@ -52,8 +52,8 @@ def test_cases_with_one_cause_are_one_entry(command, tmp_path):
     same_words = [Finding(f'T.test_{name}', 'failed', f'OSError: port {len(name)} is taken') for name in ('x', 'yy')]
     apart = [Finding(f'T.test_{name}', 'failed', 'AssertionError: Tensor-likes are not close!') for name in 'vw']
     samples.stored(tmp_path, failed({'test_a': [*variants, *same_words, *apart]}))
-    assert [line for line in command('failures').out.splitlines() if line.startswith('failed:')] == [
-        'failed: test_a, 54 cases', 'failed: test_a, 2 cases', 'failed: test_a, T.test_v', 'failed: test_a, T.test_w']
+    assert [line for line in command('failures').out.splitlines() if ': test_a, ' in line] == [
+        'wrong: test_a, T.test_v', 'wrong: test_a, T.test_w', 'other: test_a, 54 cases', 'other: test_a, 2 cases']
     assert len(command('failures', '--format=json').json) == 58
 
 
@@ -107,3 +107,53 @@ def test_no_way_out_is_offered_that_a_test_of_named_suites_or_cases_would_ignore
     run = samples.with_failures(samples.run({'a': 5}, status='failed', max_failed_tests=0, **facts), {'a': ['T.b']})
     samples.stored(tmp_path, run._replace(header=run.header._replace(kind='test')))
     assert [words in command('failures').out for words in ('excluded_tests', '--format skip')] == offered
+
+
+def test_a_full_disk_is_one_entry_and_nothing_is_to_be_left_out_for_it(command, tmp_path):
+    run = failed({'test_a': [Finding('T.test_x', 'failed', 'OSError: [Errno 28] No space left on device')],
+                  'test_b': [Finding(None, 'error', 'it failed, and no failed test is known')]})
+    samples.stored(tmp_path, run._replace(checks=[Check('full TMPDIR', 'warning', 'It is full.')]))
+    text = command('failures').out
+    assert 'disk: 2 failures in 2 suites' in text and 'Make room' in text and len(snippets(text)) == 1
+
+
+@pytest.mark.parametrize('finding, allowed, is_offered', [
+    (Finding('T.test_y', 'crashed', 'its process got SIGSEGV'), 0, True),
+    (Finding(None, 'error', 'ImportError: no'), 1, False),
+    *((Finding('.test.test_b', 'error', 'collection failure: no'), allowed, bool(allowed)) for allowed in (0, 1))])
+def test_a_skip_list_is_offered_only_if_the_install_would_then_pass(command, tmp_path, finding, allowed, is_offered):
+    samples.stored(tmp_path, failed({'test_a': many(2), 'test_b': [finding]}, max_failed_tests=allowed))
+    assert ('--format skip' in command('failures').out) == is_offered
+
+
+def test_a_skip_line_has_the_kind_and_the_figures(command, tmp_path):
+    message = 'AssertionError: 1.0 != 1.2 within 0.1 delta (0.2 difference)'
+    samples.stored(tmp_path, failed({'test_a': [Finding('T.test_x', 'failed', message)]}))
+    assert command('failures', '--format=skip').out == (
+        f'test_a::T.test_x  # tolerance, off by 2 times the tolerance: {message}\n')
+
+
+@pytest.mark.parametrize('name', ['failures', 'report'])
+def test_markdown_leads_with_the_failures_names_the_machine_and_has_no_local_path(command, tmp_path, name):
+    message = "RuntimeError: g++ -I/home/ada/include '/home/ada/b/x.cpp' failed in (/home/ada/b/y.py) for a/b/c"
+    samples.stored(tmp_path, failed({'test_a': [Finding('T.test_x', 'failed', message, '/home/ada/a.log')]},
+                                    command='eb /home/ada/P.eb', gpu='1 x T4', driver='550.1', toolchain='foss/2024a'))
+    text = command(name, '--format=markdown').out
+    assert text.splitlines()[2].startswith('By kind: 1 other.') and 'ada' not in text and 'x.cpp' in text
+    assert all(words in text for words in ('CPU: Model A', 'GPU: 1 x T4', 'Driver: 550.1', 'foss/2024a', 'a/b/c'))
+
+
+def test_the_page_groups_by_kind_filters_and_looks_failed(command, tmp_path, browser):
+    (log := tmp_path / 'a.log').write_text('===== T.test_x =====\nline 7, in test_x\n===== the output =====\nnoise')
+    samples.stored(tmp_path, failed({'test_a': [Finding('T.test_x', 'failed', 'KeyError: 1', str(log)),
+                                                Finding('T.test_y', 'crashed', 'its process got SIGSEGV')]}))
+    assert command('report', '-o', tmp_path / 'page.html').status == 0
+    browser.get((tmp_path / 'page.html').as_uri())
+
+    def shown(selector):
+        return [one.text for one in browser.find_elements('css selector', selector) if one.is_displayed()]
+
+    assert shown('#failures h3') == ['crash', 'other'] and len(shown('.answer.alarm li')) > 2
+    browser.find_element('css selector', '#failures input').send_keys('keyerror')
+    browser.find_element('css selector', '#failures summary').click()
+    assert shown('#failures h3') == ['other'] and shown('#failures details pre') == ['line 7, in test_x']

@@ -1,3 +1,5 @@
+import pytest
+
 from eb_pytorch.compiling import needs
 from eb_pytorch.compiling.progress import Progress
 from eb_pytorch.compiling.tasks import Task
@@ -52,3 +54,8 @@ def test_hits_do_not_make_the_files_that_were_never_compiled_look_cheap():
 def test_a_file_that_is_overdue_keeps_the_time_left_growing():
     found = progress({}, *(file(name, 0, 10) for name in NAMES[1:]))
     assert [found.seconds_left(now, {'0': 10}) for now in (80, 320)] == [60, 300]
+
+
+def test_files_of_which_no_record_tells_are_expected_from_the_cache_as_often_as_the_last_ones_came_from_it():
+    found = progress({}, file('0', 0, 100), *(file(name, 100, 1, 'cached') for name in '1234'))
+    assert found.seconds_left(104, {}) == pytest.approx(5 * (100 + 4) / 5)

@@ -1,4 +1,6 @@
 
+import re
+
 import samples
 
 from eb_pytorch.units import GIB
@@ -11,8 +13,12 @@ def advice(command, *arguments):
 
 
 def test_without_runs_the_advice_says_that_it_is_rough(command):
-    sources = advice(command)['sources']
-    assert 'suites' in sources and all('built-in rough' in source for source in sources.values())
+    found = advice(command, '--cpus=8')
+    assert 'suites' in found['sources'] and all('built-in rough' in source for source in found['sources'].values())
+    least, most = found['range_seconds']
+    assert most == 4 * least <= found['time_limit_seconds'] and found['stock_range_seconds'][0] > least
+    assert re.search(r'take \d+ h to \d+ h on 8 CPUs, against \d+ h to \d+ h .*\n.*sbatch .*EB_PYTORCH_REQUEUE',
+                     command('advise', '--cpus=8').out)
 
 
 def test_advice_stops_where_more_cpus_buy_little(command, tmp_path):

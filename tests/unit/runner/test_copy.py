@@ -63,7 +63,7 @@ def test_no_copy_is_made_unless_there_is_room_for_the_others_and_for_the_tests(o
     assert not Path(copy.folder).exists() and copy.prepare(original, str(tmp_path), others=2).is_dir()
 
 
-@pytest.mark.parametrize('length, is_refused', [(66, False), (72, True), (80, False)])
+@pytest.mark.parametrize('length, is_refused', [(64, False), (66, True), (75, True), (80, False)])
 def test_no_tmpdir_is_made_that_is_too_long_for_a_socket_if_stocks_is_not(tmp_path, length, is_refused):
     with tempfile.TemporaryDirectory(dir='/tmp') as short, pytest.raises(OSError) if is_refused else nullcontext():
         assert Scratch(tmp_path, Path(f'{short}/'.ljust(length, 'x'))).enter().temporary_folder.is_dir()

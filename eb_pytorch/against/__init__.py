@@ -1,0 +1,1 @@
+"""Run failed cases on another torch, to see whether they fail there too."""
