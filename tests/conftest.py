@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import rig
 from hypothesis import HealthCheck, settings
+from selenium import webdriver
 
 from eb_pytorch import cli
 
@@ -73,6 +74,18 @@ def needs():
         if not available:
             (pytest.fail if os.environ.get('CI') else pytest.skip)(f'needs {what}')
     return require
+
+
+@pytest.fixture
+def browser(needs, tmp_path):
+    needs('chromium and chromedriver', shutil.which('chromium') and shutil.which('chromedriver'))
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which('chromium')
+    for flag in ('headless', 'disable-gpu', 'disable-background-networking', 'disable-component-update', 'disable-sync',
+                 'no-first-run', f'user-data-dir={tmp_path / "profile"}', *['no-sandbox'] * (os.geteuid() == 0)):
+        options.add_argument(f'--{flag}')
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which('chromedriver'))) as driver:
+        yield driver
 
 
 @pytest.fixture(scope='session')

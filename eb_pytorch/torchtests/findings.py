@@ -84,5 +84,5 @@ def tracebacks_in(log: str) -> dict[str, str]:
     """Return the traceback of each case in a saved log."""
     with suppress(OSError):
         _, *pieces = re.split(f'(?m)^{_HEADING.format("(.+)")}', Path(log).read_text('utf-8', 'replace'))
-        return {name: text[:LONGEST_TRACEBACK] for name, text in zip(pieces[::2], pieces[1::2])}
+        return {name: text[-LONGEST_TRACEBACK:] for name, text in zip(pieces[::2], pieces[1::2])}
     return {}

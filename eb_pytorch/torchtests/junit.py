@@ -68,12 +68,16 @@ def _case(element: ET.Element) -> Case:
 def _with_its_cause(message: str, traceback: str) -> str:
     """Some messages only name the sample input or the file, and leave the reason to the traceback."""
     if message == NOT_COLLECTED:
-        reasons = re.findall(r'(?m)^E +(.+)', traceback) or traceback.strip().splitlines()
-        return ': '.join([message, *(_LAST_ERROR.findall('\n'.join(reasons)) or reasons)[-1:]]).partition('\n')[0]
-    cause, is_chained, _ = traceback.rpartition('\nThe above exception was the direct cause')
-    if is_chained and message.startswith('Exception: Caused by') and (found := _LAST_ERROR.findall(cause)):
-        return f'{found[-1].strip()}\n\n{message}'
-    return message
+        return f'{message}: {_last_error(traceback) or "".join(traceback.strip().splitlines()[-1:])}'.partition('\n')[0]
+    cause = traceback.rpartition('\nThe above exception was the direct cause')[0]
+    return f'{_last_error(cause)}\n\n{message}'.strip() if message.startswith('Exception: Caused by') else message
+
+
+def _last_error(traceback: str) -> str:
+    """pytest marks the lines of an error with E, unless it is told to use Python's own form."""
+    marked = '\n'.join(re.findall(r'(?m)^E +(.*)', traceback))
+    found = _LAST_ERROR.match(marked or traceback)
+    return (found[1] if found else marked).strip()
 
 
 def _merged(one: Case, other: Case) -> Case:

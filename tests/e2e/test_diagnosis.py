@@ -83,7 +83,7 @@ def test_each_failure_has_its_kind_and_another_torch_tells_whose_it_is(site, wor
     assert "uses no argument 'teapot'" in text and 'None of the cases of this file ran' in text
     assert '--format skip' not in text and 'not_collected' not in site.command_text('failures', '--format=skip')
     assert str(site.folder) not in site.command_text('failures', '--format=markdown')
-    assert 'in test_hair' in site.command_text('report', '--format=html')
+    assert 'Traceback of TestIt.test_hair' in site.command_text('report', '--format=html')
 
     assert site.test('--failed', '--against', a_wheel_without_test_packages(world, site.folder / 'wheel')) == 1
     assert 'has torch 2.8.0, and the tests are those of 2.9.1' in site.output

@@ -1,14 +1,11 @@
 import csv
 import io
-import os
 import re
-import shutil
 import sys
 
 import pytest
 import rig
 import samples
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
@@ -22,18 +19,6 @@ def runs(tmp_path):
     times = {f'dir/test_{number}': 1 + number * 7 % 699 for number in range(699)}
     return samples.stored(tmp_path, samples.run({**times, HOSTILE: 5000}, 16),
                           samples.run({**times, HOSTILE: 9000}, 16, options={'A': HOSTILE}))
-
-
-@pytest.fixture
-def browser(needs, tmp_path):
-    needs('chromium and chromedriver', shutil.which('chromium') and shutil.which('chromedriver'))
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which('chromium')
-    for flag in ('headless', 'disable-gpu', 'disable-background-networking', 'disable-component-update', 'disable-sync',
-                 'no-first-run', f'user-data-dir={tmp_path / "profile"}', *['no-sandbox'] * (os.geteuid() == 0)):
-        options.add_argument(f'--{flag}')
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which('chromedriver'))) as driver:
-        yield driver
 
 
 @pytest.mark.parametrize('name, pictures, column', [('report', 1, 'wall'), ('compare', 3, 'new')])
