@@ -53,7 +53,7 @@ class OtherTorch:
         (self._folder / 'choice.json').write_text(json.dumps(choice._asdict()))
         (report := self._folder / 'python-pytest' / suite.replace('/', '.') / 'report.xml').unlink(missing_ok=True)
         command = ['sh', '-c', 'ulimit -S -c 0; exec "$@"', 'sh', *self._torch.python, f'{suite}.py', '-v',
-                   '--use-pytest', f'--junit-xml={report}']
+                   '--use-pytest', '--capture=sys', f'--junit-xml={report}']
         with tempfile.TemporaryDirectory(prefix='eb-') as temporary, tempfile.TemporaryFile() as output:
             process = subprocess.Popen(command, cwd=self._tests, env={**self._environment, 'TMPDIR': temporary},
                                        stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
@@ -80,7 +80,7 @@ def judge(here: Finding, trial: Trial) -> tuple[str, str | None]:
     theirs, ours = kinds.of(there), kinds.of(here)
     detail = str(theirs) if theirs.figures or theirs.cause else f'{theirs}, {units.headline(triage.first_line(there))}'
     is_another_fault = (theirs.kind, theirs.cause) != (ours.kind, ours.cause) or (
-        theirs.kind == kinds.SETUP and not theirs.cause and _error_of(there) != _error_of(here))
+        theirs.kind == kinds.SETUP and not theirs.cause and _error_of(there) not in here.message)
     has_not_begun = here.own_case and not there.own_case
     if has_not_begun or (is_another_fault and theirs.kind in (*_OF_THE_SURROUNDINGS, kinds.TIMEOUT)):
         return COULD_NOT_RUN, detail
@@ -106,4 +106,5 @@ def _failure_in(trial: Trial, case: str | None) -> Finding | None:
 
 
 def _error_of(finding: Finding) -> str:
-    return units.last_error(finding.message.removeprefix(f'{model.NOT_COLLECTED}: ')).partition(' (/')[0]
+    """Return the words of an error up to its first path, as those differ between the two torches."""
+    return triage.first_line(finding).removeprefix(f'{model.NOT_COLLECTED}: ').partition('/')[0]

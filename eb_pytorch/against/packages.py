@@ -46,11 +46,10 @@ def lend(search_path: Sequence[str], borrower: Python, folder: Path) -> None:
         tops = {file.parts[0] for file in files}
         is_foreign = any(file.suffix == '.so' and '.cpython-' in file.name and f'.{borrower.tag}-' not in file.name
                          for file in files)
-        would_hide = any(top.removesuffix('.py') in borrower.modules for top in tops)
-        if (name := _normal(one.metadata['Name'] or '')) not in has and not (is_foreign or would_hide):
+        if (name := _normal(one.metadata['Name'] or '')) not in has and not is_foreign:
             has.add(name)
             for top in tops:
-                if not (folder / top).is_symlink():
+                if top.removesuffix('.py') not in borrower.modules and not (folder / top).is_symlink():
                     (folder / top).symlink_to(str(one.locate_file(top)))
 
 

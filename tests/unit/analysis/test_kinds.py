@@ -20,7 +20,7 @@ def of_torch(absolute, relative, atol=1e-05, rtol=1.3e-06, other_place=1):
     (of_torch(36.0, 36.0, 0.5, 0.5), 'wrong, off by 36 times the tolerance in 2 of 50 elements'),
     (of_torch('nan', 'nan'), 'wrong, NaN in 2 of 50 elements'),
     (of_torch('inf', 'inf'), 'wrong, infinite in 2 of 50 elements'),
-    ('AssertionError: Scalars are not equal!\n\nExpected 1 but got 2.\nAbsolute difference: 1\nRelative difference: 1.0',
+    ('AssertionError: Scalars are not equal!\n\nAbsolute difference: 1\nRelative difference: 1.0',
      'wrong, off by 1, where it must be exact'),
     ('AssertionError: \nNot equal to tolerance rtol=0.1, atol=0\n\nMismatched elements: 1 / 3 (33.3%)\n'
      'Max absolute difference among violations: 1.\nMax relative difference among violations: 0.25',
