@@ -56,7 +56,7 @@ class Comparison:
                 counts[found.answer] += 1
                 output.say(units.printable(f'{case_lists.id_of(found.suite, finding.own_case)}: {found}'))
                 _save(found, [run for run, own in has_it if (suite, finding.case) in own])
-        output.say(f'On {name}: {", ".join(f"{count} {answer}" for answer, count in counts.most_common())}.')
+        output.say(f'On {name}: {", ".join(f"{answer} ({count})" for answer, count in counts.most_common())}.')
 
 
 def _save(found: Elsewhere, runs: Sequence[Run]) -> None:

@@ -141,7 +141,7 @@ def _on_other_torches(answers: Sequence[model.Elsewhere]) -> Iterator[str]:
         own = [one for one in answers if one.torch == torch]
         counted = Counter(one.answer for one in own).most_common()
         yield f'against {torch}: ' + (str(own[0]) if len(own) == 1 else
-                                      ', '.join(f'{count} {answer}' for answer, count in counted))
+                                      ', '.join(f'{answer} ({count})' for answer, count in counted))
 
 
 def junit(run: Run, failures: Sequence[Failure]) -> str:

@@ -130,7 +130,8 @@ def advice_data(advice: Advice) -> dict[str, Any]:
         'gpu_sizes': [{'gpus': number, 'test_seconds': test} for number, test in advice.test_seconds_by_gpus.items()],
         'node_sizes': _node_sizes(advice.test_seconds_by_nodes),
         'sbatch': f'sbatch --nodes=1 --ntasks=1 --cpus-per-task={cpus} --mem={gibibytes}G '
-                  + f'--gres=gpu:{gpus} ' * bool(gpus) + f'--time={units.slurm_time(advice.time_limit_seconds)}',
+                  + f'--gres=gpu:{gpus} ' * bool(gpus) + f'--time={units.slurm_time(advice.time_limit_seconds)}'
+                  + ' --requeue --open-mode=append' * bool(advice.requeues),
         # eb has no option for memory or GPUs, but sbatch reads these variables.
         'eb_job': f'SBATCH_GRES=gpu:{gpus} ' * bool(gpus) +
                   f'SBATCH_MEM_PER_NODE={gibibytes}G {_requeueing(advice)}eb --job --job-cores={cpus} '
@@ -168,8 +169,7 @@ def advice_document(advice: Advice, name: str | None) -> Document:
     return Document('', [
         f'For {name or "a typical PyTorch, as no run is recorded"}, ask for {units.plural(chosen.cpus, "CPU")}, '
         + f'{units.plural(data["gpus"], "GPU")}, ' * bool(data['gpus']) +
-        f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}, for '
-        f'MAX_JOBS={advice.max_jobs}.',
+        f'{units.size(chosen.memory_bytes)} and {units.duration(advice.time_limit_seconds)}.',
         time_of_the_install(advice),
         f'    {sbatch_line(advice)}', f'    {data["eb_job"]} ...',
         *advice.notes,

@@ -76,7 +76,7 @@ def _of_patches(block: Any) -> list[Check]:
                    if source and (source == sources[0] or tarfile.is_tarfile(source))]
         outcomes = [_try(block, patch, top) for patch in patches]
     counts = Counter(outcome for outcome, _ in outcomes)
-    return [Check(PATCHES, model.OK if set(counts) == {APPLIES} else model.UNKNOWN,
+    return [Check(PATCHES, model.OK if set(counts) == {APPLIES} else model.WARNING,
                   f'{counts[APPLIES]} of {len(patches)} patches apply.'),
             *(_check(patch, *outcome) for patch, outcome in zip(patches, outcomes))]
 
