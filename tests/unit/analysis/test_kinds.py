@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from eb_pytorch.against import cases
 from eb_pytorch.analysis import kinds
 from eb_pytorch.records.model import Finding
-from eb_pytorch.torchtests import junit
+from eb_pytorch.torchtests import findings, junit
 
 
 def of_torch(absolute, relative, atol=1e-05, rtol=1.3e-06, other_place=1):
@@ -63,3 +63,10 @@ def test_the_reason_behind_a_sample_input_is_read_from_the_traceback(tmp_path):
 def test_another_torch_excuses_a_failure_only_if_the_case_has_run_there(status, output, case, answer):
     trial = cases.Trial(status, output, {'T.test_x': case} if case else {})
     assert cases.judge(Finding('T.test_x', 'failed', 'KeyError: 1'), trial)[0] == answer
+
+
+@pytest.mark.parametrize('has_run_cases, kind', [(False, 'setup'), (True, 'other')])
+def test_a_file_that_fails_at_import_says_why_and_that_no_case_ran(has_run_cases, kind):
+    output = 'File "a.py", line 1, in <module>\nAttributeError: tea\nFileNotFoundError: .pytest_cache/stepcurrent/a\n'
+    found = findings.of_the_suite('failed', output, has_run_cases)
+    assert (found.message, kinds.of(found).kind, bool(found.note)) == ('AttributeError: tea', kind, not has_run_cases)
