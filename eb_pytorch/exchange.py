@@ -10,8 +10,8 @@ from eb_pytorch.records.model import INSTALL, Check
 
 # These name the files.
 ANSWER_VARIABLE, ORDER_VARIABLE = 'EBPYTORCH_ANSWER', 'EBPYTORCH_ORDER'
-# If it is set, the answer has the checks too.
-CHECKS_VARIABLE = 'EBPYTORCH_ANSWER_WITH_CHECKS'
+# If it is set, the answer has the checks too. Its value is WITH_ROBOT if the user's eb would use --robot.
+CHECKS_VARIABLE, WITH_ROBOT = 'EBPYTORCH_ANSWER_WITH_CHECKS', 'robot'
 # The name of the check of each single patch.
 PATCH = 'patch'
 
@@ -76,6 +76,8 @@ class TestTree(NamedTuple):
     search_path: Sequence[str]
     """Where the Python of the easyconfig finds its packages."""
     variables: Mapping[str, str]
+    programs: str
+    """The PATH with its dependencies."""
 
 
 def read_test_tree(order: Order) -> TestTree:

@@ -74,7 +74,7 @@ def duration(seconds: float | None, signed: bool = False) -> str:
 
 def rounded(seconds: float, direction: Callable[[float], int]) -> int:
     """Return a duration in whole steps, which are the coarser the longer it is."""
-    step = 600 if seconds < 3600 else 3600 if seconds < 20 * 3600 else 5 * 3600
+    step = 60 if seconds < 600 else 600 if seconds < 3600 else 3600 if seconds < 20 * 3600 else 5 * 3600
     return max(1, direction(seconds / step)) * step
 
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -21,9 +22,6 @@ from eb_pytorch.records import model
 from eb_pytorch.records.model import COULD_NOT_RUN, FAILS_THERE, ONLY_HERE, Finding
 from eb_pytorch.torch_side import eb_pytorch_choice
 from eb_pytorch.torchtests import case_lists, failure_lines, findings, junit
-
-# These tell of that Python or of the node, and nothing of that torch.
-_OF_THE_SURROUNDINGS = (kinds.SETUP, kinds.MISSING, kinds.MEMORY, kinds.DISK)
 
 
 class Trial(NamedTuple):
@@ -45,14 +43,21 @@ class OtherTorch:
         search_path = filter(None, (torch.environment.get('PYTHONPATH'), str(lent)))
         self._environment = {
             **torch.environment, **tree.variables, 'PYTHONPATH': os.pathsep.join(search_path),
+            'PATH': os.pathsep.join(filter(None, (torch.environment.get('PATH'), tree.programs))),
             'PYTHONDONTWRITEBYTECODE': '1', 'PYTEST_PLUGINS': 'eb_pytorch_choice',
             eb_pytorch_choice.VARIABLE: str(folder / 'choice.json')}
 
-    def run(self, suite: str, case: str | None) -> Trial:
+    def ask(self, suite: str, here: Finding) -> tuple[str, str | None]:
+        """Return the answer for a failure, and its details."""
+        if not (self._tests / f'{suite}.py').is_file():
+            return COULD_NOT_RUN, "only PyTorch's runner can start it"
+        return judge(here, self._run(suite, here.own_case))
+
+    def _run(self, suite: str, case: str | None) -> Trial:
         choice = eb_pytorch_choice.Choice({}, [case_lists.id_of(suite, case)])
         (self._folder / 'choice.json').write_text(json.dumps(choice._asdict()))
         (report := self._folder / 'python-pytest' / suite.replace('/', '.') / 'report.xml').unlink(missing_ok=True)
-        command = ['sh', '-c', 'ulimit -S -c 0; exec "$@"', 'sh', *self._torch.python, f'{suite}.py', '-v',
+        command = ['sh', '-c', 'ulimit -S -c 0; exec "$@"', 'sh', *self._torch.python, '-bb', f'{suite}.py', '-v',
                    '--use-pytest', '--capture=sys', f'--junit-xml={report}']
         with tempfile.TemporaryDirectory(prefix='eb-') as temporary, tempfile.TemporaryFile() as output:
             process = subprocess.Popen(command, cwd=self._tests, env={**self._environment, 'TMPDIR': temporary},
@@ -74,17 +79,26 @@ def judge(here: Finding, trial: Trial) -> tuple[str, str | None]:
     there = _failure_in(trial, here.own_case)
     if not there:
         skips = [case.message for case in trial.cases.values() if case.outcome == model.SKIPPED]
+        if here.own_case and any(case.failed_as_expected for case in trial.cases.values()):
+            return COULD_NOT_RUN, 'it is marked as an expected failure'
         if len(skips) < len(trial.cases):
             return ONLY_HERE, None
         return COULD_NOT_RUN, f'it is skipped: {units.headline(skips[0])}' if skips else 'it has no such case'
-    theirs, ours = kinds.of(there), kinds.of(here)
+    theirs = kinds.of(there)
     detail = str(theirs) if theirs.figures or theirs.cause else f'{theirs}, {units.headline(triage.first_line(there))}'
-    is_another_fault = (theirs.kind, theirs.cause) != (ours.kind, ours.cause) or (
-        theirs.kind == kinds.SETUP and not theirs.cause and _error_of(there) not in here.message)
-    has_not_begun = here.own_case and not there.own_case
-    if has_not_begun or (is_another_fault and theirs.kind in (*_OF_THE_SURROUNDINGS, kinds.TIMEOUT)):
-        return COULD_NOT_RUN, detail
-    return FAILS_THERE, detail
+    return FAILS_THERE if _is_the_same_fault(here, there) else COULD_NOT_RUN, detail
+
+
+def _is_the_same_fault(here: Finding, there: Finding) -> bool:
+    """A case that fails there in another way may never have come to where it fails here, so it excuses nothing."""
+    ours, theirs = kinds.of(here), kinds.of(there)
+    if {ours.kind, theirs.kind} <= {kinds.WRONG, kinds.TOLERANCE}:
+        return True
+    if (ours.kind, ours.cause, bool(here.own_case)) != (theirs.kind, theirs.cause, bool(there.own_case)):
+        return False
+    if ours.cause or ours.kind not in (kinds.OTHER, kinds.SETUP):
+        return True
+    return there.message != findings.NOT_KNOWN and _words_of(triage.first_line(there)) in _words_of(here.message)
 
 
 def _failure_in(trial: Trial, case: str | None) -> Finding | None:
@@ -105,6 +119,6 @@ def _failure_in(trial: Trial, case: str | None) -> Finding | None:
     return findings.of_the_suite(model.FAILED, trial.output, has_run_cases=False)
 
 
-def _error_of(finding: Finding) -> str:
-    """Return the words of an error up to its first path, as those differ between the two torches."""
-    return triage.first_line(finding).removeprefix(f'{model.NOT_COLLECTED}: ').partition('/')[0]
+def _words_of(message: str) -> str:
+    """Return a message without the paths and the numbers, which differ between two runs."""
+    return re.sub(r'\S*/\S*|0x\w+|[\d.]+', '', message.removeprefix(f'{model.NOT_COLLECTED}: '))

@@ -53,7 +53,8 @@ _CAUSES = (
     (r'([\w.+-]{1,200}): cannot open shared object file',
      Diagnosis(MISSING, cause='the library {} is missing', remedy='Add the software that has it to the dependencies.')),
     (r"No module named '(torch[\w.]*)'", Diagnosis(MISSING, cause='this torch has no {}')),
-    (r"No module named '(\w+)", Diagnosis(MISSING, cause='the Python module {} is missing', remedy=_ADD_A_DEPENDENCY)),
+    (r"No module named '([\w.]+)",
+     Diagnosis(MISSING, cause='the Python module {} is missing', remedy=_ADD_A_DEPENDENCY)),
     (r"fixture '(\w+)' not found",
      Diagnosis(MISSING, cause='the pytest plugin with the fixture {} is missing', remedy=_ADD_A_DEPENDENCY)),
     (r'(Ninja) is required', Diagnosis(MISSING, cause='{} is missing', remedy=_ADD_A_DEPENDENCY)),
@@ -73,13 +74,19 @@ _DIFFERS = re.compile(r'(Tensor-likes|Scalars|Arrays|Items) are not (close|equal
 
 
 def of(finding: Finding) -> Diagnosis:
-    found = _of_the_message(finding.message)
-    if finding.note == model.ONLY_AFTER_OTHERS:
-        return Diagnosis(ORDER, found.figures)
     if finding.status == model.HUNG:
         return Diagnosis(TIMEOUT)
-    if found.kind in (OTHER, TIMEOUT) and (finding.status == model.CRASHED or finding.message.startswith(model.DIED)):
-        return Diagnosis(CRASH)
+    if finding.status == model.CRASHED or finding.message.startswith(model.DIED):
+        # A process prints much that it survives. Only its very last line can explain its death, and only in few ways.
+        found = _of_the_message(finding.message.rpartition('\n')[2])
+        return found if found.kind in (MEMORY, DISK) or (found.cause or '').startswith('the library') else (
+            Diagnosis(CRASH))
+    found = min(map(_of_the_message, finding.message.split(model.NEXT_MESSAGE)),
+                key=lambda one: (GRAVEST_FIRST.index(one.kind), -one.times))
+    if finding.note == model.ONLY_AFTER_OTHERS:
+        return Diagnosis(ORDER, found.figures)
+    if found.kind == TOLERANCE and model.CUT in finding.message and model.NEXT_MESSAGE in finding.message:
+        return Diagnosis(OTHER)  # a subtest that is cut out may be graver
     has_not_begun = finding.note == model.NO_CASE_RAN or (finding.status == model.ERROR and finding.case)
     return Diagnosis(SETUP) if found.kind == OTHER and has_not_begun and 'teardown' not in finding.message else found
 
@@ -108,7 +115,11 @@ def _of_a_comparison(message: str) -> Diagnosis | None:
         allowed = re.search(rf'rtol={_NUMBER}, atol={_NUMBER}', message)
         decimals = re.search(r'almost equal to (\d{1,2}) decimals', message)
         rtol, atol = allowed.groups() if allowed else ('0', f'1.5e-{decimals[1]}' if decimals else '0')
-        return _of_a_miss((found[1], atol, found[2], rtol), where, bool(counted and counted[1] == '1'))
+        # NumPy's relative difference leaves out the elements that should be 0, so it tells only of a single one.
+        is_of_one = bool(counted and counted[1] == '1' and 'among violations' in message)
+        if not is_of_one and float(rtol) and not float(atol):
+            return Diagnosis(WRONG, f'off by up to {float(found[1]):.3g}{where}')
+        return _of_a_miss((found[1], atol, found[2] if is_of_one else math.inf, rtol), where, is_of_one)
     if found := _OF_UNITTEST.search(message):
         most = float(found[1]) if found[2] == 'delta' else 0.5 * 0.1 ** float(found[1])
         return _of_a_miss((found[3], most, math.inf, 0), '', True)

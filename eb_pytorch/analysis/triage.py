@@ -144,6 +144,8 @@ def _history(run: Run, status: str, seen: Sequence[tuple[OtherRun, str | None, b
 def first_line(finding: Finding) -> str:
     """Return the first line of the finding's message or, if that is a stack dump, its innermost frame."""
     lines = finding.message.strip().splitlines()
+    if len(lines) > 1 and lines[0].strip().endswith('Error:'):  # NumPy begins with a line break
+        return f'{lines[0].strip()} {lines[1]}'
     return next((line.strip() for line in lines if line.startswith('  File ')), lines[0]) if (
         lines and lines[0].endswith('(most recent call first):')) else next(iter(lines), '')
 
@@ -153,7 +155,7 @@ def telling_lines(finding: Finding, most: int) -> list[str]:
     if finding.status == model.HUNG:
         return [first_line(finding)]
     lines = finding.message.partition('To execute this test')[0].strip().splitlines()
-    return [first_line(finding), *filter(None, map(str.strip, lines[1:]))][:most]
+    return [first := first_line(finding), *(line for line in map(str.strip, lines[1:]) if line not in first)][:most]
 
 
 def groups(failures: Sequence[Failure]) -> list[list[Failure]]:

@@ -81,7 +81,8 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
     first = ''.join(f'{cause[0].upper()}{cause[1:]}. {one.remedy} ' for cause, one in list(causes.items())[:5])
     ways = [WayOut(f'{first}To try again' + (', with only what failed or was not reached,' if can_resume else '')
                    + (' run this:' if first else ' run this in the same environment:'), command)]
-    if any(one.is_of_the_node for one in causes.values()):
+    of_the_node = [one.kind for one in (kinds.of(one.finding) for one in lasting) if one.is_of_the_node]
+    if of_the_node and (len(of_the_node) == len(lasting) or kinds.DISK in of_the_node):  # a full disk fails anything
         return ways
     if run.facts.chosen_cases:  # eb-pytorch test runs a case that is named, whatever the easyconfig and the list say
         return ways

@@ -51,8 +51,7 @@ class Comparison:
             other = cases.OtherTorch(self._torch, self._python, exchange.read_test_tree(done), Path(done.folder),
                                      settings.load(os.environ).idle_timeout)
             for suite, finding, _ in failures:
-                trial = other.run(suite or '', finding.own_case)
-                found = Elsewhere(suite or '', finding.case, name, *cases.judge(finding, trial))
+                found = Elsewhere(suite or '', finding.case, name, *other.ask(suite or '', finding))
                 counts[found.answer] += 1
                 output.say(units.printable(f'{case_lists.id_of(found.suite, finding.own_case)}: {found}'))
                 _save(found, [run for run, own in has_it if (suite, finding.case) in own])

@@ -42,7 +42,9 @@ def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -
     if not shutil.which('eb'):
         raise UserError(f'This command needs eb to read {easyconfig}, and there is no eb in PATH. Load EasyBuild.')
     with tempfile.TemporaryDirectory(prefix='eb-pytorch-') as name:
-        folder = Path(name)
+        folder, robot = Path(name), _robot_paths(eb_options) if with_checks else None
+        checks = exchange.WITH_ROBOT if robot else 'yes' * with_checks
+        eb_options = [*eb_options, *([f'--robot-paths={robot}'] if robot else [])]  # --disable-robot drops them
         # Only our easyblock, which changes nothing, may see the real installation. Dry runs show whether eb uses it.
         # eb cannot combine one with its --try options, and its fetch step would ask PyPI even then.
         dry = [*(word for before, word in zip(['', *eb_options], eb_options)
@@ -53,7 +55,7 @@ def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -
             ended = _eb(easyconfig, [*dry, *ours], trial := folder / 'trial.json')
             if trial.exists():
                 ended = _eb(easyconfig, [*eb_options, *ours, f'--repositorypath={folder}'],
-                            file := folder / 'answer.json', with_checks)
+                            file := folder / 'answer.json', checks)
                 if file.exists():
                     return Asked(exchange.read_answer(file), is_plugin_active=not ours)
                 break
@@ -64,8 +66,15 @@ def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -
     raise UserError(f'eb stops at {easyconfig}: {units.headline("".join(errors[-1:]), 500)}')
 
 
-def _eb(easyconfig: str, options: Sequence[str], answer: Path,
-        with_checks: bool = False) -> subprocess.CompletedProcess[str]:
-    environment = {**os.environ, exchange.ANSWER_VARIABLE: str(answer), exchange.CHECKS_VARIABLE: 'yes' * with_checks}
+def _robot_paths(eb_options: Sequence[str]) -> str | None:
+    """Return the folders that --robot searches, or None unless an option, a variable or a file switches it on."""
+    shown = subprocess.run(['eb', *eb_options, '--show-config'], text=True, errors='replace', capture_output=True,
+                           stdin=subprocess.DEVNULL).stdout
+    found = re.search(r'(?m)^robot +\([^D]\) = (?!None$|False$)(.+)', shown)
+    return os.pathsep.join(found[1].split(', ')) if found else None
+
+
+def _eb(easyconfig: str, options: Sequence[str], answer: Path, checks: str = '') -> subprocess.CompletedProcess[str]:
+    environment = {**os.environ, exchange.ANSWER_VARIABLE: str(answer), exchange.CHECKS_VARIABLE: checks}
     return subprocess.run(['eb', file_name(easyconfig), *options, *HARMLESS], env=environment, text=True,
                           errors='replace', stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

@@ -34,7 +34,8 @@ SHARE_OF_FREE_SPACE = 0.25
 SAFE = {'CCACHE_IGNOREOPTIONS': '', 'CCACHE_IGNOREHEADERS': '', 'CCACHE_COMPILER': '', 'CCACHE_NOHARDLINK': '1',
         'CCACHE_NODEPEND': '1', 'CCACHE_NODIRECT': '1', 'CCACHE_NOREADONLY_DIRECT': '1', 'CCACHE_NOHASHDIR': '1'}
 # These would contradict SAFE. CCACHE_DISABLE is set for the tests, and some easyconfigs compile in the test step.
-UNSET = ['CCACHE_DISABLE', *(name.replace('_NO', '_', 1) for name in SAFE if name.startswith('CCACHE_NO'))]
+UNSET = ['CCACHE_DISABLE', 'CCACHE_NOHASHDIR',
+         *(name.replace('_NO', '_', 1) for name in SAFE if name.startswith('CCACHE_NO'))]
 
 
 class Program(NamedTuple):
@@ -89,15 +90,19 @@ class Cache(NamedTuple):
     def size(self) -> Room:
         return self.program.size_of(self.folder)
 
-    def for_launcher(self, build_folder: Path, own_folder: Path) -> dict[str, Any]:
-        """Return what the launcher needs in order to use this cache."""
+    def for_launcher(self, base: Path | None, own_folder: Path) -> dict[str, Any]:
+        """Return what the launcher needs in order to use this cache.
+
+        Paths below `base` become relative, so that it may be another folder next time.
+        """
         variables = {
             **self.program.variables, **SAFE, 'CCACHE_DIR': str(self.folder), 'CCACHE_MAXSIZE': self.limit,
             'CCACHE_MAXFILES': self.most_files, 'CCACHE_NAMESPACE': NAMESPACE,
-            # Paths below it become relative, so the build folder may be another next time.
-            'CCACHE_BASEDIR': str(build_folder), 'CCACHE_TEMPDIR': str(own_folder / 'ccache'),
+            'CCACHE_BASEDIR': str(base or ''), 'CCACHE_TEMPDIR': str(own_folder / 'ccache'),
             **({'CCACHE_UMASK': self.umask} if self.umask else {}),
             **({} if self.is_writable else {'CCACHE_READONLY': '1', 'CCACHE_NOSTATS': '1'})}
+        if not base:
+            variables['CCACHE_HASHDIR'] = variables.pop('CCACHE_NOHASHDIR')
         return {'program': self.program.path, 'salt': self.salt, 'variables': variables, 'unset': UNSET,
                 'configuration': self.configuration}
 

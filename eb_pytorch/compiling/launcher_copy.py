@@ -13,7 +13,7 @@ from eb_pytorch.compiling.launcher import cached_compile
 from eb_pytorch.compiling.launcher import main as launcher
 from eb_pytorch.machine import host
 
-PROGRAM, PYTHON_PATH = 'eb-pytorch-launcher', 'python'
+PROGRAM, AS_ONE_WORD, PYTHON_PATH = 'eb-pytorch-launcher', 'launch', 'python'
 # Read at once: by the configure step, hours may have been spent on dependencies.
 _SOURCES = {file.name: file.read_bytes() for file in Path(launcher.HERE).glob('*.py')}
 _FOR_SETUPTOOLS = {file.name: file.read_bytes() for file in Path(setuptools_side.__file__).parent.glob('[!_]*.py')}
@@ -34,7 +34,7 @@ class LauncherSettings(NamedTuple):
     bound: int
     """How many commands may run at once without the gate."""
     base: str
-    """The build folder."""
+    """The build folder, or nothing if the compilers must get their paths unchanged."""
     cache: dict[str, Any] | None = None
     leaves_ccache_to_stock: bool = False
 
@@ -56,15 +56,17 @@ def install(folder: Path, settings: LauncherSettings) -> Path:
     program.write_text(_SCRIPT.format(
         python=shlex.join([sys.executable, '-IS', '-c', _START, str(folder)]), failed=launcher.COMMAND_FAILED,
         not_for_us=launcher.NOT_FOR_US, unseen=shlex.quote(str(unseen_marker(folder)))))
-    program.chmod(0o755)
+    (folder / AS_ONE_WORD).write_text(f'#!/bin/sh\nexec {shlex.quote(str(program))} -- "$@"\n')
+    for file in (program, folder / AS_ONE_WORD):
+        file.chmod(0o755)
     if host.output_of(str(program), '--', 'true') is None or unseen_marker(folder).exists():
         raise ChildProcessError(f'{sys.executable} does not start with the modules of this build loaded')
     return program
 
 
 def is_whole(folder: Path) -> bool:
-    names = (launcher.SETTINGS, *_SOURCES)
-    return (folder / PROGRAM).exists() and all((_modules_in(folder) / name).exists() for name in names)
+    modules = (_modules_in(folder) / name for name in (launcher.SETTINGS, *_SOURCES))
+    return all(map(Path.exists, (folder / PROGRAM, folder / AS_ONE_WORD, *modules)))
 
 
 def unseen_marker(folder: Path) -> Path:

@@ -35,6 +35,8 @@ class Folders(NamedTuple):
     """The names of the files start from here."""
     own: Path
     """It gets the launcher."""
+    may_move: bool = True
+    """Whether __FILE__ may be relative, so that the cache also serves another build folder."""
 
 
 class Session:
@@ -46,6 +48,7 @@ class Session:
         self._cache_at_first = cache.size() if cache else Room(0, 0)
         self._folder = folders.own / 'launcher'
         self.launcher, self.python_path = self._folder / launcher_copy.PROGRAM, self._folder / launcher_copy.PYTHON_PATH
+        self.launcher_as_one_word = self._folder / launcher_copy.AS_ONE_WORD
         self.inputs = Inputs(launcher_copy.unseen_marker(self._folder))
         files = [(run, attachments.compiled_files(run)) for run in earlier]
         compiles = needs.latest_compiles(file for _, own in files for file in own)
@@ -59,9 +62,10 @@ class Session:
                               needs.Needs({**compiles, **links}))
         self._gate = Gate(folders.source, admission, self._tracker, self.inputs, recorder.now, self._guard,
                           before_the_next=self._restore_the_launcher)
+        base = folders.build if folders.may_move else None
         self._settings = launcher_copy.LauncherSettings(
-            self._gate.address, budget.bound.amount, str(folders.build),
-            cache.for_launcher(folders.build, folders.own) if cache else None, leaves_ccache_to_stock)
+            self._gate.address, budget.bound.amount, str(base or ''),
+            cache.for_launcher(base, folders.own) if cache else None, leaves_ccache_to_stock)
         try:
             launcher_copy.install(self._folder, self._settings)
         except BaseException:

@@ -4,6 +4,7 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from eb_pytorch import exchange
+from eb_pytorch.compiling import traces
 from eb_pytorch.compiling.session import Session
 from eb_pytorch.errors import Say, UserError
 from eb_pytorch.install import compilation, downstream_plan, record
@@ -22,6 +24,7 @@ from eb_pytorch.records.recorder import status_after
 
 # CMake takes its launchers as it configures, and a Python package may be installed once more for its tests.
 COMPILING_STEPS = ('configure', 'build', 'test', 'install', 'extensions')
+INSTALLING_STEPS = ('install', 'extensions', 'postproc')
 AS_WITHOUT_US = 'It is built as without the plugin'
 
 
@@ -47,7 +50,7 @@ class Downstream:
                                         warn=partial(self._tell, self._loud.warn))
         self._was_loaded_before = dependencies.PYTORCH_VARIABLE in os.environ
         self._is_settled = self._has_compiled = False
-        self._lock = threading.Lock()
+        self._lock, self._began = threading.Lock(), time.time()
         self._budget: Budget | None = None
         self._session: Session | None = None
 
@@ -75,6 +78,13 @@ class Downstream:
         is_ours = self._budget and name in COMPILING_STEPS
         with commands.as_a_step(self._out.recorder.step(name)), self._around_commands() if is_ours else nullcontext():
             stock(name, *args)
+        if self._session and name in INSTALLING_STEPS:
+            with self._out.guard('look for its own paths in the installed files', 'Some may name a temporary folder'):
+                paths = [bytes(self._session.python_path) + b':', bytes(self._session.python_path),
+                         bytes(self._session.launcher_as_one_word)]
+                for file in traces.remove(Path(self._block.installdir), paths, self._began):
+                    self._loud.warn(f'{file} names a temporary folder of eb-pytorch. If that does harm, install it '
+                                    'again with EB_PYTORCH_DOWNSTREAM=off.')
 
     def _settle(self) -> None:
         block, environment = self._block, read.environment()

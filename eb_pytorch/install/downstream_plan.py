@@ -36,7 +36,8 @@ def budget_for(software: Software, settings: Settings, environment: Mapping[str,
 def compilation_of(software: Software, settings: Settings, own_folder: Path,
                    environment: Mapping[str, str]) -> Compilation:
     top = software.build_folder.resolve()
-    return Compilation(software.name, software.toolchain, Folders(top, top, own_folder), settings,
+    folders = Folders(top, top, own_folder, may_move=False)  # its tests may find their data by __FILE__
+    return Compilation(software.name, software.toolchain, folders, settings,
                        budget_for(software, settings, environment), environment.get('CCACHE_DIR', ''),
                        bool(environment.get('CCACHE_DISABLE')))
 
@@ -62,11 +63,13 @@ def variables_for(command: str, decided: Budget, session: Session | None, build_
     """Return the variables that one of eb's commands gets in addition to `environment`."""
     # Some software prefers one of the two, so either would overrule the other.
     is_set = any(environment.get(name) or re.search(rf'\b{name}=', command) for name in JOB_COUNTS)
+    is_set |= bool(re.search(r'MAKEFLAGS=[^;&]*-j', f'{command};MAKEFLAGS={environment.get("MAKEFLAGS")}'))
     variables = {} if is_set else dict.fromkeys(JOB_COUNTS, str(decided.max_jobs.amount))
     if not session:
         return variables
-    for name in build.CMAKE_LAUNCHERS:
-        variables[name] = ';'.join(filter(None, (str(session.launcher), environment.get(name), '--')))
+    # Never a list: projects pass the value on to other builds, unquoted.
+    variables.update((name, str(session.launcher_as_one_word)) for name in build.CMAKE_LAUNCHERS
+                     if not environment.get(name))
     search_path = filter(None, (str(session.python_path), environment.get('PYTHONPATH')))
     return {**variables, 'PYTHONPATH': os.pathsep.join(search_path), for_setuptools.LAUNCHER: str(session.launcher),
             for_setuptools.BUILD_FOLDER: str(build_folder.resolve())}

@@ -126,8 +126,8 @@ class OrderedTest(SharedSteps):
         search_path = host.output_of(request.python, '-c', 'import sys; print(*sys.path, sep="\\n")', timeout=300)
         variables = {name: value.replace(leaving, self._order.folder) for name, value in read.environment().items()
                      if before_the_step.get(name) != value and not name.startswith('EASYBUILD_')}
-        exchange.write(TestTree(str(request.source_folder / 'test'), (search_path or '').split('\n'), variables),
-                       self._order.test_tree)
+        exchange.write(TestTree(str(request.source_folder / 'test'), (search_path or '').split('\n'), variables,
+                                os.environ.get('PATH', '')), self._order.test_tree)
         console.leave_no_trace()
 
     def _show_the_output(self, tested: Tested, reports: Path) -> None:

@@ -115,8 +115,9 @@ class Install(SharedSteps):
             preview, _ = self._decide()
         found = installed.described(self._block, answer.about(preview))
         if os.environ.get(exchange.CHECKS_VARIABLE):
-            found = found._replace(checks=[*obstacles.find(self._block), *answer.checks_from_afar(
+            found = found._replace(checks=answer.checks_from_afar(
                 preview, self._check_the_node(preview), ccache.find(self._block), *read.downloaded_source(self._block),
-                read.environment())])
+                read.environment()))
+            found = found._replace(checks=[*obstacles.find(self._block), *found.checks])
         exchange.write(found, Path(os.environ[exchange.ANSWER_VARIABLE]))
         console.leave_no_trace()

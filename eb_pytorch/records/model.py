@@ -36,10 +36,12 @@ KNOWN_FAILURE = 'it failed in an earlier run, and failures are ignored, so it wa
 UNCONFIRMED = ('unconfirmed: it failed without the cases before it, and counts as failed without a run of its '
                'whole file, as the verdict did not depend on it')
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
-ONLY_AFTER_OTHERS = 'It fails after the cases before it in its file, and passes alone. It counts as passed.'
+ONLY_AFTER_OTHERS = 'It failed after the cases before it in its file, and passed alone. It counts as passed.'
 NO_CASE_RAN = 'None of the cases of this file ran.'
 # How the message of a finding begins if pytest could not collect the file, and if the process died.
 NOT_COLLECTED, DIED = 'collection failure', 'its process '
+# What stands between the messages of a case's subtests, and where a long message is cut.
+NEXT_MESSAGE, CUT = '\n\nAnd also:\n', '\n[cut]\n'
 # What a failed case does on another torch.
 FAILS_THERE, ONLY_HERE, COULD_NOT_RUN = 'fails there too', 'only here', 'could not run there'
 COPIED_BEFORE_ITS_END, STOPPED_AFTER = 'its record was copied without an end', 'stopped after'

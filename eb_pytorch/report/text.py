@@ -11,7 +11,9 @@ _MARKDOWN_ROWS, _MARKDOWN_CELL = 40, 400
 # An underscore inside a word means nothing to Markdown, and suite names are full of them.
 _MARKUP = re.compile(r'[\\`*\[\]|~#$!]|(?<![^\W_])_|_(?![^\W_])')
 _LINK = re.compile(r'(?i):(?=//)|www(?=\.)|\bGH(?=-\d)')
-_FOLDERS = re.compile(r'''(?:(?<![\w./<~*-])|((?<!\w)-[IL]))~?/(?!dev/)(?:[^\s/'":,;()]+/)+''')
+# A whole path may follow a compiler's option, an escaped line break or a colour code.
+_FOLDERS = re.compile(r'''((?<![\w./~*-])(?!(?<=\w:)//)|\\[nt]|\[[\d;]*[Km]|(?<!\w)-[A-Za-z]+|file:)'''
+                      r'''(?!/dev/\w+(?![\w/]))(?:~|\.\.)?/+(?:[^\s/'":,;()]+/+)+''')
 _ENTITIES = str.maketrans({'&': '&amp;', '<': '&lt;', '>': '&gt;', '@': '@&#8203;'})
 
 

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from pathlib import Path
@@ -16,6 +17,7 @@ from eb_pytorch.torchtests import findings, junit
 
 LARGEST_LOG, ALL_LOGS = units.MIB, 64 * units.MIB
 LONG_MESSAGES, LONG_MESSAGE, SHORT_MESSAGE = 200, 4000, 600
+_HOW_TO_REPEAT = re.compile(r'(?s)\s+To execute this test.{,2000}?PYTORCH_PRINT_REPRO_ON_FAILURE=0')
 
 
 class Evidence(Listener):
@@ -71,8 +73,8 @@ class Evidence(Listener):
 
 def _shortened(finding: Finding, most: int) -> Finding:
     """The reason may be at either end: a distributed test's message begins with the stack of its worker."""
-    text = finding.message if len(finding.message) <= most else finding.message.partition('To execute this test')[0]
-    return finding._replace(message=text if len(text) <= most else f'{text[:most // 2]} ... {text[-most // 2:]}')
+    text = finding.message if len(finding.message) <= most else _HOW_TO_REPEAT.sub('', finding.message)
+    return finding._replace(message=text if len(text) <= most else text[:most // 2] + model.CUT + text[-most // 2:])
 
 
 def _head_and_tail(files: Sequence[Path], most: int) -> bytes:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from eb_pytorch.torchtests.junit import Case
 
 LAST_WORDS, LONGEST_CASE_OUTPUT, LONGEST_TRACEBACK = 3, 2**20, 8000
+NOT_KNOWN = 'it failed, and no failed test is known'
 _EXCEPTION = re.compile(r'(?m)^[\w.]*(?:Error|Exception)\b.*')
 _DEATH = re.compile(r'Fatal Python error|Got exit code')
 _HEADING = '===== {} =====\n'
@@ -51,7 +52,7 @@ def of_the_suite(status: str, end_of_output: str = '', has_run_cases: bool = Tru
         is_at_import = not has_run_cases and ', in <module>' in end_of_output
         own = [one for one in exceptions if 'stepcurrent' not in one] or exceptions  # the runner looks for that file
         return Finding(None, model.ERROR, own[-1], note=model.NO_CASE_RAN if is_at_import else None)
-    return Finding(None, model.ERROR, 'it failed, and no failed test is known')
+    return Finding(None, model.ERROR, NOT_KNOWN)
 
 
 def with_last_words(finding: Finding, logs: Sequence[Path]) -> Finding:

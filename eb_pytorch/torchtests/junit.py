@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from eb_pytorch.records.model import ERROR, FAILED, NOT_COLLECTED, PASSED, SKIPPED
+from eb_pytorch.records.model import ERROR, FAILED, NEXT_MESSAGE, NOT_COLLECTED, PASSED, SKIPPED
 from eb_pytorch.torch_side.eb_pytorch_choice import name_in_reports
 
 # As in the stock verdict, a test that passed on any try has passed.
@@ -28,6 +28,7 @@ class Case(NamedTuple):
     traceback: str = ''
     after_others: bool = False
     """Whether it has failed in a process in which other cases had run."""
+    failed_as_expected: bool = False
 
 
 def of_suite(reports: Path, suite: str) -> list[Path]:
@@ -58,11 +59,12 @@ def read(files: Iterable[Path]) -> dict[str, Case]:
 
 def _case(element: ET.Element) -> Case:
     for tag in (*_OUTCOME_OF_TAG, 'rerun'):
-        if (mark := element.find(tag)) is not None and mark.get('type') != 'pytest.xfail':
-            text = mark.text or ''
-            return Case(_OUTCOME_OF_TAG.get(tag, PASSED), _with_its_cause(mark.get('message') or text or tag, text),
-                        '' if tag == 'skipped' else text)
-    return Case(PASSED)
+        if marks := [mark for mark in element.findall(tag) if mark.get('type') != 'pytest.xfail']:  # one for a subtest
+            messages = dict.fromkeys(_with_its_cause(mark.get('message') or mark.text or tag, mark.text or '')
+                                     for mark in marks[:1 if tag in ('skipped', 'rerun') else None])
+            return Case(_OUTCOME_OF_TAG.get(tag, PASSED), NEXT_MESSAGE.join(messages),
+                        '' if tag == 'skipped' else marks[0].text or '')
+    return Case(PASSED, failed_as_expected=element.find('skipped') is not None)
 
 
 def _with_its_cause(message: str, traceback: str) -> str:

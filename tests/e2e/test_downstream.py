@@ -63,6 +63,25 @@ def test_with_a_broken_launcher_it_still_installs_and_the_sites_hooks_still_work
     assert ('SyntaxError' if kind == 'cmake' else 'pip install --disable-pip-version-check') in log
 
 
+def test_cmake_can_pass_the_launcher_on_and_what_is_installed_has_stocks_paths_and_none_of_ours(extension):
+    site = extension('cmake')
+    site.files['where.c'] = 'const char *where = __FILE__;\n'
+    site.files['run.in'] = 'PYTHONPATH=@PATHS@ @CMAKE_CXX_COMPILER_LAUNCHER@ cc\n'
+    site.files['CMakeLists.txt'] += """
+        if(${CMAKE_CXX_COMPILER_LAUNCHER} MATCHES ccache)
+        endif()
+        enable_language(C)
+        add_library(where where.c)
+        set(PATHS $ENV{PYTHONPATH})
+        configure_file(run.in run)
+        install(TARGETS where)
+        install(FILES ${CMAKE_BINARY_DIR}/run DESTINATION bin)"""
+    site.install()
+    assert site.installed_files_with('eb-pytorch') == [] and site.installed_files_with('PYTHONPATH=')
+    (library,) = site.folder.glob('prefix/software/small/1/lib/libwhere.*')
+    assert re.search(re.escape(bytes(site.folder)) + rb'[^\0]*/where.c', library.read_bytes())
+
+
 def test_the_first_error_is_named_and_the_easyconfigs_own_job_count_holds(extension):
     site = extension(plugin=None)
     site.files['header_cpp.cpp'] += 'int wrong = undeclared;\n'

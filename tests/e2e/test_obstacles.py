@@ -40,11 +40,12 @@ def site_with(tmp_path, source):
 
 def test_every_patch_is_sorted_in_its_order_and_missing_modules_are_named(tmp_path):
     (top := tmp_path / 'pytorch-v2.9.1').mkdir()
-    for name in 'abc':
+    for name in 'abce':
         (top / f'{name}.py').write_text('one\ntwo\nthree\n')
     site = site_with(tmp_path, top)
     patches = {'first': change('a.py', 'two', '2'), 'clash': change('b.py', 'zwei', '2'),
                'second': change('a.py', '2', 'II'), 'merged': change('c.py', '2', 'two'),
+               'half': change('c.py', '2', 'two') + change('e.py', 'two', '2'),
                'gone': change('d.py', 'two', '2')}
     for name, text in patches.items():
         (tmp_path / f'{name}.patch').write_text(text)
@@ -54,6 +55,7 @@ def test_every_patch_is_sorted_in_its_order_and_missing_modules_are_named(tmp_pa
         ('ok', 'first.patch applies.'), ('warning', 'clash.patch conflicts: hunk 1 at b.py:1.'),
         ('ok', 'second.patch applies.'),
         ('warning', 'merged.patch is already in the source. Remove it from the easyconfig.'),
+        ('warning', 'half.patch conflicts: c.py has its first hunk already.'),
         ('warning', 'gone.patch conflicts: the source has no d.py.'), ('warning', 'lost.patch is not found.')]
     found = {one['check']: one for one in found}
     assert found['modules']['status'] == 'warning' and 'zlib/1.3.1. --robot finds them' in found['modules']['text']
@@ -62,6 +64,11 @@ def test_every_patch_is_sorted_in_its_order_and_missing_modules_are_named(tmp_pa
     (found,) = (one for one in checks_of(site, "dependencies = [('teapot', '1')]\n", '--', '--robot')
                 if one['check'] == 'modules')
     assert found['status'] == 'warning' and re.search('--robot would stop too.*teapot', found['text'])
+    (tmp_path / 'own').mkdir()
+    (tmp_path / 'own/teapot-1.eb').write_text(EASYCONFIG.replace('EB_PyTorch', 'Binary').replace('PyTorch', 'teapot')
+                                              .replace("'2.9.1'", "'1'"))
+    assert {'check': 'modules', 'status': 'ok', 'text': '1 module missing: teapot/1. --robot finds them, and first '
+            'installs 1 easyconfig.'} in checks_of(site, "dependencies = [('teapot', '1')]\n", '--', '-r', 'own')
 
 
 @pytest.mark.slow

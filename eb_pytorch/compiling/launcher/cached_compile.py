@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 HERE = os.path.dirname(os.path.abspath(__file__))
 CONFIGURATION = 'ccache.conf'
 # Raise it when entries that were made so far may be wrong: none of them hits after that.
-KEY_VERSION = '2'
+KEY_VERSION = '3'
 # What a site may tell ccache to overlook. A build with precompiled headers needs both, and the key makes up for them.
 HARMLESS_SLOPPINESS = ('pch_defines', 'time_macros')
 # Sources are always newly unpacked or generated, and the language of a warning does not matter.
@@ -27,6 +27,10 @@ OUR_SLOPPINESS = ('include_file_ctime', 'include_file_mtime', 'locale')
 SEARCH_OPTIONS = ('-I', '-isystem', '-iquote', '-idirafter', '-L')
 # ccache knows only the short forms, so it would not keep the dependency file.
 SHORT_FORMS = {'--generate-dependencies-with-compile': '-MD', '--dependency-output': '-MF'}
+# One of these is in the name of a compiler. Behind env, nice or time, the real one could change unnoticed.
+IN_NAMES_OF_COMPILERS = ('cc', 'CC', '++', 'cxx', 'clang', 'icx', 'icp')
+# With these, a comment can decide whether the compile fails.
+READ_COMMENTS = ('-Werror', '-Werror=extra', '-Werror=implicit-fallthrough')
 # These may differ between two commands that are sure to start the same programs.
 VOLATILE = ('TMPDIR', 'PWD', 'OLDPWD', '_', 'SHLVL', 'MAKEFLAGS', 'MFLAGS', 'MAKELEVEL')
 
@@ -36,13 +40,13 @@ class Uncacheable(Exception):
 
 
 class Compile:
-    """One command of a compiler. `base` is the build folder, whose place is no part of the key."""
+    """One command of a compiler. `base` is the build folder, if its place is no part of the key."""
 
     def __init__(self, command: list[str], base: str) -> None:
         # ccache takes the path in -ccbin=PATH for a flag, and under --rpath that is new in every run.
         self.command = [SHORT_FORMS.get(part, part) for word in _with_host_options_joined(command)
                         for part in (word.split('=', 1) if word.startswith('-ccbin=') else [word])]
-        self._base = base
+        self._base = base or '\0'  # which no word has in it
         self._plan: nvcc.Plan | None = None
 
     @property
@@ -60,6 +64,10 @@ class Compile:
         return _identity(self.command[:1], [])
 
     def through_ccache(self, own_launcher: list[str], cache: dict[str, Any]) -> process.Result:
+        program = os.path.basename(self.command[0])
+        if not any(part in program for part in IN_NAMES_OF_COMPILERS) or self._has_files_for_the_assembler():
+            raise Uncacheable
+        has_comments = not self.is_for_gpus and any(word.rstrip('=12345') in READ_COMMENTS for word in self.command)
         statistics = f'{HERE}/statistics-{os.getpid()}'
         given = os.environ.get('CCACHE_SLOPPINESS', '').replace(',', ' ').split()
         parts = ([KEY_VERSION, cache['salt']], [self.tools(), _identity([], list(map(_which, own_launcher)))],
@@ -70,6 +78,7 @@ class Compile:
             'CCACHE_CONFIGPATH': f'{HERE}/{CONFIGURATION}', 'CCACHE_STATSLOG': statistics,
             'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
             'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
+            **({'CCACHE_COMMENTS': '1'} if has_comments else {}),
             **({'CCACHE_PREFIX': own_launcher[0]} if own_launcher else {})}
         result = process.run([cache['program'], *self.command], environment)
         result.key = ' '.join(map(_checksum, parts))
@@ -78,6 +87,16 @@ class Compile:
                 result.cached = b'preprocessed_cache_hit' in file.read().split()
             os.unlink(statistics)
         return result
+
+    def _has_files_for_the_assembler(self) -> bool:
+        """Return whether the source has a directive that reads a file. ccache knows only one way to write that."""
+        for word in self.command[1:]:
+            if word.endswith(('.c', '.cc', '.cpp', '.cxx', '.cu', '.S', '.s')) and os.path.isfile(word):
+                with open(word, 'rb') as file:
+                    text = file.read().replace(b'\\t', b' ').replace(b'\t', b' ')
+                if b'.include ' in text or b'.incbin' in text:
+                    return True
+        return False
 
     def _options(self) -> list[str]:
         """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
@@ -109,7 +128,7 @@ class Compile:
 
     def _relative(self, leave_out: str = '') -> list[str]:
         """Return the command with relative paths, as ccache runs it. `leave_out` is an option that takes a value."""
-        base = os.path.relpath(self._base)
+        base = os.path.relpath(self._base.strip('\0') or '.')
         return [self.command[0], *(word if word.startswith('-D') else word.replace(f'{self._base}/', f'{base}/')
                                    for before, word in zip(self.command, self.command[1:])
                                    if not (leave_out and leave_out in (before, word)))]

@@ -135,7 +135,8 @@ def test_a_skip_line_has_the_kind_and_the_figures(command, tmp_path):
 
 @pytest.mark.parametrize('name', ['failures', 'report'])
 def test_markdown_leads_with_the_failures_names_the_machine_and_has_no_local_path(command, tmp_path, name):
-    message = "RuntimeError: g++ -I/home/ada/include '/home/ada/b/x.cpp' failed in (/home/ada/b/y.py) for a/b/c"
+    message = ("RuntimeError: g++ -isystem/home/ada/include '/home/ada/b/x.cpp' failed (/dev/shm/ada/y.py) for a/b/c "
+               r'file:///ada/z ../../ada/z \n/ada/z </ada//b/z>')
     samples.stored(tmp_path, failed({'test_a': [Finding('T.test_x', 'failed', message, '/home/ada/a.log')]},
                                     command='eb /home/ada/P.eb', gpu='1 x T4', driver='550.1', toolchain='foss/2024a'))
     text = command(name, '--format=markdown').out

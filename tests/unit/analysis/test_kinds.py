@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from eb_pytorch.against import cases
 from eb_pytorch.analysis import kinds
-from eb_pytorch.records.model import Finding
+from eb_pytorch.records.model import NEXT_MESSAGE, Finding
 from eb_pytorch.torchtests import findings, junit
 
 
@@ -26,8 +26,14 @@ def of_torch(absolute, relative, atol=1e-05, rtol=1.3e-06, other_place=1):
      'Max absolute difference among violations: 1.\nMax relative difference among violations: 0.25',
      'tolerance, off by 2.5 times the tolerance in 1 of 3 elements'),
     ('AssertionError: \nNot equal to tolerance rtol=1e-07, atol=0\n\nnan location mismatch:', 'wrong, NaN'),
+    ('AssertionError: \nNot equal to tolerance rtol=1e-07, atol=0\n\nMismatched elements: 2 / 2 (100%)\n'
+     'Max absolute difference among violations: 1000.\nMax relative difference among violations: 2.e-07',
+     'wrong, off by up to 1e+03 in 2 of 2 elements'),
+    (of_torch(2e-05, 'inf') + NEXT_MESSAGE + of_torch('nan', 'nan'), 'wrong, NaN in 2 of 50 elements'),
+    ("its process got SIGSEGV\nNo module named 'tea', so there is none", 'crash'),
+    (f'its process got SIGSEGV\n{of_torch(2e-05, "inf")}', 'crash'),
     ('AssertionError: 1.0 != 1.001 within 3 places (0.001 difference)', 'tolerance, off by 2 times the tolerance'),
-    ("ModuleNotFoundError: No module named 'tea.pot'", 'missing, the Python module tea is missing'),
+    ("ModuleNotFoundError: No module named 'tea.pot'", 'missing, the Python module tea.pot is missing'),
     ('OSError: /a/libtea.so.8: cannot open shared object file', 'missing, the library libtea.so.8 is missing'),
     ('OSError: [Errno 122] Disk quota exceeded', 'disk, a disk is full'),
     ('torch.OutOfMemoryError: CUDA out of memory.', 'memory'), ('RuntimeError: std::bad_alloc', 'memory'),
@@ -55,7 +61,9 @@ def test_the_reason_behind_a_sample_input_is_read_from_the_traceback(tmp_path):
 
 @pytest.mark.parametrize('status, output, case, answer', [
     (0, '', junit.Case('passed'), 'only here'), (1, '', junit.Case('failed', 'KeyError: 2'), 'fails there too'),
-    (-11, 'a.py::T::test_x ', None, 'fails there too'), (-11, 'importing', None, 'could not run there'),
+    (1, '', junit.Case('failed', "FileNotFoundError: 'cmake'"), 'could not run there'),
+    (0, '', junit.Case('passed', failed_as_expected=True), 'could not run there'),
+    (-11, 'a.py::T::test_x ', None, 'could not run there'), (-11, 'importing', None, 'could not run there'),
     (1, '', junit.Case('failed', "ModuleNotFoundError: No module named 'scipy'"), 'could not run there'),
     (1, 'line 1, in <module>\nImportError: no', None, 'could not run there'), (5, '', None, 'could not run there'),
     (0, '', junit.Case('skipped', 'no GPU'), 'could not run there'),

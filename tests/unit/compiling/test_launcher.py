@@ -203,3 +203,25 @@ def test_within_one_run_a_name_may_stand_for_another_compiler(compiles, tmp_path
         rig.check(launcher, '--', 'cc', '-o', 'a.o', '-c', 'a.c',
                   env={**os.environ, 'PATH': f'{tmp_path}/{level}:{os.environ["PATH"]}'})
     assert 'cache_miss\t2' in rig.check('ccache', '-d', 'cache', '--print-stats')
+
+
+@pytest.mark.parametrize('source', [r'__asm__(".include \"v.inc\"");', r'__asm__(".incbin\t\"v.inc\"");'])
+def test_a_file_that_the_assembler_reads_is_never_stale(compiles, tmp_path, source):
+    (tmp_path / 'a.c').write_text(source)
+    for text in ('first', 'second'):
+        (tmp_path / 'v.inc').write_text(f'.ascii "{text}"\n')
+        assert compiles() and text.encode() in (tmp_path / 'a.o').read_bytes()
+
+
+def test_a_comment_that_decides_whether_the_compile_fails_is_part_of_the_key(compiles, tmp_path):
+    text = 'int f(int a) { switch (a) { case 1: a++; /* %s */ case 2: a++; } return a; }\n'
+    (tmp_path / 'a.c').write_text(text % 'fall through')
+    assert [compiles(flags=['-Wextra', '-Werror']) for _ in range(2)] == [True, False]
+    (tmp_path / 'a.c').write_text(text % 'go on')
+    with pytest.raises(AssertionError, match='may fall through'):
+        compiles(flags=['-Wextra', '-Werror'])
+
+
+def test_a_compiler_behind_another_command_is_not_cached(compiles, tmp_path):
+    rig.check(new_launcher(tmp_path), '--', 'env', 'gcc', '-o', 'a.o', '-c', 'a.c')
+    assert (tmp_path / 'a.o').exists() and not list((tmp_path / 'cache').iterdir())
