@@ -50,10 +50,10 @@ _CAUSES = (
      Diagnosis(SETUP, cause='a library cannot be loaded from its folder',
                remedy="Give eb a --tmpdir and a --buildpath that are not mounted noexec, and check 'ulimit -v'.")),
     (r'Too many open files', Diagnosis(SETUP, cause='too few files may be open', remedy="Raise 'ulimit -n'.")),
-    (r'([\w.+-]{1,200}): cannot open shared object file',
+    (r'([\w.+-]{1,200})(?=: cannot open shared object file)|(?<=Could not load this library: )\S*?([\w.+-]+)(?:\s|$)',
      Diagnosis(MISSING, cause='the library {} is missing', remedy='Add the software that has it to the dependencies.')),
     (r"No module named '(torch[\w.]*)'", Diagnosis(MISSING, cause='this torch has no {}')),
-    (r"No module named '([\w.]+)",
+    (r"[Nn]o module named '([\w.]+)",
      Diagnosis(MISSING, cause='the Python module {} is missing', remedy=_ADD_A_DEPENDENCY)),
     (r"fixture '(\w+)' not found",
      Diagnosis(MISSING, cause='the pytest plugin with the fixture {} is missing', remedy=_ADD_A_DEPENDENCY)),
@@ -99,7 +99,8 @@ def _of_the_message(message: str) -> Diagnosis:
     message = re.sub(r'(?s)^AssertionError: (".*?" does not match |[^\n]* not raised.*)', '', message)
     for pattern, diagnosis in _CAUSES:
         if found := re.search(pattern, message):
-            return diagnosis._replace(cause=diagnosis.cause and diagnosis.cause.format(*found.groups()))
+            names = filter(None, found.groups())
+            return diagnosis._replace(cause=diagnosis.cause and diagnosis.cause.format(*names))
     return Diagnosis(TIMEOUT if _TIMED_OUT.search(message) else OTHER)
 
 

@@ -36,6 +36,7 @@ KNOWN_FAILURE = 'it failed in an earlier run, and failures are ignored, so it wa
 UNCONFIRMED = ('unconfirmed: it failed without the cases before it, and counts as failed without a run of its '
                'whole file, as the verdict did not depend on it')
 PASSED_ON_RESUME = 'failed in an earlier run, and passed on this resume'
+# Notes of findings. Records hold these words, and the kind of a failure is told by them, so they must stay.
 ONLY_AFTER_OTHERS = 'It failed after the cases before it in its file, and passed alone. It counts as passed.'
 NO_CASE_RAN = 'None of the cases of this file ran.'
 # How the message of a finding begins if pytest could not collect the file, and if the process died.

@@ -35,6 +35,7 @@ def of_torch(absolute, relative, atol=1e-05, rtol=1.3e-06, other_place=1):
     ('AssertionError: 1.0 != 1.001 within 3 places (0.001 difference)', 'tolerance, off by 2 times the tolerance'),
     ("ModuleNotFoundError: No module named 'tea.pot'", 'missing, the Python module tea.pot is missing'),
     ('OSError: /a/libtea.so.8: cannot open shared object file', 'missing, the library libtea.so.8 is missing'),
+    ('OSError: Could not load this library: /a/libtea.so', 'missing, the library libtea.so is missing'),
     ('OSError: [Errno 122] Disk quota exceeded', 'disk, a disk is full'),
     ('torch.OutOfMemoryError: CUDA out of memory.', 'memory'), ('RuntimeError: std::bad_alloc', 'memory'),
     ('AssertionError: "CUDA out of memory" does not match "invalid size"', 'other'),
