@@ -115,7 +115,7 @@ def _failure_in(trial: Trial, case: str | None) -> Finding | None:
         return Finding(has_begun, model.HUNG, 'it was stopped at the time limit')
     if has_begun or trial.exit_status < 0:
         return Finding(has_begun, model.CRASHED,
-                       f'{failure_lines.crash_message(trial.exit_status)}\n{trial.output[-2000:]}')
+                       failure_lines.crash_message(trial.exit_status) + findings.last_words(trial.output))
     return findings.of_the_suite(model.FAILED, trial.output, has_run_cases=False)
 
 

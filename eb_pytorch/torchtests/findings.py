@@ -44,7 +44,7 @@ def of_the_suite(status: str, end_of_output: str = '', has_run_cases: bool = Tru
         return Finding(None, model.HUNG, 'it hung outside its tests')
     if status == model.KILLED:
         signals = re.findall(r'(?:Received signal: |Got exit code -\d+ \()(SIG\w+)', end_of_output)
-        words = _last_words(_DEATH.split(end_of_output)[0]) if _DEATH.search(end_of_output) else ''
+        words = last_words(end_of_output) if _DEATH.search(end_of_output) else ''
         return Finding(None, model.CRASHED, f'{model.DIED}got {signals[-1] if signals else "a signal"}{words}')
     if refusal := re.search(r'error: unrecognized arguments.*', end_of_output):  # the runner's own error follows it
         return Finding(None, model.ERROR, f'pytest: {refusal[0]}', note=model.NO_CASE_RAN)
@@ -67,12 +67,14 @@ def with_last_words(finding: Finding, logs: Sequence[Path]) -> Finding:
             for start in [found.end() for found in name.finditer(content)]:
                 said, *death = _DEATH.split(content[start:start + LONGEST_CASE_OUTPUT].decode(errors='replace'), 1)
                 if death and not re.search(r'(PASSED|FAILED|RERUN) \[', said):
-                    return finding._replace(message=finding.message + _last_words(said))
+                    return finding._replace(message=finding.message + last_words(said))
     return finding
 
 
-def _last_words(output: str) -> str:
-    return ''.join(f'\n{line.strip()[-400:]}' for line in list(filter(str.strip, output.splitlines()))[-LAST_WORDS:])
+def last_words(output: str) -> str:
+    """Return the last lines before Python's or the runner's report of a death, each after a line break."""
+    lines = list(filter(str.strip, _DEATH.split(output)[0].splitlines()))
+    return ''.join(f'\n{line.strip()[-400:]}' for line in lines[-LAST_WORDS:])
 
 
 def tracebacks(cases: Mapping[str, Case]) -> str:

@@ -48,7 +48,7 @@ def world(tmp_path_factory):
 
 @pytest.fixture
 def site(site):
-    del site.env['EB_PYTORCH_CHECK']
+    site.switch_the_checks_on()
     site.env.update(rig.AS_THE_PREBUILT_TORCH)
     return site
 
@@ -96,9 +96,10 @@ def test_small_disks_are_named_at_once_and_one_that_fills_once_and_leftovers_fai
 def test_a_build_for_another_gpu_whose_torch_sees_none_says_so_everywhere(tmp_path):
     rig.depend_on_cuda(world := rig.make_world(tmp_path / 'cuda'))
     site = rig.Site(world, tmp_path, rig.PLUGIN)
+    site.switch_the_checks_on()
     rig.write_program(site.folder / 'tools/nvidia-smi', NVIDIA_SMI)
     assert site.eb('--stop=test', '--cuda-compute-capabilities=7.5', '--dump-test-report=report.md',
-                   suites='test_planted_pass', EB_PYTORCH_CHECK='warn') == 0, site.output
+                   suites='test_planted_pass') == 0, site.output
     assert warned_of(site) == {'compute capabilities', 'torch'} and checks(site)['driver']['status'] == 'ok'
     assert 'the GPU has 9.0' in site.output and 'torch cannot see the GPUs' in site.output
     assert site.command('report')['tested_on_gpu'] is False

@@ -26,7 +26,7 @@ if any('workloads' in word for word in sys.orig_argv):
 
 @pytest.fixture
 def site(site):
-    del site.env['EB_PYTORCH_CHECK']
+    site.switch_the_checks_on()
     site.env['MODULEPATH'] = f'{site.folder}/modules:{site.env["MODULEPATH"]}'
     return site
 

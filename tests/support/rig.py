@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import xml.etree.ElementTree as ET
 from contextlib import contextmanager, suppress
@@ -251,6 +252,10 @@ class Site:
         self.store = Path(self.env['EB_PYTORCH_STORE'])
         self.output_file = folder / 'eb.out'
         (folder / 'notes').mkdir(exist_ok=True)
+
+    def switch_the_checks_on(self):
+        """pytest's folder for a test has too long a name for a TMPDIR, which the checks would rightly say."""
+        self.env.update(EB_PYTORCH_CHECK='warn', TMPDIR=tempfile.mkdtemp(prefix='', dir=self.folder.parent))
 
     def start(self, *options, suites=None, easyconfig=EASYCONFIG, launcher=(), **env):
         command = [*launcher, self.eb_bin / 'eb', *([easyconfig] if easyconfig else []), '--rebuild', *options]
