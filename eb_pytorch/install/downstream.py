@@ -81,7 +81,7 @@ class Downstream:
         if self._session and name in INSTALLING_STEPS:
             with self._out.guard('look for its own paths in the installed files', 'Some may name a temporary folder'):
                 paths = [bytes(self._session.python_path) + b':', bytes(self._session.python_path),
-                         bytes(self._session.launcher_as_one_word)]
+                         bytes(self._session.launcher_as_one_word), bytes(self._session.launcher)]
                 for file in traces.remove(Path(self._block.installdir), paths, self._began):
                     self._loud.warn(f'{file} names a temporary folder of eb-pytorch. If that does harm, install it '
                                     'again with EB_PYTORCH_DOWNSTREAM=off.')

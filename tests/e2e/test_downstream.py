@@ -113,10 +113,11 @@ def test_who_sees_our_variables_and_software_that_compiles_nothing_gets_no_line(
     site = extension()
     site.easyconfig = (site.easyconfig.partition('dependencies')[0] + f"""dependencies = [{dependencies}]
 easyblock = 'Binary'
-sources, install_cmd = [SOURCE_TAR_GZ], 'env > %(installdir)s/seen'
+sources, install_cmd = [SOURCE_TAR_GZ], 'env | tee {site.folder}/seen > %(installdir)s/seen'
 sanity_check_paths = {{'files': ['seen'], 'dirs': []}}""")
     site.install(EB_PYTORCH_DOWNSTREAM=setting)
-    seen = (site.folder / 'prefix/software/small/1/seen').read_text()
+    seen = (site.folder / 'seen').read_text()
+    assert '/launcher' not in (site.folder / 'prefix/software/small/1/seen').read_text()
     ours = re.findall(r'(?m)^(MAX_JOBS=2|CMAKE_BUILD_\w+=2|\w+LAUNCHER|EBPYTORCH_\w+|PYTHONPATH=.*/launcher)', seen)
     assert (len(ours) == 11) if is_sized else not ours
     assert 'MAX_JOBS' not in site.output and 'eb-pytorch records' not in site.output and not site.command('list')
