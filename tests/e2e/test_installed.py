@@ -74,7 +74,7 @@ def test_the_printed_command_runs_one_case_and_a_skip_list_costs_a_resume_nothin
     (skips := site.folder / 'skip.txt').write_bytes(
         f'\ufeff{site.command_text("failures", "--format=skip")}\n\nno_such_suite::*\n'.replace('\n', '\r\n').encode())
     assert site.test(*strict, EB_PYTORCH_SKIP=skips.name, EB_PYTORCH_RESUME='1') == 0, site.output
-    assert f'skipped by the skip list: {FAILING} (AssertionError: planted)' in site.output
+    assert f'skipped by the skip list: {FAILING} (other: AssertionError: planted)' in site.output
     assert 'match no case of this run: no_such_suite::*' in site.output and FAILING in site.command_text('report')
     assert len(site.notes()['shared']) == 1 and site.suites()['test_planted_fail']['reused_cases'] == 2
 
@@ -157,7 +157,7 @@ def test_other_software_keeps_its_module_file(site, tmp_path):
     module.write_text('-- edited by hand\n')
     ended = subprocess.run(['eb-pytorch', 'test', 'Other-1.eb', '--', '--module-only'], env=site.env, cwd=tmp_path,
                            capture_output=True, text=True)
-    assert ended.returncode == 2 and 'does not build PyTorch' in ended.stderr
+    assert ended.returncode == 2 and 'neither builds PyTorch' in ended.stderr
     assert module.read_text() == '-- edited by hand\n'
 
 
