@@ -19,9 +19,9 @@ from eb_pytorch.records.model import Facts
 from eb_pytorch.settings import Settings
 
 # See docs/figures.rst.
-MKL_ADVICE = ('Without MKL, PyTorch is typically a third slower on x86-64 CPUs than the official wheel, and several '
-              "times slower in some operations. EB_PYTORCH_MKL=on builds with Intel's proprietary MKL, and "
-              'EB_PYTORCH_MKL=off silences this advice.')
+MKL_ADVICE = ('Without MKL, small matrix products and FFTs can be several times slower on x86-64 CPUs than in the '
+              "official wheel. EB_PYTORCH_MKL=on builds with Intel's proprietary MKL, and EB_PYTORCH_MKL=off silences "
+              'this advice.')
 
 
 class Parsed(NamedTuple):

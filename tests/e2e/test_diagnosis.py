@@ -128,3 +128,12 @@ def test_a_tmpdir_that_is_long_and_noexec_and_a_low_limit_on_files_are_named_at_
     assert {one['check'] for one in site.command('report')['checks'] if one['status'] == 'warning'} >= {
         'sockets', 'noexec', 'open files'}
     assert '== unpacking' not in site.output
+
+
+@pytest.mark.slow
+def test_with_a_module_the_case_runs_here_first(site, world):
+    site.install_without_tests()
+    wheel = a_wheel_without_test_packages(world, site.folder / 'wheel')
+    assert site.test('--case=test_numbers::TestIt.test_only_ours', '--against', wheel) == 1, site.output
+    assert [one['against'] for one in site.command('failures')] == [
+        [{'torch': wheel, 'answer': 'only here', 'detail': None}]]
