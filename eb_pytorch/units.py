@@ -125,6 +125,12 @@ def last_error(output: str) -> str:
     return headline(''.join((errors or lines)[-1:]))
 
 
+def last_complaint(output: str, otherwise: str) -> str:
+    """Return the last line of eb's output that speaks of an error, or else the last line of `otherwise`."""
+    lines = re.findall(r'(?im)^.*\berror\b.*', output) or otherwise.splitlines()
+    return headline(''.join(lines[-1:]), 500)
+
+
 def printable(text: str) -> str:
     """Escape what is not printable, so that the text cannot move the cursor or start a line of its own."""
     return text if text.isprintable() else ''.join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -77,11 +77,12 @@ def ways_out(run: Run, failures: Sequence[Failure]) -> list[WayOut]:
         how = ', with the compile from the cache and the test results reused,' if can_resume else ','
         return [WayOut(f'To continue once that is fixed{how} run this in the same environment:', command)]
     lasting = [one for one in failures if one.finding.status != model.FLAKY]
-    causes = {one.cause: one for one in (kinds.of(one.finding) for one in lasting) if one.cause and one.remedy}
+    diagnoses = [kinds.of(one.finding) for one in lasting]
+    causes = {one.cause: one for one in diagnoses if one.cause and one.remedy}
     first = ''.join(f'{cause[0].upper()}{cause[1:]}. {one.remedy} ' for cause, one in list(causes.items())[:5])
     ways = [WayOut(f'{first}To try again' + (', with only what failed or was not reached,' if can_resume else '')
                    + (' run this:' if first else ' run this in the same environment:'), command)]
-    of_the_node = [one.kind for one in (kinds.of(one.finding) for one in lasting) if one.is_of_the_node]
+    of_the_node = [one.kind for one in diagnoses if one.is_of_the_node]
     if of_the_node and (len(of_the_node) == len(lasting) or kinds.DISK in of_the_node):  # a full disk fails anything
         return ways
     if run.facts.chosen_cases:  # eb-pytorch test runs a case that is named, whatever the easyconfig and the list say

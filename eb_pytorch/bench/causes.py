@@ -2,12 +2,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 from eb_pytorch.checks import features as checks
 from eb_pytorch.torch_side import eb_pytorch_features as feature
 
-Features = Mapping[str, str]
+Features = checks.Features
 _MISSING = {
     feature.MKL: 'it lacks MKL, which speeds up small matrix products, FFTs, and functions such as tanh '
                  '(EB_PYTORCH_MKL=on builds with it)',

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from eb_pytorch import units
 from eb_pytorch.errors import UserError
+from eb_pytorch.machine import host
 
 _HAS_TORCH = 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
 # With these, a module that the user has loaded would hide the torch of a virtual environment.
@@ -62,7 +63,7 @@ class Finder:
         ended = self._run(['bash', '-c', _LOAD, tool, module], environment, self._folder)
         if ended.returncode:
             raise UserError(f"The module {module} cannot be loaded; 'module load {module}' shows why. {_WHAT_TO_GIVE}")
-        loaded = dict(entry.split('=', 1) for entry in ended.stdout.split('\0') if '=' in entry)
+        loaded = host.variables_in(ended.stdout)
         python = shutil.which('python', path=loaded.get('PATH')) or 'python3'
         return Torch(module, [python, '-s'], loaded)
 
@@ -83,8 +84,8 @@ class Finder:
     def _eb(self, *arguments: str) -> str:
         ended = self._run(['eb', *arguments], self._environment, self._folder)
         if ended.returncode:
-            said = re.findall(r'(?im)^.*\berror\b.*', ended.stdout + ended.stderr) or ended.stderr.splitlines()
-            raise UserError(f'eb stops at {arguments[0]}: {units.headline("".join(said[-1:]), 500)}')
+            said = units.last_complaint(ended.stdout + ended.stderr, ended.stderr)
+            raise UserError(f'eb stops at {arguments[0]}: {said}')
         return ended.stdout
 
     def _run(self, command: Sequence[str], environment: Mapping[str, str],

@@ -66,7 +66,7 @@ def slowness(features: Features) -> dict[str, Fault]:
         found[BLAS] = Fault('it has no BLAS, so its matrix products are very slow', _SEE_THE_LOG.format('BLAS'))
     if known(feature.BLAS_LOADED, '').upper() == 'FLEXIBLAS OVER NETLIB':
         found[BLAS] = Fault("it uses FlexiBLAS's NETLIB back end, which is not optimised",
-                                           "Unset FLEXIBLAS, and choose a back end that 'flexiblas list' shows.")
+                            "Unset FLEXIBLAS, and choose a back end that 'flexiblas list' shows.")
     if known(feature.VECTORS) in ('DEFAULT', 'NO AVX') and known(feature.VECTORS_OF_THE_CPU):
         found[feature.VECTORS] = Fault(
             f'it uses no vector instructions, although this CPU has {known(feature.VECTORS_OF_THE_CPU)}',

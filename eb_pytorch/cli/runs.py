@@ -33,7 +33,7 @@ def _machines(arguments: Namespace) -> Machines:
 
 def report(arguments: Namespace) -> None:
     from eb_pytorch.analysis import chain, skips, triage
-    from eb_pytorch.report import exports, of_failures, of_run
+    from eb_pytorch.report import exports, of_run
     store = common.open_store()
     run = common.find_run(store, arguments.run)
     files = attachments.compiled_files(run)
@@ -41,12 +41,13 @@ def report(arguments: Namespace) -> None:
                              attachments.links(run), skips.in_the_store(store, run))
 
     def page() -> str:
-        from eb_pytorch.report import html
+        from eb_pytorch.report import html, of_failures
         whole, failed = of_run.document(run, details), of_failures.document(run, details.failures, with_tracebacks=True)
         sentences = [*whole.sentences[:1], *of_failures.counts(details.failures), *whole.sentences[1:]]
         return html.of_run(whole._replace(sentences=sentences, entries=failed.entries), run, files)
 
     def markdown() -> str:
+        from eb_pytorch.report import of_failures
         failed = of_failures.to_share(run, details.failures)
         return text.markdown(of_run.document(run, details)._replace(lead=failed.lead, entries=failed.entries))
 

@@ -62,8 +62,7 @@ def ask(easyconfig: str, eb_options: Sequence[str], with_checks: bool = False) -
     if not ended.returncode:
         raise UserError(f'{easyconfig} neither builds PyTorch from source, nor depends on PyTorch. Name an '
                         'easyconfig that does.')
-    errors = re.findall(r'(?im)^.*\berror\b.*', ended.stdout) or ended.stdout.strip().splitlines()
-    raise UserError(f'eb stops at {easyconfig}: {units.headline("".join(errors[-1:]), 500)}')
+    raise UserError(f'eb stops at {easyconfig}: {units.last_complaint(ended.stdout, ended.stdout.strip())}')
 
 
 def _robot_paths(eb_options: Sequence[str]) -> str | None:

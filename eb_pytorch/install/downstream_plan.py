@@ -6,13 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import eb_pytorch
 from eb_pytorch import units
 from eb_pytorch.compiling import cache, options
 from eb_pytorch.compiling.session import Folders, Session
 from eb_pytorch.compiling.setuptools_side import eb_pytorch_setuptools as for_setuptools
 from eb_pytorch.exchange import Answer
-from eb_pytorch.install import answer, build, configure
+from eb_pytorch.install import answer, build, configure, record
 from eb_pytorch.install.checks import of_the_settings
 from eb_pytorch.install.values import Compilation, Software
 from eb_pytorch.machine import budget, host, limits
@@ -43,13 +42,10 @@ def compilation_of(software: Software, settings: Settings, own_folder: Path,
 
 
 def facts_of(software: Software, decided: Budget, environment: Mapping[str, str]) -> Facts:
-    return Facts(
-        easybuild=software.easybuild, plugin=eb_pytorch.__version__, pytorch=environment.get('EBVERSIONPYTORCH'),
-        toolchain=software.toolchain, dependencies=dict(software.dependencies), options=dict(software.options),
-        gpu_build=decided.is_gpu_build, cpu_model=host.cpu_model(), kernel=os.uname().release,
-        system=host.operating_system(), build_filesystem=configure.mount_of(software.build_folder)[1],
-        job_id=host.job_id(environment), visible_cpus=decided.visible_cpus, cpus=decided.cpus.amount,
-        memory_bytes=decided.memory.amount, parallel=decided.parallelism.actual, max_jobs=decided.max_jobs.amount)
+    own = Facts(pytorch=environment.get('EBVERSIONPYTORCH'), options=dict(software.options),
+                gpu_build=decided.is_gpu_build, cpu_model=host.cpu_model(),
+                build_filesystem=configure.mount_of(software.build_folder)[1])
+    return record.with_the_common_facts(own, software, decided, environment)
 
 
 def announcement(decided: Budget) -> str:

@@ -15,8 +15,9 @@ from eb_pytorch.compiling.libraries import ACL, MKL
 from eb_pytorch.errors import is_from_a_signal
 from eb_pytorch.install import test_command
 from eb_pytorch.install.configure import Node
-from eb_pytorch.install.values import Outputs, Request, Settled
+from eb_pytorch.install.values import Outputs, Request, Settled, Software
 from eb_pytorch.machine import gpus, host
+from eb_pytorch.machine.budget import Budget
 from eb_pytorch.records import attachments, model
 from eb_pytorch.records.model import Facts, Run
 from eb_pytorch.report import of_disclosure, of_failures, text
@@ -41,17 +42,23 @@ def describe(settled: Settled, node: Node, environment: Mapping[str, str], out: 
     with out.guard('describe the build'):
         shown = {key: '(hidden)' if SECRET.search(key) else value
                  for key, value in build_options(request).items()}
-        facts = machine_facts(settled)._replace(
-            easybuild=request.easybuild, plugin=eb_pytorch.__version__, pytorch=request.version,
-            toolchain=request.toolchain, dependencies=dict(request.dependencies), options=shown,
+        facts = with_the_common_facts(machine_facts(settled), request, budget, environment)._replace(
+            pytorch=request.version, options=shown, driver=gpus.driver() or None,
             environment={key: environment[key] for key in RECORDED_VARIABLES if key in environment},
-            driver=gpus.driver() or None, kernel=os.uname().release, system=host.operating_system(),
             acl=settled.fast.fact(ACL), mkl=settled.fast.fact(MKL) if settled.fast.library is MKL else None,
-            build_filesystem=node.build_filesystem, job_id=host.job_id(environment),
-            visible_cpus=budget.visible_cpus, cpus=budget.cpus.amount, memory_bytes=budget.memory.amount,
-            parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount)
+            build_filesystem=node.build_filesystem)
         out.recorder.add(facts)
     return facts
+
+
+def with_the_common_facts(facts: Facts, software: Software | Request, budget: Budget,
+                          environment: Mapping[str, str]) -> Facts:
+    """Add what the record of any software says of its dependencies and of the job."""
+    return facts._replace(
+        easybuild=software.easybuild, plugin=eb_pytorch.__version__, toolchain=software.toolchain,
+        dependencies=dict(software.dependencies), kernel=os.uname().release, system=host.operating_system(),
+        job_id=host.job_id(environment), visible_cpus=budget.visible_cpus, cpus=budget.cpus.amount,
+        memory_bytes=budget.memory.amount, parallel=budget.parallelism.actual, max_jobs=budget.max_jobs.amount)
 
 
 def machine_facts(settled: Settled) -> Facts:

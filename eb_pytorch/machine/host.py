@@ -73,8 +73,12 @@ def cpu_type() -> str:
 @cache
 def initial_environment() -> dict[str, str]:
     """Return the variables that this process was started with, whatever a hook or a module has done to them since."""
-    entries = (read(Path('/proc/self/environ')) or '').split('\0')
-    return dict(entry.split('=', 1) for entry in entries if '=' in entry) or dict(os.environ)
+    return variables_in(read(Path('/proc/self/environ')) or '') or dict(os.environ)
+
+
+def variables_in(text: str) -> dict[str, str]:
+    """Return the variables in a text such as `env -0` prints."""
+    return dict(entry.split('=', 1) for entry in text.split('\0') if '=' in entry)
 
 
 def job_id(environ: Mapping[str, str]) -> str | None:

@@ -23,7 +23,7 @@ WORTH_IT = 0.2
 ROUGH_BUILD_CPU_SECONDS = {False: 10 * 3600, True: 40 * 3600}
 ROUGH_COMPILER_BYTES = {False: (GIB, 2 * GIB), True: (2 * GIB, 5 * GIB)}  # as a rule, and at most
 ROUGH_SERIAL_BUILD_SECONDS = 1800
-# For software that is built on PyTorch. That for a GPU is flash-attention's, as in docs/figures.rst.
+# For software that is built on PyTorch. Model-labelled too.
 ROUGH_EXTENSION_SECONDS = {False: 3600, True: 10 * 3600}
 ROUGH_EXTENSION_BYTES = {False: (3 * GIB // 2, 2 * GIB), True: (5 * GIB, 10 * GIB)}
 SHORT_QUEUE_SECONDS = 3600

@@ -24,12 +24,16 @@ _JUNIT_TAGS = {model.FAILED: 'failure', model.FLAKY: 'flakyFailure'}
 def data(run: Run, failures: Sequence[Failure]) -> list[dict[str, Any]]:
     command, answers = repeat.for_one_case(run), attachments.answers(run)
     return [{'suite': one.suite, **one.finding._asdict(), 'message': one.finding.message or None,
-             **{name: getattr(kinds.of(one.finding), name) for name in ('kind', 'figures', 'cause', 'remedy')},
+             **_diagnosis_data(kinds.of(one.finding)),
              'history': one.history, 'group': number,
              'command': command(one.suite, one.finding) if one.suite else None,
              'against': [{'torch': found.torch, 'answer': found.answer, 'detail': found.detail}
                          for found in answers.get((one.suite, one.finding.case), ())]}
             for number, group in enumerate(triage.groups(failures)) for one in group]
+
+
+def _diagnosis_data(diagnosis: kinds.Diagnosis) -> dict[str, str | None]:
+    return {'kind': diagnosis.kind, 'figures': diagnosis.figures, 'cause': diagnosis.cause, 'remedy': diagnosis.remedy}
 
 
 def skip_list(failures: Sequence[Failure]) -> str:

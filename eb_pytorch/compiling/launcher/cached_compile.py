@@ -46,7 +46,7 @@ class Compile:
         # ccache takes the path in -ccbin=PATH for a flag, and under --rpath that is new in every run.
         self.command = [SHORT_FORMS.get(part, part) for word in _with_host_options_joined(command)
                         for part in (word.split('=', 1) if word.startswith('-ccbin=') else [word])]
-        self._base = base or '\0'  # which no word has in it
+        self._base = base
         self._plan: nvcc.Plan | None = None
 
     @property
@@ -100,8 +100,9 @@ class Compile:
 
     def _options(self) -> list[str]:
         """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
-        return [word.replace(self._base, '<build>') for before, word in zip(self.command, self.command[1:])
-                if not word.startswith(SEARCH_OPTIONS) and before not in (*SEARCH_OPTIONS, '-ccbin')]
+        words = [word for before, word in zip(self.command, self.command[1:])
+                 if not word.startswith(SEARCH_OPTIONS) and before not in (*SEARCH_OPTIONS, '-ccbin')]
+        return [word.replace(self._base, '<build>') for word in words] if self._base else words
 
     def _hidden_text(self) -> str:
         """Return a digest of the input that one plain run of the preprocessor does not show, if there is any."""
@@ -128,10 +129,12 @@ class Compile:
 
     def _relative(self, leave_out: str = '') -> list[str]:
         """Return the command with relative paths, as ccache runs it. `leave_out` is an option that takes a value."""
-        base = os.path.relpath(self._base.strip('\0') or '.')
-        return [self.command[0], *(word if word.startswith('-D') else word.replace(f'{self._base}/', f'{base}/')
-                                   for before, word in zip(self.command, self.command[1:])
-                                   if not (leave_out and leave_out in (before, word)))]
+        words = [word for before, word in zip(self.command, self.command[1:])
+                 if not (leave_out and leave_out in (before, word))]
+        if self._base:
+            base = os.path.relpath(self._base)
+            words = [word if word.startswith('-D') else word.replace(f'{self._base}/', f'{base}/') for word in words]
+        return [self.command[0], *words]
 
 
 def _with_host_options_joined(command: list[str]) -> list[str]:
