@@ -134,16 +134,24 @@ class Command:
         self._earlier = set(psutil.Process().children())
 
     def end(self) -> None:
-        processes: list[Process] = []
-        for child in set(psutil.Process().children()) - self._earlier:
-            if tree := snapshot(child.pid):
-                processes += tree.walk()
+        processes = self._freeze()
         send(processes, signal.SIGTERM)
+        send(processes, signal.SIGCONT)
         # psutil.wait_procs would reap the command, whose exit status eb is waiting for.
         give_up = time.monotonic() + GRACE_SECONDS
         while time.monotonic() < give_up and any(map(alive, processes)):
             time.sleep(0.05)
-        send(processes, signal.SIGKILL)
+        send([*processes, *self._freeze()], signal.SIGKILL)
+
+    def _freeze(self) -> list[Process]:
+        """Stop and return them all. One that started just before its parent ended would be out of reach."""
+        frozen: dict[psutil.Process, Process] = {}
+        while True:
+            trees = filter(None, (snapshot(child.pid) for child in set(psutil.Process().children()) - self._earlier))
+            if not (new := [one for tree in trees for one in tree.walk() if one.handle not in frozen]):
+                return list(frozen.values())
+            send(new, signal.SIGSTOP)
+            frozen.update((one.handle, one) for one in new)
 
 
 class Pacer:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import rig
 
 from eb_pytorch.machine import proctree
 from eb_pytorch.runner.node.hangs import HangWatch
@@ -103,3 +104,13 @@ def test_only_what_the_command_started_is_ended():
             command.end()
             assert (started.wait(30), tee.poll()) == (-signal.SIGTERM, None)
         tee.kill()
+
+
+def test_no_process_escapes_from_a_command_that_is_starting_them():
+    command = proctree.Command()
+    with subprocess.Popen(['sh', '-c', 'echo; for n in $(seq 500); do sleep 90 & done; wait'],
+                          stdout=subprocess.PIPE) as started:
+        started.stdout.readline()
+        rig.wait_for(lambda: len(proctree.children_by_parent(started.pid)) > 5)
+        command.end()
+        assert started.communicate(timeout=30)[0] == b''
