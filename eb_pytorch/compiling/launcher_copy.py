@@ -57,7 +57,8 @@ def install(folder: Path, settings: LauncherSettings) -> Path:
         python=shlex.join([sys.executable, '-IS', '-c', _START, str(folder)]), failed=launcher.COMMAND_FAILED,
         not_for_us=launcher.NOT_FOR_US, unseen=shlex.quote(str(unseen_marker(folder)))))
     (folder / AS_ONE_WORD).write_text(f'#!/bin/sh\nexec {shlex.quote(str(program))} -- "$@"\n')
-    for file in (program, folder / AS_ONE_WORD):
+    (modules / cached_compile.TEXT_CHECK).write_text(cached_compile.TEXT_CHECK_SCRIPT)
+    for file in (program, folder / AS_ONE_WORD, modules / cached_compile.TEXT_CHECK):
         file.chmod(0o755)
     if host.output_of(str(program), '--', 'true') is None or unseen_marker(folder).exists():
         raise ChildProcessError(f'{sys.executable} does not start with the modules of this build loaded')
@@ -65,7 +66,7 @@ def install(folder: Path, settings: LauncherSettings) -> Path:
 
 
 def is_whole(folder: Path) -> bool:
-    modules = (_modules_in(folder) / name for name in (launcher.SETTINGS, *_SOURCES))
+    modules = (_modules_in(folder) / name for name in (launcher.SETTINGS, cached_compile.TEXT_CHECK, *_SOURCES))
     return all(map(Path.exists, (folder / PROGRAM, folder / AS_ONE_WORD, *modules)))
 
 

@@ -53,6 +53,7 @@ class Downstream:
         self._lock, self._began = threading.Lock(), time.time()
         self._budget: Budget | None = None
         self._session: Session | None = None
+        self._with_traces: set[Path] = set()
 
     def whole_run(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Close the record however the run ends. No hook of eb fires on SIGTERM."""
@@ -80,11 +81,15 @@ class Downstream:
             stock(name, *args)
         if self._session and name in INSTALLING_STEPS:
             with self._out.guard('look for its own paths in the installed files', 'Some may name a temporary folder'):
-                paths = [bytes(self._session.python_path) + b':', bytes(self._session.python_path),
-                         bytes(self._session.launcher_as_one_word), bytes(self._session.launcher)]
-                for file in traces.remove(Path(self._block.installdir), paths, self._began):
-                    self._loud.warn(f'{file} names a temporary folder of eb-pytorch. If that does harm, install it '
-                                    'again with EB_PYTORCH_DOWNSTREAM=off.')
+                self._remove_traces(self._session)
+
+    def _remove_traces(self, session: Session) -> None:
+        paths = [bytes(session.python_path) + b':', bytes(session.python_path), bytes(session.launcher_as_one_word),
+                 bytes(session.launcher)]
+        for file in sorted(set(traces.remove(Path(self._block.installdir), paths, self._began)) - self._with_traces):
+            self._with_traces.add(file)
+            self._loud.warn(f'{file} names a temporary folder of eb-pytorch. If that does harm, install it again with '
+                            'EB_PYTORCH_DOWNSTREAM=off.')
 
     def _settle(self) -> None:
         block, environment = self._block, read.environment()

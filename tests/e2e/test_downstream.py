@@ -66,6 +66,7 @@ def test_with_a_broken_launcher_it_still_installs_and_the_sites_hooks_still_work
 def test_cmake_can_pass_the_launcher_on_and_what_is_installed_has_stocks_paths_and_none_of_ours(extension):
     site = extension('cmake')
     site.files['where.c'] = 'const char *where = __FILE__;\n'
+    site.files['binary.c'] = 'const char *launcher = LAUNCHER;\n'
     site.files['run.in'] = 'PYTHONPATH=@PATHS@ @CMAKE_CXX_COMPILER_LAUNCHER@ cc\n'
     site.files['CMakeLists.txt'] += """
         if(${CMAKE_CXX_COMPILER_LAUNCHER} MATCHES ccache)
@@ -74,10 +75,14 @@ def test_cmake_can_pass_the_launcher_on_and_what_is_installed_has_stocks_paths_a
         add_library(where where.c)
         set(PATHS $ENV{PYTHONPATH})
         configure_file(run.in run)
-        install(TARGETS where)
+        add_library(binary binary.c)
+        target_compile_definitions(binary PRIVATE LAUNCHER="${CMAKE_C_COMPILER_LAUNCHER}")
+        install(TARGETS where binary)
         install(FILES ${CMAKE_BINARY_DIR}/run DESTINATION bin)"""
     site.install()
-    assert site.installed_files_with('eb-pytorch') == [] and site.installed_files_with('PYTHONPATH=')
+    (warned_of,) = re.findall(r'(\S+) names a temporary folder', site.output)
+    assert 'libbinary' in warned_of and len(site.installed_files_with('eb-pytorch')) == 1
+    assert site.installed_files_with('PYTHONPATH=') and 'config.guess' not in site.output
     (library,) = site.folder.glob('prefix/software/small/1/lib/libwhere.*')
     assert re.search(re.escape(bytes(site.folder)) + rb'[^\0]*/where.c', library.read_bytes())
 

@@ -38,10 +38,13 @@ toolchain = SYSTEM
 dependencies = [('PyTorch-bundle', '2.8.0')]
 sanity_check_paths = {'files': [], 'dirs': ['lib']}
 """
+# The stock CMakeMake would fetch config.guess from the internet, though it never uses it.
+NO_DOWNLOAD = ("__import__('importlib').import_module('easybuild.easyblocks.generic.configuremake')"
+               '.obtain_config_guess = lambda *_, **__: None\n')
 KINDS = {
     'package': "easyblock = 'PythonPackage'\nsources = [SOURCE_TAR_GZ]\noptions = {'modulename': False}\n",
     'bundle': "easyblock = 'PythonBundle'\nexts_list = [(name, version, {'modulename': False})]\n",
-    'cmake': "easyblock = 'CMakeMake'\nsources = [SOURCE_TAR_GZ]\n"}
+    'cmake': "easyblock = 'CMakeMake'\nsources = [SOURCE_TAR_GZ]\n" + NO_DOWNLOAD}
 TORCHS_HEADER = 'c10/macros/cmake_macros.h'
 
 

@@ -31,6 +31,20 @@ SHORT_FORMS = {'--generate-dependencies-with-compile': '-MD', '--dependency-outp
 IN_NAMES_OF_COMPILERS = ('cc', 'CC', '++', 'cxx', 'clang', 'icx', 'icp')
 # With these, a comment can decide whether the compile fails.
 READ_COMMENTS = ('-Werror', '-Werror=extra', '-Werror=implicit-fallthrough')
+# The assembler reads the files that these directives name, so the preprocessed text does not show them. ccache knows
+# only one way to write one of them. Both grep and Python read this pattern.
+READS_A_FILE = '[.](include|incbin)[ \t]*["\\\\]'
+# ccache starts the preprocessor through this script. If that fails, it runs the compiler and keeps nothing.
+TEXT_CHECK, TEXT_CHECK_SCRIPT = 'eb-pytorch-check-text', f'''#!/bin/sh
+"$@" || exit
+text=/proc/$$/fd/1 before=
+for word; do [ "$before" = -o ] && text=$word; before=$word; done
+[ -f "$text" ] || exit
+LC_ALL=C grep -iqE '{READS_A_FILE}' "$text"
+[ $? = 1 ]
+'''
+# ccache does not preprocess such files, so their text would not be checked.
+NOT_PREPROCESSED = ('.s', '.i', '.ii', 'assembler', 'cpp-output')
 # These may differ between two commands that are sure to start the same programs.
 VOLATILE = ('TMPDIR', 'PWD', 'OLDPWD', '_', 'SHLVL', 'MAKEFLAGS', 'MFLAGS', 'MAKELEVEL')
 
@@ -65,7 +79,8 @@ class Compile:
 
     def through_ccache(self, own_launcher: list[str], cache: dict[str, Any]) -> process.Result:
         program = os.path.basename(self.command[0])
-        if not any(part in program for part in IN_NAMES_OF_COMPILERS) or self._has_files_for_the_assembler():
+        if (not any(part in program for part in IN_NAMES_OF_COMPILERS)
+                or any(word.endswith(NOT_PREPROCESSED) for word in self.command)):
             raise Uncacheable
         has_comments = not self.is_for_gpus and any(word.rstrip('=12345') in READ_COMMENTS for word in self.command)
         statistics = f'{HERE}/statistics-{os.getpid()}'
@@ -76,6 +91,8 @@ class Compile:
         environment = {
             **{name: value for name, value in os.environ.items() if name not in cache['unset']}, **cache['variables'],
             'CCACHE_CONFIGPATH': f'{HERE}/{CONFIGURATION}', 'CCACHE_STATSLOG': statistics,
+            # By name, because ccache would split a path at its spaces.
+            'CCACHE_PREFIX_CPP': TEXT_CHECK, 'PATH': os.pathsep.join([*os.get_exec_path(), HERE]),
             'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
             'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
             **({'CCACHE_COMMENTS': '1'} if has_comments else {}),
@@ -87,16 +104,6 @@ class Compile:
                 result.cached = b'preprocessed_cache_hit' in file.read().split()
             os.unlink(statistics)
         return result
-
-    def _has_files_for_the_assembler(self) -> bool:
-        """Return whether the source has a directive that reads a file. ccache knows only one way to write that."""
-        for word in self.command[1:]:
-            if word.endswith(('.c', '.cc', '.cpp', '.cxx', '.cu', '.S', '.s')) and os.path.isfile(word):
-                with open(word, 'rb') as file:
-                    text = file.read().replace(b'\\t', b' ').replace(b'\t', b' ')
-                if b'.include ' in text or b'.incbin' in text:
-                    return True
-        return False
 
     def _options(self) -> list[str]:
         """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
@@ -159,6 +166,9 @@ def value_of(flag: str, command: list[str]) -> str | None:
 
 def _digest(text: bytes) -> str:
     import hashlib
+    import re
+    if re.search(READS_A_FILE.encode(), text, re.IGNORECASE):
+        raise Uncacheable
     return hashlib.sha256(text.replace(os.fsencode(f'"{os.getcwd()}//"'), b'')).hexdigest()  # -g names the folder
 
 

@@ -205,9 +205,10 @@ def test_within_one_run_a_name_may_stand_for_another_compiler(compiles, tmp_path
     assert 'cache_miss\t2' in rig.check('ccache', '-d', 'cache', '--print-stats')
 
 
-@pytest.mark.parametrize('source', [r'__asm__(".include \"v.inc\"");', r'__asm__(".incbin\t\"v.inc\"");'])
-def test_a_file_that_the_assembler_reads_is_never_stale(compiles, tmp_path, source):
-    (tmp_path / 'a.c').write_text(source)
+@pytest.mark.parametrize('directive', [r'".include \"v.inc\""', r'".incbin\t\"v.inc\""', r'".INCLUDE" " \"v.inc\""'])
+def test_a_file_that_the_assembler_reads_is_never_stale(compiles, tmp_path, directive):
+    (tmp_path / 'a.h').write_text(f'__asm__({directive});')
+    (tmp_path / 'a.c').write_text('#include "a.h"')
     for text in ('first', 'second'):
         (tmp_path / 'v.inc').write_text(f'.ascii "{text}"\n')
         assert compiles() and text.encode() in (tmp_path / 'a.o').read_bytes()
