@@ -16,8 +16,9 @@ NO_GPU = 'it sees no GPU'
 SLOWER, BEHIND, MOST_TURNS = 0.8, 0.9, 0.8
 # With fewer turns than this, only a speed under FAR_SLOWER is clear.
 FEW_TURNS, FAR_SLOWER = 6, 0.3
-# A torch is clearly slower if the mean of all workloads is under this, and one of them is clearly slower.
-SLOWER_IN_ALL = 0.9
+# A torch is clearly slower if the mean of all workloads is under this, and one of them is clearly slower. The
+# mean of a torch against itself stays well within that.
+SLOWER_IN_ALL = 0.95
 
 
 class Result(NamedTuple):

@@ -91,3 +91,9 @@ def test_the_report_has_the_features_and_the_speed(command, tmp_path):
     assert (data['features'], data['speed']['workloads'][0]['seconds']) == (OPENBLAS, 80e-6)
     assert 'has 0.75 times the speed of wheel' in command('report').out
     assert 'aria-label="speeds"' in (page := command('report', '--format=html').out) and '<b>FFT' not in page
+
+
+@pytest.mark.parametrize('of_the_others, is_slower', [(1.0, True), (1.1, False)])
+def test_a_torch_is_clearly_slower_once_it_is_further_behind_than_the_noise_explains(of_the_others, is_slower):
+    speeds = {'FFT': 0.4, **dict.fromkeys('abcdefghi', of_the_others)}
+    assert result_of({name: [[speed] * 4] * 2 for name, speed in speeds.items()}).is_clearly_slower is is_slower
