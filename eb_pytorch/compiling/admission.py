@@ -37,6 +37,8 @@ class Ticket:
     peak_bytes: int = 0
     last_growth: float = 0.0
     is_being_stopped: bool = False
+    is_narrowed: bool = False
+    """Whether the task has fewer threads than its command asks for."""
     overtook: Sequence[Ticket] = ()
 
     @property
@@ -67,7 +69,7 @@ class Admission:
         """Return the waiting files that may start now, and count them as running."""
         admitted = []
         for ticket in list(self.waiting):
-            ticket.need = self._needs.of(ticket.task)
+            self._narrow(ticket)
             if self._fits(now, ticket, self.running) and self._does_not_delay_the_first(now, ticket):
                 ticket.started = ticket.last_growth = now
                 ticket.overtook = self.waiting[:self.waiting.index(ticket)]
@@ -116,6 +118,13 @@ class Admission:
         """Drop a ticket whose launcher is gone."""
         self.waiting = [other for other in self.waiting if other is not ticket]
         self.running = [other for other in self.running if other is not ticket]
+
+    def _narrow(self, ticket: Ticket) -> None:
+        """Set what the file needs. nvcc gets fewer threads if it would not fit even alone, and one after a kill."""
+        ticket.need = self._needs.of(ticket.task)
+        while ticket.task.threads > 1 and (ticket.is_alone or ticket.need.memory_bytes > self._memory_bytes):
+            ticket.task, ticket.is_narrowed = ticket.task._replace(threads=ticket.task.threads - 1), True
+            ticket.need = self._needs.of(ticket.task)
 
     def _headroom(self) -> float:
         staying = sum(ticket.resident_bytes for ticket in self.running if not ticket.is_being_stopped)

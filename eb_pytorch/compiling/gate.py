@@ -103,7 +103,7 @@ class Gate:
             self._look_at_memory(now)
         for ticket in self._admission.admit(now):
             self._callers[ticket] = self._callers[ticket]._replace(oom_kills_before=self._counters.oom_kills())
-            self._answer(ticket, launcher.GO)
+            self._answer(ticket, launcher.GO + (b'%d' % ticket.task.threads if ticket.is_narrowed else b''))
         if self._next_look <= now or now + self._admission.seconds_to_next_look() < self._next_look:
             self._next_look = now + self._admission.seconds_to_next_look()
         with self._guard('show the compile', 'Its progress may be missing'):

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from eb_pytorch.compiling.launcher import nvcc
+
 
 class Task(NamedTuple):
     """One compile or link. Its paths start from the top of the source, so they are the same in every run."""
@@ -71,8 +73,8 @@ class Invocation(NamedTuple):
         return dict(zip(self.words, self.words[1:])).get(flag)
 
     def _width(self) -> tuple[int, int]:
-        before, after = (self.environment.get(f'NVCC_{place}_FLAGS', '') for place in ('PREPEND', 'APPEND'))
+        before, after = (self.environment.get(name, '') for name in nvcc.FLAG_VARIABLES)
         own = ' '.join(self.words)
         architectures = len(set(re.findall(r'arch=compute_\w+', own))) or 1
-        threads = int(['1', *re.findall(r' (?:--threads|-t)[ =]?(\d+)\b', f' {before} {own} {after}')][-1])
+        threads = int(['1', *nvcc.THREADS.findall(f'{before} {own} {after}')][-1])
         return architectures, min(architectures, threads or architectures)  # 0 means one for each CPU

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import machine
 import psutil
+import pytest
 import rig
 
 from eb_pytorch.units import MIB
@@ -12,6 +13,7 @@ from eb_pytorch.units import MIB
 EIGHT_CPUS = {'EASYBUILD_PARALLEL': '8', 'EB_PYTORCH_CPUS': '8'}
 KERNEL = '__global__ void NAME(const char **to) {\n%s\n}\n'
 MARK = '*to = "NAME is AGE";'
+LARGE = '#include <regex>\nbool f() { return std::regex_match("a", std::regex("b")); }\n'
 # In each, only one of nvcc's passes sees the mark.
 SOURCES = {
     'host.cu': '#ifndef __CUDA_ARCH__\nextern const char NAME[] = "NAME is AGE";\n#endif\n',
@@ -68,7 +70,22 @@ def test_an_edit_that_only_one_pass_sees_reaches_the_library_also_on_a_cache_of_
     assert process.wait(300) == 0 and marks(build) == dict.fromkeys(edited, 'third'), build.output
     assert cuda_files(build, 'cached') == ['untouched'] and 'not used by' not in build.output
     assert build.compile()['killed'] == ['src/host.cu']
-    assert {(file['architectures'], file['threads']) for file in build.compile()['files']} == {(1, 1), (2, 2)}
+    widths = {file['name']: (file['architectures'], file['threads']) for file in build.compile()['files']}
+    assert (widths['src/sm80.cu'], widths['src/host.cu'], widths['src/light_0.cpp']) == ((2, 2), (2, 1), (1, 1))
+
+
+@pytest.mark.parametrize('options, variables', [(['--threads', '2'], {}), ([], {'NVCC_APPEND_FLAGS': '-t 2'})])
+def test_a_file_gets_one_thread_where_two_would_not_fit_and_the_cache_serves_any_number(build, needs, options,
+                                                                                        variables):
+    needs('root and a memory cgroup', machine.may_limit('memory'))
+    build.add_cuda(*options)
+    build.files['src/large.cu'] = LARGE
+    with machine.cgroup('memory', 640 * MIB) as limited:
+        build.build(launcher=limited, **variables)
+    (file,) = (file for file in build.compile()['files'] if file['name'] == 'src/large.cu')
+    assert file['threads'] == 1 and file['peak_memory_bytes'] < 400 * MIB  # each architecture takes about 290 MiB
+    build.build(**variables)
+    assert cuda_files(build, 'cached') == ['large']
 
 
 def test_under_a_real_memory_limit_stocks_nvcc_is_oom_killed_and_ours_ends_well(build, needs):

@@ -25,6 +25,8 @@ HARMLESS_SLOPPINESS = ('pch_defines', 'time_macros')
 OUR_SLOPPINESS = ('include_file_ctime', 'include_file_mtime', 'locale')
 # The text shows all that these do, and their folders may be new in every run.
 SEARCH_OPTIONS = ('-I', '-isystem', '-iquote', '-idirafter', '-L')
+# It is no part of the key, because the gate may lower it.
+THREADS = '--threads='
 # ccache knows only the short forms, so it would not keep the dependency file.
 SHORT_FORMS = {'--generate-dependencies-with-compile': '-MD', '--dependency-output': '-MF'}
 # One of these is in the name of a compiler. Behind env, nice or time, the real one could change unnoticed.
@@ -60,19 +62,21 @@ class Compile:
         # ccache takes the path in -ccbin=PATH for a flag, and under --rpath that is new in every run.
         self.command = [SHORT_FORMS.get(part, part) for word in _with_host_options_joined(command)
                         for part in (word.split('=', 1) if word.startswith('-ccbin=') else [word])]
-        self._base = base
+        self._base, self._is_nvcc = base, 'nvcc' in os.path.basename(command[0])
         self._plan: nvcc.Plan | None = None
+        if self._is_nvcc:
+            self.command = with_threads(self.command)
 
     @property
     def is_for_gpus(self) -> bool:
         """Whether the compiler reads the file once for the host and again for each GPU."""
-        program = os.path.basename(self.command[0])
-        return ('nvcc' in program or 'hipcc' in program or value_of('-x', self.command) in ('cu', 'cuda', 'hip')
+        return (self._is_nvcc or 'hipcc' in os.path.basename(self.command[0])
+                or value_of('-x', self.command) in ('cu', 'cuda', 'hip')
                 or any(word.endswith(('.cu', '.hip')) or word.startswith('--offload-arch') for word in self.command))
 
     def tools(self) -> str:
         """Return the digest of the programs that make the object file."""
-        plan = self._nvcc_plan() if 'nvcc' in os.path.basename(self.command[0]) else None
+        plan = self._nvcc_plan() if self._is_nvcc else None
         if plan:
             return _identity([plan.host_compiler()], [_which(self.command[0]), *plan.toolkit_files()])
         return _identity(self.command[:1], [])
@@ -95,6 +99,7 @@ class Compile:
             'CCACHE_PREFIX_CPP': TEXT_CHECK, 'PATH': os.pathsep.join([*os.get_exec_path(), HERE]),
             'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
             'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
+            **({'CCACHE_IGNOREOPTIONS': f'{THREADS}*'} if self._is_nvcc else {}),
             **({'CCACHE_COMMENTS': '1'} if has_comments else {}),
             **({'CCACHE_PREFIX': own_launcher[0]} if own_launcher else {})}
         result = process.run([cache['program'], *self.command], environment)
@@ -108,7 +113,7 @@ class Compile:
     def _options(self) -> list[str]:
         """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
         words = [word for before, word in zip(self.command, self.command[1:])
-                 if not word.startswith(SEARCH_OPTIONS) and before not in (*SEARCH_OPTIONS, '-ccbin')]
+                 if not word.startswith((*SEARCH_OPTIONS, THREADS)) and before not in (*SEARCH_OPTIONS, '-ccbin')]
         return [word.replace(self._base, '<build>') for word in words] if self._base else words
 
     def _hidden_text(self) -> str:
@@ -142,6 +147,11 @@ class Compile:
             base = os.path.relpath(self._base)
             words = [word if word.startswith('-D') else word.replace(f'{self._base}/', f'{base}/') for word in words]
         return [self.command[0], *words]
+
+
+def with_threads(command: list[str], threads: int | None = None) -> list[str]:
+    from eb_pytorch.compiling.launcher import nvcc
+    return nvcc.with_threads('\0'.join(command), threads).split('\0')
 
 
 def _with_host_options_joined(command: list[str]) -> list[str]:

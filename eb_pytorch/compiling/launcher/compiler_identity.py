@@ -13,17 +13,19 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from eb_pytorch.compiling.launcher import nvcc
+
 NATIVE_FLAGS = ('-march=native', '-mcpu=native')
 # gcc is only a driver for these.
 HELPERS = ('cc1', 'cc1plus', 'as', 'ld')
 # These change what a compiler does, and ccache cannot see them in the command.
-VARIABLES = ('NVCC_PREPEND_FLAGS', 'NVCC_APPEND_FLAGS', 'NVCC_CCBIN', 'CUDAFE_FLAGS', 'PTXAS_FLAGS',
-             'CCC_OVERRIDE_OPTIONS')
+VARIABLES = (*nvcc.FLAG_VARIABLES, 'NVCC_CCBIN', 'CUDAFE_FLAGS', 'PTXAS_FLAGS', 'CCC_OVERRIDE_OPTIONS')
 
 
 def digest(compilers: Iterable[str], other_files: Iterable[str] = ()) -> str:
     """Return a digest of the compilers, of the programs that they start, and of the content of `other_files`."""
-    checksum = hashlib.sha256(repr([os.environ.get(name) for name in VARIABLES]).encode())
+    values = [value and nvcc.with_threads(value, 1) for value in map(os.environ.get, VARIABLES)]
+    checksum = hashlib.sha256(repr(values).encode())
     for file in other_files:
         checksum.update(Path(file).read_bytes())
     for compiler in compilers:

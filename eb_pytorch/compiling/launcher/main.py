@@ -9,6 +9,8 @@ It exits with 0, with COMMAND_FAILED, or else the shell script around it runs th
 
     launcher: HELLO                                          gate: GO
     launcher: {status, killed, cached, ...}, marshalled      gate: DONE, or GO when it is time for another try
+
+A number after GO is the most threads that nvcc may use.
 """
 from __future__ import annotations
 
@@ -42,6 +44,7 @@ class Gate:
         self._socket: _socket.socket | None = None
         self._locks: list[int] = []
         self._was_killed = False
+        self.most_threads = 0
 
     def wait_for_turn(self) -> None:
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
@@ -51,7 +54,7 @@ class Gate:
 
     def wants_another_try(self, outcome: dict[str, Any]) -> bool:
         if answer := self._ask(marshal.dumps(outcome)):
-            return answer == GO
+            return answer != DONE
         note_unseen()
         again = bool(outcome['killed']) and not self._was_killed
         if again:
@@ -61,9 +64,12 @@ class Gate:
 
     def _ask(self, message: bytes) -> bytes:
         try:
-            return self._socket.recv(16) if self._socket and self._socket.send(message) else b''
+            answer = self._socket.recv(16) if self._socket and self._socket.send(message) else b''
         except OSError:
             return b''
+        if answer.startswith(GO):
+            self.most_threads = int(answer[len(GO):] or 0)
+        return answer
 
     def _take_locks(self, count: int) -> None:
         """Wait for `count` locks. Only the first in line collects any, so two that each want all cannot deadlock."""
@@ -108,23 +114,23 @@ def run_once(own_launcher: list[str], compile_: cached_compile.Compile, command:
     return process.run([*own_launcher, *command], dict(os.environ))
 
 
-def in_own_tmp(work: Callable[[], process.Result]) -> process.Result:
+def in_own_tmp(work: Callable[..., process.Result], *arguments: Any) -> process.Result:
     """Run `work` with a TMPDIR of its own. A compiler that is killed leaves its files, and nvcc's take gigabytes."""
     usual = os.environ.get('TMPDIR', '/tmp')
     own = f'{usual}/cc-{os.getpid()}'
     try:
         os.mkdir(own, 0o700)
     except OSError:
-        return work()
+        return work(*arguments)
     os.environ['TMPDIR'] = own
     try:
-        result = work()
+        result = work(*arguments)
     finally:
         os.environ['TMPDIR'] = usual
     try:
         os.rmdir(own)
     except FileNotFoundError:  # a cleaner has taken it
-        return work() if result.status else result
+        return work(*arguments) if result.status else result
     except OSError:
         __import__('shutil').rmtree(own, ignore_errors=True)
     return result
@@ -141,12 +147,22 @@ def cpu_seconds_of_children() -> float:
     return sum(os.times()[2:4])
 
 
+def narrowed(command: list[str], threads: int) -> list[str]:
+    """Return nvcc's command with that many threads, and set them in its variables too."""
+    from eb_pytorch.compiling.launcher import nvcc
+    os.environ.update((name, nvcc.with_threads(os.environ[name], threads)) for name in nvcc.FLAG_VARIABLES
+                      if name in os.environ)
+    return cached_compile.with_threads(command, threads)
+
+
 def launch(own_launcher: list[str], command: list[str], settings: dict[str, Any]) -> int:
-    gate, compile_ = Gate(settings['address'], settings['bound']), cached_compile.Compile(command, settings['base'])
+    gate = Gate(settings['address'], settings['bound'])
     gate.wait_for_turn()
     while True:
-        cpu_before = cpu_seconds_of_children()
-        result = in_own_tmp(lambda: run_once(own_launcher, compile_, command, settings['cache']))
+        if gate.most_threads:
+            command = narrowed(command, gate.most_threads)
+        compile_, cpu_before = cached_compile.Compile(command, settings['base']), cpu_seconds_of_children()
+        result = in_own_tmp(run_once, own_launcher, compile_, command, settings['cache'])
         outcome = {**vars(result), 'output': result.output if result.status else b'',
                    'tools': None if result.status else tools_of(compile_),
                    'cpu_seconds': cpu_seconds_of_children() - cpu_before}

@@ -14,6 +14,10 @@ from typing import NamedTuple
 
 # A line of the dry run that is no program: nvcc does these steps itself.
 OWN_STEPS = ('rm ', '-- ')
+# nvcc adds these to its command.
+FLAG_VARIABLES = ('NVCC_PREPEND_FLAGS', 'NVCC_APPEND_FLAGS')
+# How many architectures nvcc compiles at once. It has no effect on the object file.
+THREADS = re.compile(r'(?<![^\s\0])(?:--threads|-t)[\s\0=]?(\d+)(?![^\s\0])')
 
 
 class Plan(NamedTuple):
@@ -57,3 +61,8 @@ def read_plan(dry_run: str) -> Plan:
     if not plan.passes() or not all(plan.passes()):
         raise ValueError('the compiler does not tell how it preprocesses the file')
     return plan
+
+
+def with_threads(text: str, threads: int | None = None) -> str:
+    """Return options, separated by spaces or NULs, with --threads as one word, and set to `threads` if given."""
+    return THREADS.sub(lambda found: f'--threads={threads or found[1]}', text)

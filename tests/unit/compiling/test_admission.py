@@ -130,3 +130,12 @@ def test_any_build_ends_and_keeps_within_the_memory(seed):
             gate.end(ticket, 'compiled', used[ticket])
             done.append(ticket.task.name)
     assert sorted(done) == sorted(files)
+
+
+@pytest.mark.parametrize('memory, threads', [(64 * GIB, 4), (12 * GIB, 2), (2 * GIB, 1), (math.inf, 4)])
+def test_nvcc_gets_the_threads_that_fit_and_one_after_a_kill(memory, threads):
+    gate = admission(memory)
+    ticket = gate.ask(0, Task('flash_attn/a.cu', 'a.o', architectures=4, threads=4))
+    assert gate.admit(0) == [ticket] and (ticket.task.threads, ticket.is_narrowed) == (threads, threads < 4)
+    assert gate.end(ticket, 'killed', GIB) == ('killed', True)
+    assert gate.admit(1) == [ticket] and ticket.task.threads == 1
