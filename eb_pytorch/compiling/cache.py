@@ -31,8 +31,9 @@ LARGEST_SIZE = 10 * units.GIB
 SHARE_OF_FREE_SPACE = 0.25
 # A site's ccache.conf may trade safety for hits, and a variable wins over it. Direct mode checks only the headers that
 # a file read last time, so it misses a new one that hides one of them, or that turns a __has_include.
-SAFE = {'CCACHE_IGNOREOPTIONS': '', 'CCACHE_IGNOREHEADERS': '', 'CCACHE_COMPILER': '', 'CCACHE_NOHARDLINK': '1',
-        'CCACHE_NODEPEND': '1', 'CCACHE_NODIRECT': '1', 'CCACHE_NOREADONLY_DIRECT': '1', 'CCACHE_NOHASHDIR': '1'}
+SAFE = {'CCACHE_IGNOREOPTIONS': '', 'CCACHE_IGNOREHEADERS': '', 'CCACHE_COMPILER': '', 'CCACHE_PATH': '',
+        'CCACHE_NOHARDLINK': '1', 'CCACHE_NODEPEND': '1', 'CCACHE_NODIRECT': '1', 'CCACHE_NOREADONLY_DIRECT': '1',
+        'CCACHE_NOHASHDIR': '1'}
 # These would contradict SAFE. CCACHE_DISABLE is set for the tests, and some easyconfigs compile in the test step.
 UNSET = ['CCACHE_DISABLE', 'CCACHE_NOHASHDIR',
          *(name.replace('_NO', '_', 1) for name in SAFE if name.startswith('CCACHE_NO'))]

@@ -73,8 +73,9 @@ class Invocation(NamedTuple):
         return dict(zip(self.words, self.words[1:])).get(flag)
 
     def _width(self) -> tuple[int, int]:
-        before, after = (self.environment.get(name, '') for name in nvcc.FLAG_VARIABLES)
-        own = ' '.join(self.words)
-        architectures = len(set(re.findall(r'arch=compute_\w+', own))) or 1
-        threads = int(['1', *nvcc.THREADS.findall(f'{before} {own} {after}')][-1])
+        before, after = (nvcc.words_of(self.environment.get(name, '')) for name in nvcc.FLAG_VARIABLES)
+        architectures = len(set(re.findall(r'arch=compute_\w+', ' '.join(self.words)))) or 1
+        words = nvcc.with_threads([*before, *self.words, *after])
+        given = (re.fullmatch(rf'{nvcc.THREADS}(\d+)', word) for word in words)
+        threads = [1, *(int(found[1]) for found in given if found)][-1]
         return architectures, min(architectures, threads or architectures)  # 0 means one for each CPU

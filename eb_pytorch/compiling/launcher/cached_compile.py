@@ -25,6 +25,7 @@ HARMLESS_SLOPPINESS = ('pch_defines', 'time_macros')
 OUR_SLOPPINESS = ('include_file_ctime', 'include_file_mtime', 'locale')
 # The text shows all that these do, and their folders may be new in every run.
 SEARCH_OPTIONS = ('-I', '-isystem', '-iquote', '-idirafter', '-L')
+OPTION_FILES = ('--options-file', '-optf')
 # It is no part of the key, because the gate may lower it.
 THREADS = '--threads='
 # ccache knows only the short forms, so it would not keep the dependency file.
@@ -35,7 +36,7 @@ IN_NAMES_OF_COMPILERS = ('cc', 'CC', '++', 'cxx', 'clang', 'icx', 'icp')
 READ_COMMENTS = ('-Werror', '-Werror=extra', '-Werror=implicit-fallthrough')
 # The assembler reads the files that these directives name, so the preprocessed text does not show them. ccache knows
 # only one way to write one of them. Both grep and Python read this pattern.
-READS_A_FILE = '[.](include|incbin)[ \t]*["\\\\]'
+READS_A_FILE = 'incbin|[.]include[ \t]*(["\\\\]|/[*]|[)]")'
 # ccache starts the preprocessor through this script. If that fails, it runs the compiler and keeps nothing.
 TEXT_CHECK, TEXT_CHECK_SCRIPT = 'eb-pytorch-check-text', f'''#!/bin/sh
 "$@" || exit
@@ -65,6 +66,7 @@ class Compile:
         self._base, self._is_nvcc = base, 'nvcc' in os.path.basename(command[0])
         self._plan: nvcc.Plan | None = None
         if self._is_nvcc:
+            from eb_pytorch.compiling.launcher.nvcc import with_threads
             self.command = with_threads(self.command)
 
     @property
@@ -83,14 +85,15 @@ class Compile:
 
     def through_ccache(self, own_launcher: list[str], cache: dict[str, Any]) -> process.Result:
         program = os.path.basename(self.command[0])
+        words = [*self.command, *self._words_from_files()]
         if (not any(part in program for part in IN_NAMES_OF_COMPILERS)
-                or any(word.endswith(NOT_PREPROCESSED) for word in self.command)):
+                or any(word.endswith(NOT_PREPROCESSED) for word in words)):
             raise Uncacheable
-        has_comments = not self.is_for_gpus and any(word.rstrip('=12345') in READ_COMMENTS for word in self.command)
+        has_comments = not self.is_for_gpus and any(word.rstrip('=12345') in READ_COMMENTS for word in words)
         statistics = f'{HERE}/statistics-{os.getpid()}'
         given = os.environ.get('CCACHE_SLOPPINESS', '').replace(',', ' ').split()
         parts = ([KEY_VERSION, cache['salt']], [self.tools(), _identity([], list(map(_which, own_launcher)))],
-                 self._options())
+                 self._options(words))
         key = [*parts, self._hidden_text()]
         environment = {
             **{name: value for name, value in os.environ.items() if name not in cache['unset']}, **cache['variables'],
@@ -110,9 +113,22 @@ class Compile:
             os.unlink(statistics)
         return result
 
-    def _options(self) -> list[str]:
+    def _words_from_files(self) -> list[str]:
+        """Return what the files of options hold. ccache reads only some kinds of them."""
+        variables = (value for name, value in os.environ.items() if name.startswith('NVCC_') and self._is_nvcc)
+        words: list[str] = []
+        for name in _option_files([*self.command, *' '.join(variables).split()]):
+            with open(name, 'rb') as file:
+                text = os.fsdecode(file.read())
+            # With quotes, the spaces may matter.
+            words += [*(word.strip('\'"') for word in text.split()), *([text] if '"' in text or "'" in text else [])]
+        if _option_files(words):
+            raise Uncacheable
+        return words
+
+    def _options(self, command: list[str]) -> list[str]:
         """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
-        words = [word for before, word in zip(self.command, self.command[1:])
+        words = [word for before, word in zip(command, command[1:])
                  if not word.startswith((*SEARCH_OPTIONS, THREADS)) and before not in (*SEARCH_OPTIONS, '-ccbin')]
         return [word.replace(self._base, '<build>') for word in words] if self._base else words
 
@@ -149,9 +165,15 @@ class Compile:
         return [self.command[0], *words]
 
 
-def with_threads(command: list[str], threads: int | None = None) -> list[str]:
-    from eb_pytorch.compiling.launcher import nvcc
-    return nvcc.with_threads('\0'.join(command), threads).split('\0')
+def _option_files(words: list[str]) -> list[str]:
+    """Return the files from which the compiler, or a program that it starts, reads more options or text."""
+    names = []
+    for before, word in zip(['', *words], words):
+        option, *values = word.replace('=', ',').split(',')
+        if before in OPTION_FILES or option in (*OPTION_FILES, '-Wa'):
+            names += [option, *values]
+        names += [part[1:] for value in (option, *values) for part in value.split() if part.startswith('@')]
+    return list(filter(os.path.isfile, names))
 
 
 def _with_host_options_joined(command: list[str]) -> list[str]:

@@ -24,7 +24,8 @@ VARIABLES = (*nvcc.FLAG_VARIABLES, 'NVCC_CCBIN', 'CUDAFE_FLAGS', 'PTXAS_FLAGS', 
 
 def digest(compilers: Iterable[str], other_files: Iterable[str] = ()) -> str:
     """Return a digest of the compilers, of the programs that they start, and of the content of `other_files`."""
-    values = [value and nvcc.with_threads(value, 1) for value in map(os.environ.get, VARIABLES)]
+    values = [[word for word in nvcc.with_threads(nvcc.words_of(os.environ.get(name, '')))
+               if not word.startswith(nvcc.THREADS)] for name in VARIABLES]
     checksum = hashlib.sha256(repr(values).encode())
     for file in other_files:
         checksum.update(Path(file).read_bytes())

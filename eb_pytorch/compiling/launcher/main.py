@@ -150,9 +150,9 @@ def cpu_seconds_of_children() -> float:
 def narrowed(command: list[str], threads: int) -> list[str]:
     """Return nvcc's command with that many threads, and set them in its variables too."""
     from eb_pytorch.compiling.launcher import nvcc
-    os.environ.update((name, nvcc.with_threads(os.environ[name], threads)) for name in nvcc.FLAG_VARIABLES
-                      if name in os.environ)
-    return cached_compile.with_threads(command, threads)
+    for name in filter(os.environ.get, nvcc.FLAG_VARIABLES):
+        os.environ[name] = ' '.join(nvcc.with_threads(nvcc.words_of(os.environ[name]), threads))
+    return nvcc.with_threads(command, threads)
 
 
 def launch(own_launcher: list[str], command: list[str], settings: dict[str, Any]) -> int:

@@ -9,6 +9,7 @@ import glob
 import re
 import shlex
 import shutil
+from collections.abc import Iterable
 from string import Template
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ OWN_STEPS = ('rm ', '-- ')
 # nvcc adds these to its command.
 FLAG_VARIABLES = ('NVCC_PREPEND_FLAGS', 'NVCC_APPEND_FLAGS')
 # How many architectures nvcc compiles at once. It has no effect on the object file.
-THREADS = re.compile(r'(?<![^\s\0])(?:--threads|-t)[\s\0=]?(\d+)(?![^\s\0])')
+THREADS = '--threads='
 
 
 class Plan(NamedTuple):
@@ -63,6 +64,18 @@ def read_plan(dry_run: str) -> Plan:
     return plan
 
 
-def with_threads(text: str, threads: int | None = None) -> str:
-    """Return options, separated by spaces or NULs, with --threads as one word, and set to `threads` if given."""
-    return THREADS.sub(lambda found: f'--threads={threads or found[1]}', text)
+def with_threads(words: Iterable[str], threads: int | None = None) -> list[str]:
+    """Return the words with each way to write --threads as one word, and set to `threads` if that is given."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] in (['--threads'], ['-t']) and word.isdigit():
+            word = joined.pop() + '=' + word
+        found = re.fullmatch(r'(?:--threads=|-t=?)(\d+)', word)
+        is_a_value = joined and re.fullmatch(r'-X\w+|--\w+-options', joined[-1])
+        joined.append(f'{THREADS}{threads or found[1]}' if found and not is_a_value else word)
+    return joined
+
+
+def words_of(variable: str) -> list[str]:
+    """Split the value of a variable into words, and keep their quotes."""
+    return re.findall(r'''(?:\\.|"(?:\\.|[^"])*"|'[^']*'|\S)+''', variable)

@@ -9,6 +9,7 @@ import pytest
 import rig
 
 from eb_pytorch.compiling import cache, launcher_copy
+from eb_pytorch.compiling.launcher import nvcc
 from eb_pytorch.compiling.launcher_copy import LauncherSettings
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine.disks import Room
@@ -205,7 +206,9 @@ def test_within_one_run_a_name_may_stand_for_another_compiler(compiles, tmp_path
     assert 'cache_miss\t2' in rig.check('ccache', '-d', 'cache', '--print-stats')
 
 
-@pytest.mark.parametrize('directive', [r'".include \"v.inc\""', r'".incbin\t\"v.inc\""', r'".INCLUDE" " \"v.inc\""'])
+@pytest.mark.parametrize('directive', [
+    r'".include \"v.inc\""', r'".incbin\t\"v.inc\""', r'".INCLUDE" " \"v.inc\""', r'"." "incbin" " \"v.inc\""',
+    r'".include /* a */ \"v.inc\""', r'R"(.include )" "\"v.inc\""'])
 def test_a_file_that_the_assembler_reads_is_never_stale(compiles, tmp_path, directive):
     (tmp_path / 'a.h').write_text(f'__asm__({directive});')
     (tmp_path / 'a.c').write_text('#include "a.h"')
@@ -226,3 +229,33 @@ def test_a_comment_that_decides_whether_the_compile_fails_is_part_of_the_key(com
 def test_a_compiler_behind_another_command_is_not_cached(compiles, tmp_path):
     rig.check(new_launcher(tmp_path), '--', 'env', 'gcc', '-o', 'a.o', '-c', 'a.c')
     assert (tmp_path / 'a.o').exists() and not list((tmp_path / 'cache').iterdir())
+
+
+def test_a_sites_search_path_for_ccache_is_not_used(compiles):
+    assert [compiles(CCACHE_PATH='/usr/bin') for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize('flag, text', [('-Wa,v', '.ascii "{}"\n'), ('-Wa,@v', '--defsym {}=1')])
+def test_a_file_in_an_option_of_the_assembler_is_never_stale(compiles, tmp_path, flag, text):
+    for mark in ('first', 'second'):
+        (tmp_path / 'v').write_text(text.format(mark))
+        assert compiles(flags=[flag]) and mark.encode() in (tmp_path / 'a.o').read_bytes()
+
+
+@pytest.mark.parametrize('flags, variable, option', [
+    (['--options-file=v'], '', '-Xcompiler '), ([], '-optf v', '-Xcompiler '), (['-Xcompiler', '@v'], '', '')])
+def test_what_a_file_of_options_for_nvcc_holds_is_part_of_the_key(compiles, tmp_path, flags, variable, option):
+    (tmp_path / 'a.cu').write_text('int a;')
+    launcher = new_launcher(tmp_path)
+    for mark in ('first', 'second'):
+        (tmp_path / 'v').write_text(f'{option}-ffile-prefix-map=a.cu={mark}.cu {option}-g')
+        rig.check(launcher, '--', rig.cuda_toolkit() / 'bin/nvcc', *flags, '-c', 'a.cu', '-o', 'a.o',
+                  env={**os.environ, 'NVCC_APPEND_FLAGS': variable})
+        assert mark.encode() in (tmp_path / 'a.o').read_bytes()
+
+
+@pytest.mark.parametrize('flags, narrowed', [
+    ('-t 4 -t8 --threads 0 -t=2 --threads=3', ' '.join(['--threads=1'] * 5)), ('-DM="a -t 4 b"', None),
+    ("-DM='a \\' -t4", "-DM='a \\' --threads=1"), ('--threads4', None), ('-Xlinker -t4', None), ('-t x', None)])
+def test_only_nvccs_own_threads_are_lowered(flags, narrowed):
+    assert ' '.join(nvcc.with_threads(nvcc.words_of(flags), 1)) == (narrowed or flags)
