@@ -286,8 +286,6 @@ class CaseEnd(NamedTuple):
     seconds: float = 0.0
     lacked_memory: bool = False
     is_on_a_skip_list: bool = False
-    in_order: bool = False
-    """Whether it is known to have failed after all the cases that come before it in its file."""
 
 
 class Finding(NamedTuple):

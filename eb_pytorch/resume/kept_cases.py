@@ -23,8 +23,6 @@ class KeptCases(NamedTuple):
     """The outcome of each case that passed or was skipped."""
     failed: Collection[str | None] = ()
     """The cases whose last result is a failure. None stands for a failure with no case to blame."""
-    failed_in_order: Collection[str | None] = ()
-    """Those of them that have failed after all the cases before them in their file."""
     seconds: float = 0.0
     """The time that the `done` ones took."""
     are_failures_ours: bool = False
@@ -40,16 +38,14 @@ def is_reusable(ended: CaseEnd) -> bool:
 def read(folder: Path, runs: Collection[str] | None = None) -> KeptCases:
     """Return what these runs have left, or all."""
     done: dict[str, str] = {}
-    failed, in_order, seconds = set(), set(), 0.0
+    failed, seconds = set(), 0.0
     for ended in _results(file for file in sorted(folder.glob('*.jsonl')) if runs is None or file.stem in runs):
         if ended.outcome == model.FAILED:
             failed.add(ended.case)
-            in_order.update([ended.case] * ended.in_order)
         elif ended.case and is_reusable(ended) and ended.case not in done:
             done[ended.case] = sys.intern(ended.outcome)
             seconds += ended.seconds
-    still_failed = {case for case in failed if case not in done}
-    return KeptCases(done, still_failed, in_order & still_failed, seconds)
+    return KeptCases(done, {case for case in failed if case not in done}, seconds)
 
 
 def _results(files: Iterable[Path]) -> Iterator[CaseEnd]:

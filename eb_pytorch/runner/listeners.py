@@ -162,7 +162,7 @@ class ForAResume(Listener):
         if end.is_reused:
             return
         result, suite = end.result, end.result.suite
-        failed = [CaseEnd(case, model.FAILED, in_order=True) for case in result.failed_in_order]
+        failed = [CaseEnd(case, model.FAILED) for case in result.failed_in_order]
         if result.failure:
             self._kept.add_cases(suite, [CaseEnd(None, model.FAILED)] if suite in self._with_own_handler else failed)
         elif not all(attempt.outcome.counted == 0 for attempt in result.attempts):

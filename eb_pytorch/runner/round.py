@@ -105,11 +105,10 @@ class Round:
         """Return the next job, now that no other of the suite runs or waits, or None if the round has ended."""
         if self._next_jobs:
             return self._next_jobs.pop(0)
-        has_own_processes = self.selected.handler == SUBPROCESS
-        confirmed = rule.confirmed_failures(self.ledger, has_own_processes, self.kept.failed_in_order)
+        confirmed = rule.confirmed_failures(self.ledger) if self.selected.handler == SUBPROCESS else []
         for case in confirmed:
             self.ledger.move([case], State.FAILED, self.ledger.owner_of(case))
-        if self._unreached and not (has_own_processes and confirmed):
+        if self._unreached and not confirmed:
             return self._unreached.pop(0)
         while self._unreached:  # stock's runner would end the file at that failure too
             self.ledger.move(self._unreached.pop().tests.cases or (), State.NOT_REACHED)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 from enum import Enum
-from itertools import takewhile
 from typing import NamedTuple
 
 from eb_pytorch.machine.gpus import STOCK_POOL_SIZE
@@ -77,17 +76,11 @@ def why_whole_at_once(attempt: Attempt, selected: SelectedSuite) -> Reason | Non
     return Reason.SAME_NAMES if attempt.has_twins and not attempt.is_in_order else None
 
 
-def confirmed_failures(ledger: Ledger, has_own_processes: bool, failed_in_order: Collection[str | None]) -> list[str]:
-    """Return the failed cases that stock would count, wherever they have run.
-
-    With --subprocess, that is the first. On a resume, it is those that had `failed_in_order`, up to the first case
-    that may have ended otherwise then: PyTorch's runner starts a new process after each failure.
-    """
-    states = ((case, state) for case in ledger if (state := ledger.state_of(case)) is not State.REUSED)
-    if has_own_processes:
-        first = next(((case, state) for case, state in states if state not in (State.PASSED, State.SKIPPED)), None)
-        return [first[0]] if first and first[1] in FAILURES else []
-    return [case for case, _ in takewhile(lambda one: one[1] in FAILURES and one[0] in failed_in_order, states)]
+def confirmed_failures(ledger: Ledger) -> list[str]:
+    """Return the failure of a --subprocess suite that stock would count, wherever it has run: the first, if any."""
+    ended_well = (State.REUSED, State.PASSED, State.SKIPPED)
+    first = next((case for case in ledger if ledger.state_of(case) not in ended_well), None)
+    return [first] if first and ledger.state_of(first) in FAILURES else []
 
 
 def files_to_run_whole(standings: Mapping[str, Standing], allowed: Allowed, are_all_in: bool) -> dict[str, Reason]:

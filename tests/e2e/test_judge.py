@@ -42,6 +42,8 @@ KNOWN = {
     'a process that is left behind': (judge.FAILS, alone((('leave a port open',), SLOW), (('port',),), cpus=2)),
     'a failure that an earlier one had caused, and a resume': (judge.PASSES, alone(
         (('set', 'process'),), (TO_BE_MENDED,), (('need', 'process', 'fail'),), first_run='ended', cpus=1)),
+    'a mended case that needs an earlier one, and a resume': (judge.PASSES, alone(
+        (('set', 'process'),), (('need', 'process', 'fail'), TO_BE_MENDED), first_run='ended', cpus=1)),
 }
 
 

@@ -97,11 +97,15 @@ def differences(scenario, stock, ours):
     # A process that dies leaves no report of the cases before, and those are not the same in a piece.
     may_die = {suite.name for suite in scenario.suites for act in scenario._replace(suites=[suite]).acts()
                if {'crash', 'quit'} & set(act)}
+    # pytest calls a case skipped if it is the last of its process before a tear-down that skips.
+    may_skip = {suite.name for suite in scenario.suites for name, acts in suite.fixtures.items()
+                if 'tearDown' in name and ('end', 'skip') in acts}
     found, extra_failures = [], []
     for case in sorted(stock.cases.keys() | ours.cases.keys()):
         theirs, mine = stock.cases.get(case), ours.cases.get(case)
         is_lost = None in (theirs, mine) and {theirs, mine} & {'success', 'skipped'} and case.split('::')[0] in may_die
-        if theirs != mine and not is_lost:
+        is_last = {theirs, mine} == {'success', 'skipped'} and case.split('::')[0] in may_skip
+        if theirs != mine and not (is_lost or is_last):
             is_extra = mine in ('failure', 'error') and theirs not in ('failure', 'error')
             (extra_failures if is_extra else found).append(f'{case!r}: stock {theirs}, ours {mine}')
     return found + (extra_failures if len(extra_failures) > ours.unconfirmed else [])

@@ -173,13 +173,11 @@ def test_no_file_runs_whole_for_an_install_that_stock_would_fail_too():
     assert not node.run_whole() and node.published['test_a'].unconfirmed
 
 
-@pytest.mark.parametrize('kind, kept, failed_in_order, whole', [
-    ('without the first', 9, (), ['test_a']), ('always', 9, ['T0::9'], []),
-    ('without the first', 8, ['T0::8', 'T0::9'], ['test_a'])], ids=['never', 'before', 'after a case that passes now'])
-def test_a_failure_on_a_resume_is_unconfirmed_unless_it_has_failed_in_order(kind, kept, failed_in_order, whole):
-    kept = KeptCases({f'T0::{number}': 'passed' for number in range(kept)}, ['T0::9'], failed_in_order)
+@pytest.mark.parametrize('kind, failures', [('without the first', 0), ('always', 1)])
+def test_a_failure_on_a_resume_is_unconfirmed_as_its_earlier_cause_may_have_been_mended(kind, failures):
+    kept = KeptCases({f'T0::{number}': 'passed' for number in range(9)}, ['T0::9'])
     node = Planted({'test_a': suite(10)}, kinds={9: kind}, allowed=0, kept={'test_a': kept}).run()
-    assert node.run_whole() == whole and len(node.results('test_a')) == 10 and len(node.failed()) == (not whole)
+    assert node.run_whole() == ['test_a'] and len(node.results('test_a')) == 10 and len(node.failed()) == failures
 
 
 @pytest.mark.parametrize('kind, cases', [('always', 6), ('beside a sibling', 10)])
