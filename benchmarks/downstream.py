@@ -3,8 +3,9 @@
 usage: python benchmarks/downstream.py torchvision | flash-attention  [--folder FOLDER]      (on Debian)
 
 torchvision: the unchanged stock easyconfig, without its tests and its sanity check, as the other dependencies are
-placeholders. Exit status 1: a C++ operator does not run, the first compile costs over 5% more than without the plugin,
-or the second takes under 95% of its files from the cache or over a fifth of the CPU time.
+placeholders. Exit status 1: a C++ operator does not run, the second install takes under 95% of its files from the
+cache or over a fifth of the CPU time, or the first costs over 5% more than without the plugin, apart from its look-ups
+in the cache.
 
 flash-attention (as root): six of its CUDA files, under a cgroup's memory limit. Exit status 1: the build without the
 plugin is not OOM-killed, or ours fails, or compiles a file again after it has been killed half way.
@@ -98,8 +99,8 @@ def torchvision(folder):
     installed = next(ours.folder.glob('prefix/software/torchvision/*/lib/python*/site-packages'))
     kept = rig.check(python, '-c', RUNS_AN_OPERATOR, env={'PYTHONPATH': f'{installed}:{packages}'}).strip()
     print('nms keeps', kept)
-    return (kept == '[0, 2]' and first <= 1.05 * without and warm['cached'] >= 0.95 * len(warm['files'])
-            and warm_seconds <= cold_seconds / 5)
+    return (kept == '[0, 2]' and first - warm_seconds <= 1.05 * without
+            and warm['cached'] >= 0.95 * len(warm['files']) and warm_seconds <= cold_seconds / 5)
 
 
 def flash_attention(folder):

@@ -26,7 +26,7 @@ class Kind(NamedTuple):
 # The first that matches counts. They only have to get a first build going. The figures of CUDA files are rounded from
 # those in docs/figures.rst, with room for larger files than were measured. The others are model-labelled.
 KINDS = (
-    Kind('flash attention', r'(flash_attn|flash-attention|genai).*\.cu$', 5 * GIB, 280, host_seconds=16),
+    Kind('flash attention', r'(flash_attn|flash-attention|genai).*\.cu$', 11 * GIB // 2, 300, host_seconds=16),
     Kind('memory-efficient attention', r'mem_eff_attention.*\.cu$', 3 * GIB // 2, 50, host_seconds=16),
     Kind('other CUDA', r'\.(cu|hip)$', 3 * GIB // 2, 23, host_seconds=16),
     Kind('large C++', r'/(Register|Operators_|VariableType|TraceType|python_|init\.)[^/]*cpp$', 2 * GIB, 40),

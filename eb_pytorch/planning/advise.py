@@ -23,9 +23,10 @@ WORTH_IT = 0.2
 ROUGH_BUILD_CPU_SECONDS = {False: 10 * 3600, True: 40 * 3600}
 ROUGH_COMPILER_BYTES = {False: (GIB, 2 * GIB), True: (2 * GIB, 5 * GIB)}  # as a rule, and at most
 ROUGH_SERIAL_BUILD_SECONDS = 1800
-# For software that is built on PyTorch. Model-labelled too.
+# For software that is built on PyTorch. The times are model-labelled too. The memory is rounded up from that of
+# torchvision, and of flash-attention with two threads, in docs/figures.rst.
 ROUGH_EXTENSION_SECONDS = {False: 3600, True: 10 * 3600}
-ROUGH_EXTENSION_BYTES = {False: (3 * GIB // 2, 2 * GIB), True: (5 * GIB, 10 * GIB)}
+ROUGH_EXTENSION_BYTES = {False: (3 * GIB // 2, 2 * GIB), True: (8 * GIB, 11 * GIB)}
 SHORT_QUEUE_SECONDS = 3600
 COMPILER_MARGIN, TIME_MARGIN = 1.2, 1.5
 # Public installs of one easyconfig differ by this factor between machines. The built-in estimates are for a fast one.
