@@ -62,8 +62,9 @@ def install(site, stop=signal.SIGKILL, **env):
             time.sleep(0.1)
         return FAILS if process.returncode else PASSES
     finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
+        if process.poll() is None or not site.plugin:  # stock can leave a hung test behind
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         rig.wait_for(lambda: not rig.processes_in(site.folder), 60)
 
