@@ -13,6 +13,7 @@ from typing import NamedTuple
 import rig
 
 from judge import light_world, scenarios
+from judge.scenarios import SUBPROCESS
 
 SUITE = Path(__file__).with_name('suite.py.in').read_text()
 PASSES, FAILS, ENDLESS = 'passes', 'fails', 'never ends'
@@ -43,9 +44,16 @@ def make_site(scenario, folder, plugin):
     site.env.update(EB_PYTORCH_ESTIMATOR=str(folder / 'estimator.py'), EB_PYTORCH_CPUS=str(scenario.cpus),
                     EB_PYTORCH_MEMORY='800M' if scenario.short_of_memory else '64G', EASYBUILD_PARALLEL='8',
                     PLANTED_PAUSE='2' if scenario.slow_node else '0')
-    if any('hang' in act for act in scenario.acts()):
-        site.env.update({'EB_PYTORCH_IDLE_TIMEOUT': '9s'} if plugin else {'PLANTED_TIMEOUT': '20'})
+    if hanging := suites_with(scenario, 'hang'):
+        # With --subprocess, a case times out long before its suite does.
+        of_stock = {'PLANTED_CASE_TIMEOUT': '15', 'PLANTED_TIMEOUT': '90' if hanging & set(SUBPROCESS) else '20'}
+        site.env.update({'EB_PYTORCH_IDLE_TIMEOUT': '9s'} if plugin else of_stock)
     return site
+
+
+def suites_with(scenario, *endings):
+    return {suite.name for suite in scenario.suites for act in scenario._replace(suites=[suite]).acts()
+            if set(endings) & set(act)}
 
 
 def install(site, stop=signal.SIGKILL, **env):
@@ -96,8 +104,10 @@ def differences(scenario, stock, ours):
     if stock.cases is None or ours.cases is None:
         return []
     # A process that dies leaves no report of the cases before, and those are not the same in a piece.
-    may_die = {suite.name for suite in scenario.suites for act in scenario._replace(suites=[suite]).acts()
-               if {'crash', 'quit'} & set(act)}
+    may_die = suites_with(scenario, 'crash', 'quit')
+    # Stock ends a --subprocess suite at its first failure, and a piece may have passed later cases by then.
+    has_ended = {case.split('::')[0] for case, outcome in stock.cases.items()
+                 if outcome in ('failure', 'error')} & set(SUBPROCESS)
     # pytest calls a case skipped if it is the last of its process before a tear-down that skips.
     may_skip = {suite.name for suite in scenario.suites for name, acts in suite.fixtures.items()
                 if 'tearDown' in name and ('end', 'skip') in acts}
@@ -105,8 +115,9 @@ def differences(scenario, stock, ours):
     for case in sorted(stock.cases.keys() | ours.cases.keys()):
         theirs, mine = stock.cases.get(case), ours.cases.get(case)
         is_lost = None in (theirs, mine) and {theirs, mine} & {'success', 'skipped'} and case.split('::')[0] in may_die
+        is_later = theirs is None and mine in ('success', 'skipped') and case.split('::')[0] in has_ended
         is_last = {theirs, mine} == {'success', 'skipped'} and case.split('::')[0] in may_skip
-        if theirs != mine and not (is_lost or is_last):
+        if theirs != mine and not (is_lost or is_later or is_last):
             is_extra = mine in ('failure', 'error') and theirs not in ('failure', 'error')
             (extra_failures if is_extra else found).append(f'{case!r}: stock {theirs}, ours {mine}')
     return found + (extra_failures if len(extra_failures) > ours.unconfirmed else [])

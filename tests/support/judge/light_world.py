@@ -24,6 +24,7 @@ RUNNER_EDITS = {
     'timeout = 60 * 120': 'timeout = int(os.environ["PLANTED_TIMEOUT"])',
     '    print_to_stderr(full_text)\n':
         '    print_to_stderr(full_text)\n    time.sleep(float(os.environ["PLANTED_PAUSE"]))\n'}
+CASE_TIMEOUT_EDIT = ('15 * 60', 'int(os.environ["PLANTED_CASE_TIMEOUT"])')
 EASYCONFIG = f"""name = 'PyTorch'
 version = '{VERSION}'
 homepage, description = 'https://pytorch.org/', 'generated suites'
@@ -52,7 +53,7 @@ class Light(prebuilt.Prebuilt):
 def light_torch():
     real = rig.torch(VERSION)
     prelude = Path(__file__).with_name('light_utils.py.in').read_text()
-    recipe = repr((PACKAGES, TORCH, RUNNER_EDITS, prelude))
+    recipe = repr((PACKAGES, TORCH, RUNNER_EDITS, CASE_TIMEOUT_EDIT, prelude))
     with rig.lock('light'):
         light, finished = Light(real.folder), real.folder / 'light/finished'
         if not finished.exists() or finished.read_text() != recipe:
@@ -73,7 +74,7 @@ def _make_python(real, light, prelude):
     text = (real.site_packages / 'torch' / utils).read_text()
     launching = text[text.index('def _get_test_report_path'):text.index('\nIS_LINUX = ')]
     (packages / 'torch' / utils).parent.mkdir(parents=True)
-    for name, code in {**TORCH, utils: prelude + launching}.items():
+    for name, code in {**TORCH, utils: prelude + launching.replace(*CASE_TIMEOUT_EDIT)}.items():
         (packages / 'torch' / name).write_text(code)
 
 
@@ -97,7 +98,7 @@ def make_site(folder, plugin, files, suites, allowed=10):
     world.add_module('FlexiBLAS/3.4.4', '3.4.4')
     world.add_source(VERSION, PYTHON, files)
     site = rig.Site(world, folder, plugin)
-    site.env.update(PLANTED_TIMEOUT='600', PLANTED_PAUSE='0', PYTHONUNBUFFERED='1')
+    site.env.update(PLANTED_TIMEOUT='600', PLANTED_CASE_TIMEOUT='600', PLANTED_PAUSE='0', PYTHONUNBUFFERED='1')
     site.easyconfig = f'PyTorch-{VERSION}.eb'
     (folder / site.easyconfig).write_text(
         f"{EASYCONFIG}testopts = '-i {' '.join(suites)}'\nmax_failed_tests = {allowed}\n")
