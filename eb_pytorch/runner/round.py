@@ -62,7 +62,7 @@ class Round:
         """Take cases from an attempt, and return `job` as the job for them. Their results there no longer count."""
         self.ledger.move(cases, State.WAITING)
         attempt.is_in_order = False
-        return job._replace(tests=job.tests._replace(cases=tuple(cases)))
+        return job._replace(tests=attempt.job.tests._replace(cases=tuple(cases)))
 
     def close(self, attempt: Attempt) -> Rerun | None:
         """Enter an attempt that has ended, and return its second attempt if it gets one."""

@@ -44,6 +44,9 @@ KNOWN = {
         (('set', 'process'),), (TO_BE_MENDED,), (('need', 'process', 'fail'),), first_run='ended', cpus=1)),
     'a mended case that needs an earlier one, and a resume': (judge.PASSES, alone(
         (('set', 'process'),), (('need', 'process', 'fail'), TO_BE_MENDED), first_run='ended', cpus=1)),
+    'serial cases of a suite whose failed case runs again alone': (judge.FAILS, Scenario((
+        suite((SLOW,), (('end', 'fail'),), Case(marks=('serial',)), name='test_dispatch'),
+        suite((SLOW,), (('end', 'fail'),))), split=False)),
 }
 
 

@@ -107,7 +107,8 @@ def differences(scenario, stock, ours):
     may_die = suites_with(scenario, 'crash', 'quit')
     # Stock ends a --subprocess suite at its first failure, and a piece may have passed later cases by then.
     has_ended = {case.split('::')[0] for case, outcome in stock.cases.items()
-                 if outcome in ('failure', 'error')} & set(SUBPROCESS)
+                 if outcome in ('failure', 'error')}
+    has_ended = (has_ended | suites_with(scenario, 'abort')) & set(SUBPROCESS)
     # pytest calls a case skipped if it is the last of its process before a tear-down that skips.
     may_skip = {suite.name for suite in scenario.suites for name, acts in suite.fixtures.items()
                 if 'tearDown' in name and ('end', 'skip') in acts}
