@@ -36,7 +36,7 @@ def test_the_pasted_snippet_installs_and_nothing_is_done_twice(build):
     assert count_of_stock(build) == count and not build.noted('start')
     assert 'run again, because their files have changed: test_planted_pass_too\n' in build.output
     assert {one['history'] for one in build.command('failures')} == {'always fails here'}
-    assert 'test_a_passes' not in ''.join(Path(one['log']).read_text() for one in build.command('failures'))
+    assert 'test_planted_fail will run again, whole' in build.output  # the cause of its failure may be another now
     report = (build.folder / 'report.md').read_text()
     assert re.search(r'(?s)easybuild-pytorch .* ran the tests.*Reused from.*planted_pass.*Crashed.*b_dies', report)
 
