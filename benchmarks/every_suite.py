@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,7 @@ import side_by_side
 
 from eb_pytorch.demo import prebuilt
 from eb_pytorch.demo.sandbox import Sandbox
+from eb_pytorch.records.store import Store
 
 rig = side_by_side.rig
 VERSION, SEED, SUITES_IN_A_BATCH = '2.8.0', 1, 30
@@ -137,15 +139,29 @@ def compare(stock, ours):
                     for results in (stock, ours))
     different = sorted(case for case in theirs.keys() | mine.keys() if theirs.get(case) != mine.get(case))
     other_verdicts = [number for number in both if stock[number]['verdict'] != ours[number]['verdict']]
-    print(f'{len(both)} batches, {len(theirs)} cases, {len(different)} different')
+    print(f'{len(both)} batches, {len(theirs)} cases {dict(Counter(theirs.values()))}, {len(different)} different')
     for case in different:
         print(f'  {case}: stock {theirs.get(case)}, ours {mine.get(case)}')
     for number in other_verdicts:
         print(f'  batch {number}: stock {stock[number]["verdict"]}, ours {ours[number]["verdict"]}')
-    for by, results in (('stock', stock), ('ours', ours)) if both else ():
-        print(f'{by}: {sum(results[number]["seconds"] for number in both):.0f} s; other work took up to '
-              f'{max(results[number]["other_cpus"] for number in both):.2f} CPUs in a batch')
+    for number in both:
+        print(f'batch {number:2}, exit status {stock[number]["verdict"][0]}:', ';'.join(
+            f' {by} {results[number]["seconds"]:.0f} s beside {results[number]["other_cpus"]:.2f} CPUs of other work'
+            for by, results in (('stock', stock), ('ours', ours))))
+    passing = [number for number in both if stock[number]['verdict'][0] == 0]
+    for which, numbers in (('all batches', both), ('those that stock passes', passing)):
+        print(f'{which}: stock {sum(stock[number]["seconds"] for number in numbers):.0f} s, '
+              f'ours {sum(ours[number]["seconds"] for number in numbers):.0f} s')
     return bool(different or other_verdicts)
+
+
+def show_what_is_left_behind(folder):
+    runs = (Store(store, print).latest() for store in folder.glob('ours-*/store'))
+    left = {part.suite: part.left_behind for run in runs for suite in run.suites.values() for part in suite.parts
+            if part.left_behind}
+    print(f'{len(left)} suites leave something behind')
+    for suite, names in sorted(left.items()):
+        print(f'  {suite}: {names[0]}')
 
 
 def main(folder, runners, wanted):
@@ -159,6 +175,7 @@ def main(folder, runners, wanted):
                 found = run_batch(world, result.with_suffix(''), by, batch)
                 result.write_text(json.dumps(found))
                 print(f'batch {number}, {by}: {found["seconds"]:.0f} s, verdict {found["verdict"]}', flush=True)
+    show_what_is_left_behind(folder)
     return int(compare(*({int(file.stem.partition('-')[2]): json.loads(file.read_text())
                           for file in folder.glob(f'{by}-*.json')} for by in ('stock', 'ours'))))
 
