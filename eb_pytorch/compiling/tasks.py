@@ -73,7 +73,7 @@ class Invocation(NamedTuple):
         return dict(zip(self.words, self.words[1:])).get(flag)
 
     def _width(self) -> tuple[int, int]:
-        before, after = (nvcc.words_of(self.environment.get(name, '')) for name in nvcc.FLAG_VARIABLES)
+        before, after = nvcc.words_of_variables(self.environment)
         architectures = len(set(re.findall(r'arch=compute_\w+', ' '.join(self.words)))) or 1
         words = nvcc.with_threads([*before, *self.words, *after])
         given = (re.fullmatch(rf'{nvcc.THREADS}(\d+)', word) for word in words)

@@ -26,8 +26,6 @@ OUR_SLOPPINESS = ('include_file_ctime', 'include_file_mtime', 'locale')
 # The text shows all that these do, and their folders may be new in every run.
 SEARCH_OPTIONS = ('-I', '-isystem', '-iquote', '-idirafter', '-L')
 OPTION_FILES = ('--options-file', '-optf')
-# It is no part of the key, because the gate may lower it.
-THREADS = '--threads='
 # ccache knows only the short forms, so it would not keep the dependency file.
 SHORT_FORMS = {'--generate-dependencies-with-compile': '-MD', '--dependency-output': '-MF'}
 # One of these is in the name of a compiler. Behind env, nice or time, the real one could change unnoticed.
@@ -65,9 +63,13 @@ class Compile:
                         for part in (word.split('=', 1) if word.startswith('-ccbin=') else [word])]
         self._base, self._is_nvcc = base, 'nvcc' in os.path.basename(command[0])
         self._plan: nvcc.Plan | None = None
+        self._words_of_variables: list[str] = []
+        self._ignored: tuple[str, ...] = ()
+        """The beginnings of the options that are no part of the key."""
         if self._is_nvcc:
-            from eb_pytorch.compiling.launcher.nvcc import with_threads
-            self.command = with_threads(self.command)
+            from eb_pytorch.compiling.launcher.nvcc import THREADS, with_threads, words_of_variables
+            self.command, self._ignored = with_threads(self.command), (THREADS,)  # the gate may lower them
+            self._words_of_variables = [word.strip('\'"') for words in words_of_variables(os.environ) for word in words]
 
     @property
     def is_for_gpus(self) -> bool:
@@ -102,7 +104,7 @@ class Compile:
             'CCACHE_PREFIX_CPP': TEXT_CHECK, 'PATH': os.pathsep.join([*os.get_exec_path(), HERE]),
             'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
             'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
-            **({'CCACHE_IGNOREOPTIONS': f'{THREADS}*'} if self._is_nvcc else {}),
+            **({'CCACHE_IGNOREOPTIONS': ' '.join(f'{start}*' for start in self._ignored)} if self._ignored else {}),
             **({'CCACHE_COMMENTS': '1'} if has_comments else {}),
             **({'CCACHE_PREFIX': own_launcher[0]} if own_launcher else {})}
         result = process.run([cache['program'], *self.command], environment)
@@ -115,9 +117,8 @@ class Compile:
 
     def _words_from_files(self) -> list[str]:
         """Return what the files of options hold. ccache reads only some kinds of them."""
-        variables = (value for name, value in os.environ.items() if name.startswith('NVCC_') and self._is_nvcc)
         words: list[str] = []
-        for name in _option_files([*self.command, *' '.join(variables).split()]):
+        for name in _option_files([*self.command, *self._words_of_variables]):
             with open(name, 'rb') as file:
                 text = os.fsdecode(file.read())
             # With quotes, the spaces may matter.
@@ -128,8 +129,9 @@ class Compile:
 
     def _options(self, command: list[str]) -> list[str]:
         """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
+        left_out = (*SEARCH_OPTIONS, *self._ignored)
         words = [word for before, word in zip(command, command[1:])
-                 if not word.startswith((*SEARCH_OPTIONS, THREADS)) and before not in (*SEARCH_OPTIONS, '-ccbin')]
+                 if not word.startswith(left_out) and before not in (*SEARCH_OPTIONS, '-ccbin')]
         return [word.replace(self._base, '<build>') for word in words] if self._base else words
 
     def _hidden_text(self) -> str:
@@ -138,9 +140,10 @@ class Compile:
             plan = self._nvcc_plan()
             environment = {**os.environ, **plan.variables}
             texts = (process.output_of(['/bin/sh', '-c', one], environment) for one in plan.passes())
-            return ' '.join([*plan.architectures(), *map(_digest, texts)])
+            return ' '.join([*plan.architectures(), *map(_digest_if_complete, texts)])
         if (value_of('-x', self.command) or '').endswith('-header'):  # a precompiled header holds its macros too
-            return _digest(process.output_of([*self._relative(leave_out='-o'), '-E', '-dD'], dict(os.environ)))
+            command = [*self._relative(leave_out='-o'), '-E', '-dD']
+            return _digest_if_complete(process.output_of(command, dict(os.environ)))
         return ''
 
     def _nvcc_plan(self) -> nvcc.Plan:
@@ -196,7 +199,8 @@ def value_of(flag: str, command: list[str]) -> str | None:
     return command[command.index(flag) + 1] if flag in command[:-1] else None
 
 
-def _digest(text: bytes) -> str:
+def _digest_if_complete(text: bytes) -> str:
+    """Return the digest of preprocessed text. Raise Uncacheable if the assembler would read other files too."""
     import hashlib
     import re
     if re.search(READS_A_FILE.encode(), text, re.IGNORECASE):

@@ -114,23 +114,23 @@ def run_once(own_launcher: list[str], compile_: cached_compile.Compile, command:
     return process.run([*own_launcher, *command], dict(os.environ))
 
 
-def in_own_tmp(work: Callable[..., process.Result], *arguments: Any) -> process.Result:
+def in_own_tmp(work: Callable[[], process.Result]) -> process.Result:
     """Run `work` with a TMPDIR of its own. A compiler that is killed leaves its files, and nvcc's take gigabytes."""
     usual = os.environ.get('TMPDIR', '/tmp')
     own = f'{usual}/cc-{os.getpid()}'
     try:
         os.mkdir(own, 0o700)
     except OSError:
-        return work(*arguments)
+        return work()
     os.environ['TMPDIR'] = own
     try:
-        result = work(*arguments)
+        result = work()
     finally:
         os.environ['TMPDIR'] = usual
     try:
         os.rmdir(own)
     except FileNotFoundError:  # a cleaner has taken it
-        return work(*arguments) if result.status else result
+        return work() if result.status else result
     except OSError:
         __import__('shutil').rmtree(own, ignore_errors=True)
     return result
@@ -155,20 +155,26 @@ def narrowed(command: list[str], threads: int) -> list[str]:
     return nvcc.with_threads(command, threads)
 
 
+def attempt(own_launcher: list[str], command: list[str],
+            settings: dict[str, Any]) -> tuple[process.Result, dict[str, Any]]:
+    """Run the command once. Return its result, and what the gate is told of it."""
+    compile_, cpu_before = cached_compile.Compile(command, settings['base']), cpu_seconds_of_children()
+    result = in_own_tmp(lambda: run_once(own_launcher, compile_, command, settings['cache']))
+    output = result.output if result.status else b''
+    if len(output) > MOST_OUTPUT_SENT:  # the first error may follow pages of warnings
+        lines = output.splitlines(keepends=True)
+        output = b''.join([*(line for line in lines if b'rror' in line), *lines])[:MOST_OUTPUT_SENT]
+    return result, {**vars(result), 'output': output, 'tools': None if result.status else tools_of(compile_),
+                    'cpu_seconds': cpu_seconds_of_children() - cpu_before}
+
+
 def launch(own_launcher: list[str], command: list[str], settings: dict[str, Any]) -> int:
     gate = Gate(settings['address'], settings['bound'])
     gate.wait_for_turn()
     while True:
         if gate.most_threads:
             command = narrowed(command, gate.most_threads)
-        compile_, cpu_before = cached_compile.Compile(command, settings['base']), cpu_seconds_of_children()
-        result = in_own_tmp(run_once, own_launcher, compile_, command, settings['cache'])
-        outcome = {**vars(result), 'output': result.output if result.status else b'',
-                   'tools': None if result.status else tools_of(compile_),
-                   'cpu_seconds': cpu_seconds_of_children() - cpu_before}
-        if len(outcome['output']) > MOST_OUTPUT_SENT:  # the first error may follow pages of warnings
-            lines = result.output.splitlines(keepends=True)
-            outcome['output'] = b''.join([*(line for line in lines if b'rror' in line), *lines])[:MOST_OUTPUT_SENT]
+        result, outcome = attempt(own_launcher, command, settings)
         if not gate.wants_another_try(outcome):
             sys.stderr.buffer.write(result.output)
             return result.status

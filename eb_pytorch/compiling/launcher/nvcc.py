@@ -9,7 +9,7 @@ import glob
 import re
 import shlex
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from string import Template
 from typing import NamedTuple
 
@@ -74,6 +74,11 @@ def with_threads(words: Iterable[str], threads: int | None = None) -> list[str]:
         is_a_value = joined and re.fullmatch(r'-X\w+|--\w+-options', joined[-1])
         joined.append(f'{THREADS}{threads or found[1]}' if found and not is_a_value else word)
     return joined
+
+
+def words_of_variables(environment: Mapping[str, str]) -> list[list[str]]:
+    """Return the words that nvcc puts before its arguments, and those that it puts after them."""
+    return [words_of(environment.get(name, '')) for name in FLAG_VARIABLES]
 
 
 def words_of(variable: str) -> list[str]:
