@@ -200,7 +200,9 @@ def draw_suite(chance, name, treatment):
             trait(draft)
         for act in treatment:
             draft.add(act, at=chance.randrange(2) if act == ('greedy',) else None)
-        if is_fair(suite := Suite(name, tuple(draft.cases), draft.fixtures)):
+        # Such a case would pass in the first run, and then fail though nothing that a resume can see has changed.
+        is_broken_by_the_mend = any(('to be mended',) in case.acts and 'xfail' in case.marks for case in draft.cases)
+        if is_fair(suite := Suite(name, tuple(draft.cases), draft.fixtures)) and not is_broken_by_the_mend:
             break
     # The plugin reads a journal twice a second, and can split only a suite that it finds running.
     slow = {0, chance.randrange(len(suite.cases))}
