@@ -156,12 +156,12 @@ def compare(stock, ours):
 
 
 def show_what_is_left_behind(folder):
-    runs = (Store(store, print).latest() for store in folder.glob('ours-*/store'))
+    runs = (Store(result.with_suffix('') / 'store', print).latest() for result in folder.glob('ours-*.json'))
     left = {part.suite: part.left_behind for run in runs for suite in run.suites.values() for part in suite.parts
             if part.left_behind}
     print(f'{len(left)} suites leave something behind')
     for suite, names in sorted(left.items()):
-        print(f'  {suite}: {names[0]}')
+        print(f'  {suite}: {names[0]} ({len(names)} in all)')
 
 
 def main(folder, runners, wanted):
