@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from eb_pytorch.compiling.launcher import nvcc
+from eb_pytorch.compiling.launcher import NVCC_THREADS, nvcc
 
 
 class Task(NamedTuple):
@@ -76,6 +76,6 @@ class Invocation(NamedTuple):
         before, after = nvcc.words_of_variables(self.environment)
         architectures = len(set(re.findall(r'arch=compute_\w+', ' '.join(self.words)))) or 1
         words = nvcc.with_threads([*before, *self.words, *after])
-        given = (re.fullmatch(rf'{nvcc.THREADS}(\d+)', word) for word in words)
+        given = (re.fullmatch(rf'{NVCC_THREADS}(\d+)', word) for word in words)
         threads = [1, *(int(found[1]) for found in given if found)][-1]
         return architectures, min(architectures, threads or architectures)  # 0 means one for each CPU

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from eb_pytorch.compiling.launcher import process
+from eb_pytorch.compiling.launcher import NVCC_THREADS, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,12 +64,10 @@ class Compile:
         self._base, self._is_nvcc = base, 'nvcc' in os.path.basename(command[0])
         self._plan: nvcc.Plan | None = None
         self._words_of_variables: list[str] = []
-        self._ignored: tuple[str, ...] = ()
-        """The beginnings of the options that are no part of the key."""
         if self._is_nvcc:
-            from eb_pytorch.compiling.launcher.nvcc import THREADS, with_threads, words_of_variables
-            self.command, self._ignored = with_threads(self.command), (THREADS,)  # the gate may lower them
-            self._words_of_variables = [word.strip('\'"') for words in words_of_variables(os.environ) for word in words]
+            from eb_pytorch.compiling.launcher.nvcc import with_threads, words_of_variables
+            self.command = with_threads(self.command)
+            self._words_of_variables = [word for words in words_of_variables(os.environ) for word in words]
 
     @property
     def is_for_gpus(self) -> bool:
@@ -104,7 +102,7 @@ class Compile:
             'CCACHE_PREFIX_CPP': TEXT_CHECK, 'PATH': os.pathsep.join([*os.get_exec_path(), HERE]),
             'CCACHE_COMPILERCHECK': f'string:{key!r}'.replace('$', '<dollar>'),
             'CCACHE_SLOPPINESS': ','.join([*OUR_SLOPPINESS, *(word for word in given if word in HARMLESS_SLOPPINESS)]),
-            **({'CCACHE_IGNOREOPTIONS': ' '.join(f'{start}*' for start in self._ignored)} if self._ignored else {}),
+            **({'CCACHE_IGNOREOPTIONS': f'{NVCC_THREADS}*'} if self._is_nvcc else {}),
             **({'CCACHE_COMMENTS': '1'} if has_comments else {}),
             **({'CCACHE_PREFIX': own_launcher[0]} if own_launcher else {})}
         result = process.run([cache['program'], *self.command], environment)
@@ -129,7 +127,7 @@ class Compile:
 
     def _options(self, command: list[str]) -> list[str]:
         """Return the options. ccache leaves some out of its own key, such as -D and -fmacro-prefix-map."""
-        left_out = (*SEARCH_OPTIONS, *self._ignored)
+        left_out = (*SEARCH_OPTIONS, NVCC_THREADS) if self._is_nvcc else SEARCH_OPTIONS
         words = [word for before, word in zip(command, command[1:])
                  if not word.startswith(left_out) and before not in (*SEARCH_OPTIONS, '-ccbin')]
         return [word.replace(self._base, '<build>') for word in words] if self._base else words
@@ -171,12 +169,14 @@ class Compile:
 def _option_files(words: list[str]) -> list[str]:
     """Return the files from which the compiler, or a program that it starts, reads more options or text."""
     names = []
+    # nvcc takes quotes off anywhere in a word, and gcc takes them for part of a name.
+    words = [*words, *(word.replace('"', '').replace("'", '') for word in words)]
     for before, word in zip(['', *words], words):
         option, *values = word.replace('=', ',').split(',')
         if before in OPTION_FILES or option in (*OPTION_FILES, '-Wa'):
             names += [option, *values]
         names += [part[1:] for value in (option, *values) for part in value.split() if part.startswith('@')]
-    return list(filter(os.path.isfile, names))
+    return list(filter(os.path.isfile, dict.fromkeys(names)))
 
 
 def _with_host_options_joined(command: list[str]) -> list[str]:

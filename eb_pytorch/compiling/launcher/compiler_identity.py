@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from eb_pytorch.compiling.launcher import nvcc
+from eb_pytorch.compiling.launcher import NVCC_THREADS, nvcc
 
 NATIVE_FLAGS = ('-march=native', '-mcpu=native')
 # gcc is only a driver for these.
@@ -25,7 +25,7 @@ VARIABLES = (*nvcc.FLAG_VARIABLES, 'NVCC_CCBIN', 'CUDAFE_FLAGS', 'PTXAS_FLAGS', 
 def digest(compilers: Iterable[str], other_files: Iterable[str] = ()) -> str:
     """Return a digest of the compilers, of the programs that they start, and of the content of `other_files`."""
     values = [[word for word in nvcc.with_threads(nvcc.words_of(os.environ.get(name, '')))
-               if not word.startswith(nvcc.THREADS)] for name in VARIABLES]
+               if not word.startswith(NVCC_THREADS)] for name in VARIABLES]
     checksum = hashlib.sha256(repr(values).encode())
     for file in other_files:
         checksum.update(Path(file).read_bytes())

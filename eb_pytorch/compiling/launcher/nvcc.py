@@ -13,12 +13,12 @@ from collections.abc import Iterable, Mapping
 from string import Template
 from typing import NamedTuple
 
+from eb_pytorch.compiling.launcher import NVCC_THREADS
+
 # A line of the dry run that is no program: nvcc does these steps itself.
 OWN_STEPS = ('rm ', '-- ')
 # nvcc adds these to its command.
 FLAG_VARIABLES = ('NVCC_PREPEND_FLAGS', 'NVCC_APPEND_FLAGS')
-# How many architectures nvcc compiles at once. It has no effect on the object file.
-THREADS = '--threads='
 
 
 class Plan(NamedTuple):
@@ -72,7 +72,7 @@ def with_threads(words: Iterable[str], threads: int | None = None) -> list[str]:
             word = joined.pop() + '=' + word
         found = re.fullmatch(r'(?:--threads=|-t=?)(\d+)', word)
         is_a_value = joined and re.fullmatch(r'-X\w+|--\w+-options', joined[-1])
-        joined.append(f'{THREADS}{threads or found[1]}' if found and not is_a_value else word)
+        joined.append(f'{NVCC_THREADS}{threads or found[1]}' if found and not is_a_value else word)
     return joined
 
 

@@ -243,7 +243,8 @@ def test_a_file_in_an_option_of_the_assembler_is_never_stale(compiles, tmp_path,
 
 
 @pytest.mark.parametrize('flags, variable, option', [
-    (['--options-file=v'], '', '-Xcompiler '), ([], '-optf v', '-Xcompiler '), (['-Xcompiler', '@v'], '', '')])
+    (['--options-file=v'], '', '-Xcompiler '), ([], '-optf v', '-Xcompiler '), (['-Xcompiler', '@v'], '', ''),
+    ([], '--options-file="v"', '-Xcompiler '), ([], '-Xcompiler="@v"', ''), (['-Xcompiler=@"v"'], '', '')])
 def test_what_a_file_of_options_for_nvcc_holds_is_part_of_the_key(compiles, tmp_path, flags, variable, option):
     (tmp_path / 'a.cu').write_text('int a;')
     launcher = new_launcher(tmp_path)
