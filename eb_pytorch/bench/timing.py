@@ -32,6 +32,7 @@ WHOLE, SHORT = Length(8, 70, 600), Length(4, 50, 80)
 def measure(torches: Sequence[Torch], cpus: int, may_use_a_gpu: bool, length: Length) -> Result:
     """Time the first torch, against the second if there is one. Raise UserError if either cannot be used."""
     began, notes = time.monotonic(), []
+    cpus = min(cpus, load.visible_cpus())
     most = load.threads_with_room(cpus, load.other_cpus_now(), load.visible_cpus())
     sessions = list(product(range(SESSIONS_OF_A_COMPARISON if len(torches) > 1 else 1), sorted({1, most})))
     turns: dict[tuple[str, int], list[Turns]] = {}

@@ -13,9 +13,9 @@ from eb_pytorch import units
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import host
 
-_HAS_TORCH = 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
-# With these, a module that the user has loaded would hide the torch of a virtual environment.
-_SEARCH_PATHS = ('PYTHONPATH', 'EBPYTHONPREFIXES')
+_WHERE_TORCH_IS = 'import importlib.util; print("\\n" + importlib.util.find_spec("torch").origin)'
+# With these, a Python finds only its own packages, and not those of loaded modules or of `pip install --user`.
+_ON_ITS_OWN = {'PYTHONPATH': '', 'EBPYTHONPREFIXES': '', 'PYTHONNOUSERSITE': '1'}
 # The modules that are loaded may conflict with this one. In a hierarchy, however, it is only found while they are.
 _LOAD = ('load() { commands=$("$0" bash load "$1") && eval "$commands" >&2 && env -0; }; '
          '(eval "$("$0" bash purge)" >&2; load "$1") || load "$1"')
@@ -42,18 +42,30 @@ class Finder:
         programs = [path, f'{path}/bin/python', *([name] if re.fullmatch(r'python[\d.]*', name) else [])]
         python = next(filter(None, (shutil.which(one, path=self._environment.get('PATH')) for one in programs)), None)
         if name.endswith('.eb'):
-            candidates = [self._of_easyconfig(name)]
+            torch = self._of_easyconfig(name)
         elif python:
-            without = {key: value for key, value in self._environment.items() if key not in _SEARCH_PATHS}
-            candidates = [Torch(name, [os.path.abspath(python)], one) for one in (without, self._environment)]
+            torch = self._of_python(name, os.path.abspath(python))
         elif not name or name.startswith(('/', '.', '~', '-')):
             raise UserError(f'{name!r} is not a Python. {_WHAT_TO_GIVE}')
         else:
-            candidates = [self._of_module(name, self._environment)]
-        for torch in candidates:
-            if not self._run([*torch.python, '-c', _HAS_TORCH], torch.environment, '/').returncode:
-                return torch
-        raise UserError(f'{name} has no torch: {candidates[0].python[0]} does not find one. {_WHAT_TO_GIVE}')
+            torch = self._of_module(name, self._environment)
+        if not self._folder_with_torch(torch.python, torch.environment):
+            raise UserError(f'{name} has no torch: {torch.python[0]} does not find one. {_WHAT_TO_GIVE}')
+        return torch
+
+    def _folder_with_torch(self, python: Sequence[str], environment: Mapping[str, str]) -> str | None:
+        ended = self._run([*python, '-c', _WHERE_TORCH_IS], environment, '/')
+        found = re.search(r'(?m)^(/.*)/torch(/__init__)?\.py$', ended.stdout)
+        return found and found[1]
+
+    def _of_python(self, name: str, python: str) -> Torch:
+        """Its own torch comes first. The rest of the search paths stay, as that torch may need what is in them."""
+        environment = dict(self._environment)
+        if own := self._folder_with_torch([python], {**environment, **_ON_ITS_OWN}):
+            # A PyTorch module is in both.
+            for variable, folder in (('PYTHONPATH', own), ('LD_LIBRARY_PATH', f'{own}/torch/lib')):
+                environment[variable] = os.pathsep.join(filter(None, (folder, environment.get(variable))))
+        return Torch(name, [python], environment)
 
     def _of_module(self, module: str, environment: Mapping[str, str]) -> Torch:
         tools = (environment.get('LMOD_CMD'), environment.get('MODULES_CMD'), 'lmod', 'modulecmd')

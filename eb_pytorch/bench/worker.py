@@ -31,10 +31,11 @@ class Worker:
     def __init__(self, torch: Torch, threads: int, may_use_a_gpu: bool, deadline: float) -> None:
         self._name, self._deadline = torch.name, deadline
         self.cpu_seconds = 0.0
+        # Not a new session: if we are killed, the kernel wakes and hangs up a stopped group of our own session.
         self._process: Any = subprocess.Popen(
             [*torch.python, '-B', program.__file__, str(threads), *(['--gpu'] if may_use_a_gpu else [])],
             env={**torch.environment, **dict.fromkeys(THREAD_VARIABLES, str(threads))}, cwd='/', bufsize=0,
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True)
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=os.setpgrp)
 
     def introduction(self) -> tuple[dict[str, str], list[str]]:
         """Wait for the import of torch. Return its features, and the workloads that it can be asked for."""

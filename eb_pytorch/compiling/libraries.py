@@ -48,6 +48,8 @@ class Library(NamedTuple):
     """The value of its setting that does not insist on it."""
     licence: str | None = None
     """The name that eb's --accept-eula-for needs in order to install it."""
+    toolchains: str = ''
+    """A pattern for the names of the toolchains that include it."""
 
     @property
     def setting(self) -> str:
@@ -56,6 +58,9 @@ class Library(NamedTuple):
     @property
     def module_variable(self) -> str:
         return f'EBROOT{self.module.upper()}'
+
+    def is_part_of(self, toolchain: str) -> bool:
+        return bool(re.fullmatch(self.toolchains, toolchain.partition('/')[0]))
 
     def fit_for(self, pytorch: str) -> Versions | None:
         return next((fit for release, fit in self.fits.items() if release == _key(pytorch)[:2]), None)
@@ -79,7 +84,8 @@ MKL = Library(
     fits={(2, 1): _BEFORE_2024, (2, 3): _BEFORE_2024, (2, 6): _BEFORE_2024, (2, 7): _BEFORE_2024,
           (2, 9): Versions('2024.2.0', ('2024.2', '2024.2'))},
     flags={'BLAS': 'MKL'}, root_variable='MKLROOT', header='mkl.h',
-    files=('libmkl_core.so', 'libmkl_intel_lp64.so', 'libmkl_gnu_thread.so'), not_asked='off', licence='Intel-oneAPI')
+    files=('libmkl_core.so', 'libmkl_intel_lp64.so', 'libmkl_gnu_thread.so'), not_asked='off', licence='Intel-oneAPI',
+    toolchains=r'intel(cuda|-para)?|\w+mklc?')
 ALL = (ACL, MKL)
 
 

@@ -56,7 +56,7 @@ def to_add(library: Library, parsed: Parsed, setting: str, available: Iterable[s
                                       parsed.variables):
         is_expected = setting == 'on' or (is_its_cpu and library.not_asked == 'auto')
         return Addition(note=f'{not_added}: {obstacle}' if is_expected else None)
-    if parsed.is_a_dependency:
+    if parsed.is_a_dependency or library.is_part_of(parsed.toolchain):
         if is_its_cpu and parsed.its_version and not is_filtered(parsed.its_version):
             libraries.check_version(library, pytorch, parsed.its_version)  # before --robot spends hours on the others
         return Addition()
@@ -99,14 +99,15 @@ def choose(request: Request, settings: Settings) -> FastLibrary:
         return _choose(MKL, request, 'on')
     # An easyconfig's own imkl is left to the stock easyblock.
     would_gain = MKL.fit_for(request.version) and MKL.module not in request.libraries
-    is_chosen = request.toolchain.startswith('intel') or 'mkl' in request.toolchain or 'BLAS' in request.variables
+    is_chosen = MKL.is_part_of(request.toolchain) or request.variables.get('BLAS')
     return acl._replace(note=MKL_ADVICE) if settings.mkl is None and would_gain and not is_chosen else acl
 
 
 def _choose(library: Library, request: Request, setting: str) -> FastLibrary:
     variables, name = request.variables, library.module
     obstacle = libraries.obstacle(library, setting, request.architecture, variables)
-    is_a_dependency, version = name in request.libraries, request.libraries.get(name)
+    is_a_dependency = name in request.libraries or library.is_part_of(request.toolchain)
+    version = request.libraries.get(name)
     switched_on = library is ACL and not options.is_off(variables.get('USE_MKLDNN_ACL', 'OFF'))
     if not (is_a_dependency or switched_on or setting == 'on'):
         return FastLibrary()

@@ -1,7 +1,9 @@
 """Time the installed torch, and compare it with EB_PYTORCH_REFERENCE. Nothing in here can fail an install."""
 from __future__ import annotations
 
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from eb_pytorch.bench import timing
 from eb_pytorch.bench.results import Result
@@ -44,13 +46,28 @@ def measure(settled: Settled, installed: Torch, user_environment: Mapping[str, s
         else:
             torches.append(found)
     try:
-        result = timing.measure(torches, budget.cpus.amount, bool(budget.gpus and budget.gpus.amount), timing.SHORT)
+        result, of_the_reference = _timed(torches, budget.cpus.amount, bool(budget.gpus and budget.gpus.amount))
     except UserError as error:
         return [*checks, Check(SPEED, model.WARNING, f'torch was not timed. {error}')]
+    if not settled.is_checked:  # or else the checks have recorded them
+        out.recorder.add(model.Facts(features=dict(result.features)))
     for one in result.timings:
         out.recorder.add(one)
     out.recorder.add(result.speed)
-    return [*checks, *_judge(result, out)]
+    return [*checks, *of_the_reference, *_judge(result, out)]
+
+
+def _timed(torches: Sequence[Torch], cpus: int, may_use_a_gpu: bool) -> tuple[Result, list[Check]]:
+    """If the two torches cannot be compared, the installed one is timed alone in the time that is left."""
+    end = time.monotonic() + timing.SHORT.most_seconds
+    try:
+        return timing.measure(torches, cpus, may_use_a_gpu, timing.SHORT), []
+    except UserError as error:
+        if len(torches) > 1:
+            with suppress(UserError):
+                rest = timing.SHORT._replace(most_seconds=end - time.monotonic())
+                return timing.measure(torches[:1], cpus, may_use_a_gpu, rest), [_unusable(error)]
+        raise
 
 
 def _judge(result: Result, out: Outputs) -> list[Check]:
@@ -67,6 +84,12 @@ def _reference(settled: Settled, user_environment: Mapping[str, str]) -> Torch |
     environment = {**host.initial_environment(), 'MODULEPATH': user_environment.get('MODULEPATH', '')}
     finder = Finder(environment, settled.request.working_folder, FINDING_SECONDS)
     try:
-        return finder.find(settled.decisions.settings.reference)
+        found = finder.find(settled.decisions.settings.reference)
     except UserError as error:
-        return Check(REFERENCE, model.WARNING, f'EB_PYTORCH_REFERENCE cannot be used. {error}')
+        return _unusable(error)
+    is_replaced = found.environment.get('EBROOTPYTORCH') == settled.request.install_folder
+    return _unusable(f'This install replaces {found.name}. Name another torch.') if is_replaced else found
+
+
+def _unusable(why: object) -> Check:
+    return Check(REFERENCE, model.WARNING, f'EB_PYTORCH_REFERENCE cannot be used. {why}')

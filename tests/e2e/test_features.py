@@ -45,12 +45,12 @@ def change_python(site, sitecustomize, **variables):
         module.writelines(f'setenv("{name}", "{value}")\n' for name, value in variables.items())
 
 
-def install_mkl(site):
+def install_mkl(site, modules='modules'):
     for name in ('include/mkl.h', *(f'lib/intel64/libmkl_{part}.so' for part in ('core', 'intel_lp64', 'gnu_thread'))):
         (site.folder / 'mkl' / name).parent.mkdir(parents=True, exist_ok=True)
         (site.folder / 'mkl' / name).touch()
-    (site.folder / 'modules/imkl').mkdir(parents=True)
-    (site.folder / 'modules/imkl/2024.2.0.lua').write_text(
+    (site.folder / modules / 'imkl').mkdir(parents=True)
+    (site.folder / modules / 'imkl/2024.2.0.lua').write_text(
         f'setenv("EBROOTIMKL", "{site.folder}")\nsetenv("MKLROOT", "{site.folder}/mkl")\n')
 
 
@@ -58,7 +58,7 @@ def test_a_torch_with_four_faults_has_each_named_and_is_still_tested(site):
     change_python(site, NO_LAPACK, ATEN_CPU_CAPABILITY='default',
                   LD_PRELOAD=rig.check('g++', '-print-file-name=libgomp.so.1').strip())
     assert site.eb('--stop=test', suites='test_planted_pass', EB_PYTORCH_CUSTOM_OPTS='USE_MPI=0',
-                   EB_PYTORCH_CHECK='stop') == 0, site.output
+                   EB_PYTORCH_CHECK='stop', BLAS='OpenBLAS') == 0, site.output
     found = warnings(site)
     assert set(found) == {'LAPACK', 'vector instructions', 'OpenMP runtimes', 'BLAS'} and site.notes()['pass']
     assert re.search(r'uses OpenBLAS \(/.*libopenblas.*asks for FlexiBLAS', found['BLAS'])
@@ -82,6 +82,24 @@ def test_without_tests_the_sanity_check_finds_the_features_and_a_slower_torch_is
         in_the_path = f'{site.folder}/prefix/modules/all:' * ('/' in name) + site.env['MODULEPATH']
         assert 'PyTorch/2.9.1' in rig.check(sys.executable, '-c', code, name,
                                             env={**site.env, 'MODULEPATH': in_the_path})
+    assert site.eb('--stop=fetch', EB_PYTORCH_CHECK='stop', EB_PYTORCH_REFERENCE='PyTorch/2.9.1-foss-2024a') != 0
+    assert 'This install replaces PyTorch/2.9.1-foss-2024a' in site.output
+
+
+def test_a_reference_that_crashes_leaves_the_times_and_the_features_also_with_the_checks_off(site):
+    rig.write_program(site.folder / 'python', '#!/bin/sh\necho /lib/torch.py\n[ "$1" = -c ] || kill -ILL $$\n')
+    assert site.eb('--skip-test-step', EB_PYTORCH_CPUS='1', EB_PYTORCH_CHECK='off',
+                   EB_PYTORCH_REFERENCE=str(site.folder / 'python')) == 0, site.output
+    report = site.command('report')
+    assert report['features']['BLAS loaded'] == 'OpenBLAS' and len(report['speed']['workloads']) == 16
+    assert 'Illegal instruction' in warnings(site)['reference']
+
+
+def test_no_licence_is_asked_for_if_eb_installs_no_mkl(site):
+    assert site.eb('--missing-modules', EB_PYTORCH_MKL='on') == 0 and '* imkl/2024.2.0' in site.output
+    install_mkl(site, 'prefix/modules/all/numlib')
+    site.eb('--module-naming-scheme=CategorizedModuleNamingScheme', EB_PYTORCH_MKL='on')
+    assert 'imkl 2024.2.0 is added' in site.output and 'accept-eula' not in site.output
 
 
 def test_mkl_needs_its_licence_is_added_and_must_be_in_the_built_torch(site):

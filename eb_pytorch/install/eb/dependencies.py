@@ -12,6 +12,7 @@ from easybuild.framework.easyconfig.easyconfig import get_toolchain_hierarchy, p
 from easybuild.tools import environment
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
+from easybuild.tools.modules import modules_tool
 from easybuild.tools.robot import search_easyconfigs
 
 PYTORCH, PYTORCH_VARIABLE = 'PyTorch', 'EBROOTPYTORCH'
@@ -49,6 +50,12 @@ def written(ec: Any, name: str) -> Any:
 
 def is_filtered(ec: Any, name: str, version: str) -> bool:
     return bool(ec.dep_is_filtered({'name': name, 'version': version}, ec.parse_filter_deps()))
+
+
+def is_installed(name: str, version: str) -> bool:
+    """Return whether software of the system toolchain has a module, hidden or not, in the site's naming scheme."""
+    module = process_easyconfig(robot_find_easyconfig(name, version), validate=False)[0]['full_mod_name']
+    return any(modules_tool().exist([module, '/.'.join(module.rsplit('/', 1))]))
 
 
 def versions_of(ec: Any, name: str, is_system: bool) -> Iterator[str]:

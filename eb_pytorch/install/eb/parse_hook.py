@@ -7,7 +7,6 @@ from typing import Any
 from easybuild.tools import systemtools
 from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
-from easybuild.tools.modules import modules_tool
 
 from eb_pytorch import paths
 from eb_pytorch.compiling import libraries, options
@@ -16,6 +15,8 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.install import fast_library
 from eb_pytorch.install.eb import ccache, console, dependencies, loading, read, requirements
 
+# With these, eb installs nothing.
+ONLY_LOOKING = {'--dry-run', '--dry-run-short', '--missing-modules', '--check-conflicts', '--dep-graph', '--fetch'}
 # eb parses an easyconfig several times.
 _say_once, _warn_once = cache(console.say), cache(console.warn)
 
@@ -55,20 +56,19 @@ def _see_to_our_easyblock() -> None:
 
 
 def _add_library(ec: Any, library: Library, setting: str) -> None:
-    name = library.module
+    name, given = library.module, {word.partition('=')[0] for word in build_option('command_line') or ()}
     present = dependencies.written(ec, name)
     written = present and (present.get('version') if isinstance(present, dict) else present[1])
     parsed = fast_library.Parsed(
         ec.get_ref('version'), read.toolchain(ec), systemtools.get_cpu_architecture(), read.variables(ec),
         bool(present), written if isinstance(written, str) else None,
-        is_submitting='--job' in (build_option('command_line') or ()))
+        is_submitting='--job' in given)
     # imkl is not compiled, so the system toolchain has it.
     is_system = library is libraries.MKL
     version, note = fast_library.to_add(library, parsed, setting, dependencies.versions_of(ec, name, is_system),
                                         partial(dependencies.is_filtered, ec, name))
     if version:
-        if library.licence and not build_option('dry_run') and not any(
-                modules_tool().exist([f'{name}/{version}', f'{name}/.{version}'])):
+        if library.licence and not given & ONLY_LOOKING and not dependencies.is_installed(name, version):
             fast_library.require_the_licence(library, version, build_option('accept_eula_for') or ())
         ec['dependencies'] = [*ec.get_ref('dependencies'), dependencies.entry(name, version, is_system)]
         read.added_libraries.add((ec.rawtxt, name))

@@ -96,7 +96,8 @@ def commands(cfg: Any) -> dict[str, Any]:
 
 def variables(cfg: Any) -> dict[str, str]:
     """Return the variables that the build command will see. Those from the easyconfig are still shell text."""
-    return {**os.environ, **_written(cfg)}
+    # The stock easyblock overrides every other BLAS than that of custom_opts.
+    return {**os.environ, **_written(cfg), 'BLAS': options.by_name(cfg.get_ref('custom_opts')).get('BLAS', '')}
 
 
 def custom_option(cfg: Any, name: str) -> str | None:

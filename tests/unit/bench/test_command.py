@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from eb_pytorch.bench.torches import Finder
 from eb_pytorch.errors import UserError
 
 PYTHON = """#!/bin/bash
-[ "$1" = -c ] && exit
+[ "$1" = -c ] && exec echo /lib/torch/__init__.py
 answer() {{ printf 'a warning\\nBENCH: {{%s, "cpu_seconds": 0}}\\n' "$1"; }}
 {start}
 answer '"features": {{"folder": "'$0'"}}, "names": ["FFT", "add"]'
@@ -83,20 +84,46 @@ def test_what_is_no_torch(tmp_path, name, words):
         Finder({'PATH': str(tmp_path)}, str(tmp_path), 60).find(name)
 
 
-def test_a_loaded_module_does_not_hide_the_torch_of_a_python(tmp_path):
+def test_a_python_has_its_own_torch_first_and_keeps_the_packages_of_modules(tmp_path):
     subprocess.run([sys.executable, '-m', 'venv', '--without-pip', tmp_path / 'venv'], check=True)
-    (tmp_path / 'module/torch').mkdir(parents=True)
-    finder = Finder({'PYTHONPATH': str(tmp_path / 'module')}, str(tmp_path), 60)
-    assert 'PYTHONPATH' in finder.find('venv').environment
-    (next(tmp_path.glob('venv/lib/*/site-packages')) / 'torch').mkdir()
-    assert 'PYTHONPATH' not in finder.find('venv/bin/python').environment
+    own = next(tmp_path.glob('venv/lib/*/site-packages'))
+    for folder in (tmp_path / 'module', own):
+        (folder / 'torch').mkdir(parents=True)
+    (tmp_path / 'module/needed.py').touch()
+    loaded = {'PYTHONPATH': f'{tmp_path}/module', 'LD_LIBRARY_PATH': f'{tmp_path}/module/torch/lib'}
+    for folder in (tmp_path / 'module', own):
+        (folder / 'torch/__init__.py').write_text('import needed')
+        torch = Finder(loaded, str(tmp_path), 60).find('venv')
+        assert torch.environment['LD_LIBRARY_PATH'].startswith(f'{folder}/torch/lib')
+        assert rig.check(*torch.python, '-c', 'import torch; print(torch.__file__)',
+                         env=torch.environment).startswith(str(folder))
 
 
-def test_a_stopped_worker_ends_with_the_command(tmp_path):
-    (tmp_path / 'torch.py').write_text('import os, signal\nos.kill(0, signal.SIGSTOP)\n')
-    process = subprocess.Popen([sys.executable, '-m', 'eb_pytorch', 'bench', sys.executable],
-                               env={**os.environ, 'PYTHONPATH': str(tmp_path)})
-    (worker,) = rig.wait_for(lambda: [one for one in psutil.Process(process.pid).children()
-                                      if 'workloads' in ' '.join(rig.command_of(one)) and one.status() == 'stopped'])
+def test_a_torch_of_the_user_does_not_hide_that_of_a_python(tmp_path):
+    python = os.path.realpath(sys.executable)
+    rig.write_program(tmp_path / 'python', f"""#!/bin/sh
+exec {python} -c "import sys; sys.path.append('{tmp_path}/own'); $2"
+""")
+    environment = {'PYTHONUSERBASE': str(tmp_path / 'user')}
+    for folder in (rig.check(python, '-m', 'site', '--user-site', env=environment).strip(), tmp_path / 'own'):
+        os.makedirs(folder)
+        Path(folder, 'torch.py').touch()
+    torch = Finder(environment, str(tmp_path), 60).find('./python')
+    assert '/own/' in rig.check(*torch.python, '-c', 'import torch; print(torch.__file__)', env=torch.environment)
+
+
+def test_no_more_threads_are_timed_than_there_are_cpus(command, python, monkeypatch):
+    monkeypatch.setattr(load, 'visible_cpus', lambda: 1)
+    assert command('bench', python('a'), '--format=json').json['note'] is None
+
+
+@pytest.mark.parametrize('start', ['exec', ''])
+def test_a_stopped_worker_ends_with_the_command(tmp_path, start):
+    (tmp_path / 'torch.py').write_text('import os, signal\nos.kill(0, signal.SIGSTOP)\nraise ImportError')
+    rig.write_program(tmp_path / 'python', f'#!/bin/sh\n{start} {sys.executable} "$@"\nexit\n')
+    process = subprocess.Popen([sys.executable, '-m', 'eb_pytorch', 'bench', tmp_path / 'python'],
+                               env={**os.environ, 'PYTHONPATH': str(tmp_path)}, start_new_session=True)
+    workers = rig.wait_for(lambda: [one for one in psutil.Process(process.pid).children(recursive=True)
+                                    if 'workloads' in ' '.join(rig.command_of(one)) and one.status() == 'stopped'])
     process.send_signal(signal.SIGKILL)
-    assert process.wait() and rig.wait_for(lambda: not rig.command_of(worker), 30)
+    assert process.wait() and rig.wait_for(lambda: not any(map(rig.command_of, workers)), 30)

@@ -16,6 +16,7 @@ def to_add(setting='on', available=('2023.2.0', '2024.2.0'), **changes):
 @pytest.mark.parametrize('given, version, note', [
     ({}, '2024.2.0', 'imkl 2024.2.0 is added'), ({'is_submitting': True}, '2024.2.0', 'to build without it'),
     ({'setting': 'off'}, None, None), ({'is_a_dependency': True, 'its_version': '2025.1.0'}, None, None),
+    ({'toolchain': 'gomkl/2023a'}, None, None), ({'toolchain': 'intel-compilers/2024.2.0'}, '2024.2.0', 'is added'),
     ({'architecture': 'AArch64', 'is_submitting': True}, None, 'this machine is AArch64')])
 def test_what_the_hooks_add_and_say(given, version, note):
     addition = to_add(**given)
@@ -50,6 +51,7 @@ def test_the_imkl_of_an_easyconfig_is_left_to_stock_unless_it_is_asked_for():
     assert settled(WITH_MKL).fast.library is None
     asked_for = settled(WITH_MKL, MKL='on')
     assert configure.custom_opts(WITH_MKL, asked_for)[-1] == 'BLAS=MKL' and not choice.known_failures(asked_for)
+    assert settled(request(toolchain='intel/2024a'), MKL='on').fast.library is MKL
     assert settled(request(architecture='AArch64'), MKL='on').fast.library is None
     with pytest.raises(UserError, match='imkl is not a dependency'):
         settled(MKL='on')
