@@ -50,7 +50,8 @@ class Fault(NamedTuple):
 def judge(features: Features, asked: Asked) -> list[Check]:
     """Return a warning for each feature that is missing, or is known to be slow without having been asked for."""
     faults = {**slowness(features), **dict(_not_as_asked(features, asked))}
-    on_purpose = {feature.BUILD_TYPE: asked.is_debug, feature.THREADS: not asked.leaves_on('USE_OPENMP')}
+    wants_openmp = asked.leaves_on('USE_OPENMP') and asked.variables.get('ATEN_THREADING', 'OMP').strip('\'"') == 'OMP'
+    on_purpose = {feature.BUILD_TYPE: asked.is_debug, feature.THREADS: not wants_openmp}
     return [Check(name, model.WARNING, f'torch{fault.problem.removeprefix("it")}. {fault.remedy}')
             for name, fault in faults.items() if not on_purpose.get(name)]
 
@@ -61,7 +62,8 @@ def slowness(features: Features) -> dict[str, Fault]:
     if known(feature.BUILD_TYPE, 'Release').lower() not in map(str.lower, _OPTIMISED):
         found[feature.BUILD_TYPE] = Fault(
             f'it is a {known(feature.BUILD_TYPE)} build, which is not optimised',
-            'Look for DEBUG and CMAKE_BUILD_TYPE in the environment and in the easyconfig, and rebuild without them.')
+            "Look for DEBUG and CMAKE_BUILD_TYPE in the environment and in the easyconfig, and for eb's "
+            '--keep-debug-symbols. Rebuild without them.')
     if known(feature.BLAS_LOADED) == feature.NONE:
         found[BLAS] = Fault('it has no BLAS, so its matrix products are very slow', _SEE_THE_LOG.format('BLAS'))
     if known(feature.BLAS_LOADED, '').upper() == 'FLEXIBLAS OVER NETLIB':

@@ -62,7 +62,8 @@ def sentences(result: Result) -> Iterator[str]:
 
 
 def _without_a_reference(result: Result) -> str:
-    return (f'{units.plural(len(result.timings), "workload")} timed. To learn whether these times are good, add '
+    timed = sum(not one.error for one in result.timings)
+    return (f'{units.plural(timed, "workload")} timed. To learn whether these times are good, add '
             '--against with another torch, such as the official wheel.')
 
 

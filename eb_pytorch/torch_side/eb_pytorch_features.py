@@ -61,7 +61,8 @@ def of_torch(torch: Any, on_a_gpu: bool) -> dict[str, str]:
             ARCHITECTURES: lambda: torch._C._cuda_getArchFlags().split(),
             CUDNN: lambda: torch.backends.cudnn.is_available() and torch.backends.cudnn.version(),
             NCCL: lambda: hasattr(torch._C, '_nccl_version') and '.'.join(map(str, torch.cuda.nccl.version())),
-            MAGMA: lambda: torch.cuda.has_magma,
+            # PyTorch 2.1 says no until it has used a GPU.
+            MAGMA: lambda: getattr(torch._C, '_has_magma', torch.cuda.has_magma or None),
             FLASH_ATTENTION: lambda: torch.backends.cuda.is_flash_attention_available(),
             EFFICIENT_ATTENTION: lambda: _runs_efficient_attention(torch) if on_a_gpu else None})
     features = {}

@@ -57,8 +57,8 @@ def install_mkl(site, modules='modules'):
 def test_a_torch_with_four_faults_has_each_named_and_is_still_tested(site):
     change_python(site, NO_LAPACK, ATEN_CPU_CAPABILITY='default',
                   LD_PRELOAD=rig.check('g++', '-print-file-name=libgomp.so.1').strip())
-    assert site.eb('--stop=test', suites='test_planted_pass', EB_PYTORCH_CUSTOM_OPTS='USE_MPI=0',
-                   EB_PYTORCH_CHECK='stop', BLAS='OpenBLAS') == 0, site.output
+    assert site.eb('--stop=test', '--try-amend=buildcmd=USE_MPI=0 %(python)s setup.py build',
+                   suites='test_planted_pass', EB_PYTORCH_CHECK='stop', BLAS='OpenBLAS') == 0, site.output
     found = warnings(site)
     assert set(found) == {'LAPACK', 'vector instructions', 'OpenMP runtimes', 'BLAS'} and site.notes()['pass']
     assert re.search(r'uses OpenBLAS \(/.*libopenblas.*asks for FlexiBLAS', found['BLAS'])
@@ -82,7 +82,7 @@ def test_without_tests_the_sanity_check_finds_the_features_and_a_slower_torch_is
         in_the_path = f'{site.folder}/prefix/modules/all:' * ('/' in name) + site.env['MODULEPATH']
         assert 'PyTorch/2.9.1' in rig.check(sys.executable, '-c', code, name,
                                             env={**site.env, 'MODULEPATH': in_the_path})
-    assert site.eb('--stop=fetch', EB_PYTORCH_CHECK='stop', EB_PYTORCH_REFERENCE='PyTorch/2.9.1-foss-2024a') != 0
+    assert site.eb(EB_PYTORCH_CHECK='stop', EB_PYTORCH_REFERENCE='PyTorch/2.9.1-foss-2024a') != 0
     assert 'This install replaces PyTorch/2.9.1-foss-2024a' in site.output
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -96,8 +97,8 @@ def commands(cfg: Any) -> dict[str, Any]:
 
 def variables(cfg: Any) -> dict[str, str]:
     """Return the variables that the build command will see. Those from the easyconfig are still shell text."""
-    # The stock easyblock overrides every other BLAS than that of custom_opts.
-    return {**os.environ, **_written(cfg), 'BLAS': options.by_name(cfg.get_ref('custom_opts')).get('BLAS', '')}
+    # The stock easyblock sets BLAS itself, behind prebuildopts, unless custom_opts does.
+    return {**os.environ, **_written(cfg), 'BLAS': _written(cfg, ('custom_opts', 'buildcmd')).get('BLAS', '')}
 
 
 def custom_option(cfg: Any, name: str) -> str | None:
@@ -127,8 +128,9 @@ def downloaded(block: Any, entry: Any, other_software: str | None = None) -> Pat
     return None
 
 
-def _written(cfg: Any) -> dict[str, str]:
-    return options.by_name([*options.as_list(cfg.get_ref('prebuildopts')), *cfg.get_ref('custom_opts')])
+def _written(cfg: Any, places: Iterable[str] = ('prebuildopts', 'custom_opts', 'buildcmd')) -> dict[str, str]:
+    """Return the variables that the easyconfig sets in these parts of the build command. The last one wins."""
+    return options.by_name(entry for place in places for entry in options.as_list(cfg.get_ref(place) or ()))
 
 
 def _value(cfg: Any, name: str) -> str:

@@ -43,6 +43,7 @@ def test_each_fault_gets_one_warning(changes, words):
     ({'BLAS loaded': 'OpenBLAS'}, Asked({**FOSS, 'BLAS': "'OpenBLAS'"})),
     ({'BLAS loaded': 'libnvpl_blas.so'}, Asked({**FOSS, 'BLAS': 'generic'})),
     ({'build type': 'Debug'}, Asked(FOSS, is_debug=True)),
+    ({'threads': 'native thread pool'}, Asked({**FOSS, 'ATEN_THREADING': 'NATIVE'})),
     ({'oneDNN': 'no', 'LAPACK': 'no', 'distributed back ends': 'none', 'threads': 'native thread pool'},
      Asked({**FOSS, 'USE_MKLDNN': '0', 'USE_LAPACK': 'OFF', 'USE_DISTRIBUTED': '0', 'USE_OPENMP': '0'}))])
 def test_what_was_asked_for_gets_no_warning(changes, asked):
