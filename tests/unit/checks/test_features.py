@@ -1,8 +1,12 @@
 """What is said of a built torch, from its features."""
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
 import pytest
 
 from eb_pytorch.checks import features
 from eb_pytorch.checks.features import Asked
+from eb_pytorch.torch_side import eb_pytorch_features
 
 SOUND = {'build type': 'Release', 'BLAS loaded': 'FlexiBLAS over OPENBLAS', 'BLAS file': '/sw/libflexiblas.so.3',
          'OpenBLAS threads': 'OpenMP', 'LAPACK': 'yes', 'MKL': 'no', 'oneDNN': '3.7.1', 'vector instructions': 'AVX2',
@@ -62,6 +66,14 @@ def test_what_a_torch_cannot_tell_gets_no_warning():
 @pytest.mark.parametrize('name', ['CUDA', 'cuDNN', 'NCCL', 'MAGMA', 'flash attention', 'memory-efficient attention'])
 def test_a_part_of_cuda_that_was_left_out(name):
     assert list(warnings({**WITH_CUDA, name: 'no'}, Asked(OF_CUDA, compute_capabilities=['8.0', '9.0a+PTX']))) == [name]
+
+
+@pytest.mark.parametrize('compiled, so_far, told', [({'_has_magma': False}, False, 'no'), ({}, True, 'yes'),
+                                                    ({}, False, None)])
+def test_magma_is_not_missed_in_an_old_torch_that_has_used_no_gpu(compiled, so_far, told):
+    torch = MagicMock(_C=SimpleNamespace(__file__='/none', **compiled), __config__=SimpleNamespace(show=str))
+    torch.cuda.has_magma = so_far
+    assert eb_pytorch_features.of_torch(torch, False).get('MAGMA') == told
 
 
 def test_a_missing_architecture_is_named_and_old_gpus_have_no_flash_attention():
