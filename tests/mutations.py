@@ -36,7 +36,7 @@ MUTATIONS = {
     'a changed file is not seen': ('torch_side/eb_pytorch_copy.py', 'if now.get(name) != clean[name]', 'if False'),
     'a dirty copy is used again': ('torch_side/eb_pytorch_copy.py', 'or self.left_behind())', ')'),
     'no look before a gap': ('torch_side/eb_pytorch_probe.py', 'report.nodeid in self._before_a_gap', 'False'),
-    'any earlier failure confirms': ('runner/rule.py', 'in takewhile(lambda one:', 'in filter(lambda one:'),
+    'any earlier failure confirms': ('runner/rule.py', 'not in ended_well)', 'in FAILURES)'),
     'a case that ran again counts twice': ('runner/node/workspace.py', 'if without else ()', 'if False else ()'),
     'no second attempt after an eviction': ('runner/rule.py', 'EVICTED: conditions.evicted', 'EVICTED: False'),
     'none after the OOM killer': ('runner/rule.py', 'outcome.oom_killer_struck', 'False'),
