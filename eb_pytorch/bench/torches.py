@@ -42,15 +42,16 @@ class Finder:
         programs = [path, f'{path}/bin/python', *([name] if re.fullmatch(r'python[\d.]*', name) else [])]
         python = next(filter(None, (shutil.which(one, path=self._environment.get('PATH')) for one in programs)), None)
         if name.endswith('.eb'):
-            torch = self._of_easyconfig(name)
-        elif python:
-            torch = self._of_python(name, os.path.abspath(python))
-        elif not name or name.startswith(('/', '.', '~', '-')):
+            return self._of_easyconfig(name)
+        if python:
+            return self._of_python(name, os.path.abspath(python))
+        if not name or name.startswith(('/', '.', '~', '-')):
             raise UserError(f'{name!r} is not a Python. {_WHAT_TO_GIVE}')
-        else:
-            torch = self._of_module(name, self._environment)
+        return self._of_module(name, self._environment)
+
+    def _checked(self, torch: Torch) -> Torch:
         if not self._folder_with_torch(torch.python, torch.environment):
-            raise UserError(f'{name} has no torch: {torch.python[0]} does not find one. {_WHAT_TO_GIVE}')
+            raise UserError(f'{torch.name} has no torch: {torch.python[0]} does not find one. {_WHAT_TO_GIVE}')
         return torch
 
     def _folder_with_torch(self, python: Sequence[str], environment: Mapping[str, str]) -> str | None:
@@ -61,10 +62,11 @@ class Finder:
     def _of_python(self, name: str, python: str) -> Torch:
         """Its own torch comes first. The rest of the search paths stay, as that torch may need what is in them."""
         environment = dict(self._environment)
-        if own := self._folder_with_torch([python], {**environment, **_ON_ITS_OWN}):
-            # A PyTorch module is in both.
-            for variable, folder in (('PYTHONPATH', own), ('LD_LIBRARY_PATH', f'{own}/torch/lib')):
-                environment[variable] = os.pathsep.join(filter(None, (folder, environment.get(variable))))
+        if not (own := self._folder_with_torch([python], {**environment, **_ON_ITS_OWN})):
+            return self._checked(Torch(name, [python], environment))
+        # A PyTorch module is in both.
+        for variable, folder in (('PYTHONPATH', own), ('LD_LIBRARY_PATH', f'{own}/torch/lib')):
+            environment[variable] = os.pathsep.join(filter(None, (folder, environment.get(variable))))
         return Torch(name, [python], environment)
 
     def _of_module(self, module: str, environment: Mapping[str, str]) -> Torch:
@@ -77,7 +79,7 @@ class Finder:
             raise UserError(f"The module {module} cannot be loaded; 'module load {module}' shows why. {_WHAT_TO_GIVE}")
         loaded = host.variables_in(ended.stdout)
         python = shutil.which('python', path=loaded.get('PATH')) or 'python3'
-        return Torch(module, [python, '-s'], loaded)
+        return self._checked(Torch(module, [python, '-s'], loaded))
 
     def _of_easyconfig(self, easyconfig: str) -> Torch:
         """Ask eb for the module's name, and for its own folder of modules, which need not be in MODULEPATH."""

@@ -18,6 +18,10 @@ _BLAS_OF_MODULE = {'IMKL': 'MKL', 'FLEXIBLAS': 'FlexiBLAS', 'BLIS': 'BLIS', 'OPE
 _MPI_MODULES = ('OPENMPI', 'IMPI', 'MPICH', 'PSMPI')
 _OPTIMISED = ('Release', 'RelWithDebInfo', 'RelWithAssert', 'MinSizeRel')
 _SEE_THE_LOG = 'Search the log of the build for "{}" to see why CMake left it out.'
+DEBUG_UNASKED = Check(
+    'debug symbols', model.WARNING,
+    'With --keep-debug-symbols, EasyBuild makes a Debug build of PyTorch, which is not optimised. To keep the symbols '
+    'in an optimised build, pass --try-amend=build_type=RelWithDebInfo. Or pass --disable-keep-debug-symbols.')
 
 
 class Asked(NamedTuple):

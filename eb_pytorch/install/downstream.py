@@ -17,6 +17,7 @@ from eb_pytorch.compiling.session import Session
 from eb_pytorch.errors import Say, UserError
 from eb_pytorch.install import compilation, downstream_plan, record
 from eb_pytorch.install.eb import ccache, commands, console, dependencies, read
+from eb_pytorch.install.values import PYTORCH_VARIABLE
 from eb_pytorch.machine.budget import Budget
 from eb_pytorch.planning import estimate
 from eb_pytorch.records import model, store
@@ -48,7 +49,7 @@ class Downstream:
         self._loud.recorder.hold()
         self._out = self._loud._replace(say=partial(self._tell, self._loud.say),
                                         warn=partial(self._tell, self._loud.warn))
-        self._was_loaded_before = dependencies.PYTORCH_VARIABLE in os.environ
+        self._was_loaded_before = PYTORCH_VARIABLE in os.environ
         self._is_settled = self._has_compiled = False
         self._lock, self._began = threading.Lock(), time.time()
         self._budget: Budget | None = None
@@ -94,7 +95,7 @@ class Downstream:
     def _settle(self) -> None:
         block, environment = self._block, read.environment()
         is_named = dependencies.PYTORCH in block.cfg.dependency_names()
-        if dependencies.PYTORCH_VARIABLE not in environment or (self._was_loaded_before and not is_named):
+        if PYTORCH_VARIABLE not in environment or (self._was_loaded_before and not is_named):
             return
         try:
             settings = read.settings(block.cfg, block.orig_workdir)

@@ -82,9 +82,10 @@ def to_add(library: Library, parsed: Parsed, setting: str, available: Iterable[s
     return Addition(note=f'{problem}, so it is built without {library.short}.')
 
 
-def require_the_licence(library: Library, version: str, accepted: Iterable[str]) -> None:
+def require_the_licence(library: Library, version: str, accepted: Iterable[str],
+                        is_installed: Callable[[], bool]) -> None:
     """Raise UserError if eb would refuse to install the library. `accepted` are the patterns of --accept-eula-for."""
-    if library.licence and not any(re.match(pattern, library.licence) for pattern in accepted):
+    if library.licence and not any(re.match(pattern, library.licence) for pattern in accepted) and not is_installed():
         raise UserError(f'{library.setting}=on needs {library.module} {version}, which is not installed. eb installs '
                         f'it only if you accept its licence: read that, and pass --accept-eula-for={library.licence} '
                         f'with --robot. Or set {library.setting}=off.')

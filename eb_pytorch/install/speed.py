@@ -9,15 +9,15 @@ from eb_pytorch.bench import timing
 from eb_pytorch.bench.results import Result
 from eb_pytorch.bench.torches import Finder, Torch
 from eb_pytorch.errors import UserError
-from eb_pytorch.install.values import Outputs, Settled
+from eb_pytorch.install.values import PYTORCH_VARIABLE, Outputs, Settled
 from eb_pytorch.machine import host
 from eb_pytorch.records import model
 from eb_pytorch.records.model import SPEED, Check
 from eb_pytorch.report import of_speed
 
 REFERENCE = 'reference'
-# With timing.SHORT, this stays under two minutes.
-FINDING_SECONDS = 30.0
+# To find the reference and compare with it may take nearly all of MOST_SECONDS, but seldom does.
+FINDING_SECONDS, MOST_SECONDS = 30.0, 112.0
 # The rest of the install must fit in the job too.
 LEAST_SECONDS_LEFT = 15 * 60
 
@@ -38,7 +38,7 @@ def measure(settled: Settled, installed: Torch, user_environment: Mapping[str, s
     if seconds_left < LEAST_SECONDS_LEFT:
         out.say("the job is near its time limit, so torch is not timed; 'eb-pytorch bench' does that later")
         return []
-    budget, torches, checks = settled.decisions.budget, [installed], []
+    budget, torches, checks, end = settled.decisions.budget, [installed], [], time.monotonic() + MOST_SECONDS
     if settled.decisions.settings.reference:
         found = _reference(settled, user_environment)
         if isinstance(found, Check):
@@ -46,7 +46,7 @@ def measure(settled: Settled, installed: Torch, user_environment: Mapping[str, s
         else:
             torches.append(found)
     try:
-        result, of_the_reference = _timed(torches, budget.cpus.amount, bool(budget.gpus and budget.gpus.amount))
+        result, of_the_reference = _timed(torches, budget.cpus.amount, bool(budget.gpus and budget.gpus.amount), end)
     except UserError as error:
         return [*checks, Check(SPEED, model.WARNING, f'torch was not timed. {error}')]
     if not settled.is_checked:  # or else the checks have recorded them
@@ -57,9 +57,8 @@ def measure(settled: Settled, installed: Torch, user_environment: Mapping[str, s
     return [*checks, *of_the_reference, *_judge(result, out)]
 
 
-def _timed(torches: Sequence[Torch], cpus: int, may_use_a_gpu: bool) -> tuple[Result, list[Check]]:
+def _timed(torches: Sequence[Torch], cpus: int, may_use_a_gpu: bool, end: float) -> tuple[Result, list[Check]]:
     """If the two torches cannot be compared, the installed one is timed alone in the time that is left."""
-    end = time.monotonic() + timing.SHORT.most_seconds
     try:
         return timing.measure(torches, cpus, may_use_a_gpu, timing.SHORT), []
     except UserError as error:
@@ -87,7 +86,7 @@ def _reference(settled: Settled, user_environment: Mapping[str, str]) -> Torch |
         found = finder.find(settled.decisions.settings.reference)
     except UserError as error:
         return _unusable(error)
-    is_replaced = found.environment.get('EBROOTPYTORCH') == settled.request.install_folder
+    is_replaced = found.environment.get(PYTORCH_VARIABLE) == settled.request.install_folder
     return _unusable(f'This install replaces {found.name}. Name another torch.') if is_replaced else found
 
 

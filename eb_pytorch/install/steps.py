@@ -9,7 +9,7 @@ from typing import Any
 
 from eb_pytorch import exchange
 from eb_pytorch.bench.torches import Torch
-from eb_pytorch.checks import first_use
+from eb_pytorch.checks import features, first_use
 from eb_pytorch.install import answer, checks, choice, fast_library, speed
 from eb_pytorch.install.eb import ccache, commands, console, installed, obstacles, read
 from eb_pytorch.install.shared_steps import SharedSteps, Stock
@@ -92,6 +92,8 @@ class Install(SharedSteps):
 
     def _check_the_node(self, preview: Settled) -> list[Check]:
         found = super()._check_the_node(preview)
+        if preview.request.is_debug_unasked:
+            found.append(features.DEBUG_UNASKED)
         if preview.decisions.settings.reference:
             found.append(speed.check_the_reference(preview, self._user_environment))
         return found

@@ -19,6 +19,9 @@ from eb_pytorch.resume.kept import KeptResults
 from eb_pytorch.resume.witness import Sighting
 from eb_pytorch.settings import Settings
 
+# A module of PyTorch sets this to its install folder.
+PYTORCH_VARIABLE = 'EBROOTPYTORCH'
+
 
 class Software(NamedTuple):
     """What eb is asked to install, as far as any easyblock tells. `Request` explains the fields."""
@@ -80,6 +83,8 @@ class Request(NamedTuple):
     compute_capabilities: Sequence[str] = ()
     is_debug: bool = False
     """Whether the easyconfig asks for a build that is not optimised."""
+    is_debug_unasked: bool = False
+    """Whether the stock easyblock will make such a build only because of eb's --keep-debug-symbols."""
     working_folder: str = '/'
     """The folder in which eb was started."""
 

@@ -95,6 +95,14 @@ def test_a_reference_that_crashes_leaves_the_times_and_the_features_also_with_th
     assert 'Illegal instruction' in warnings(site)['reference']
 
 
+@pytest.mark.parametrize('options, build_type', [((), 'Debug'),
+                                                 (['--try-amend=build_type=RelWithDebInfo'], 'RelWithDebInfo')])
+def test_debug_symbols_that_would_cost_the_optimisation_are_named_before_the_compile(site, options, build_type):
+    assert site.eb('--keep-debug-symbols', '--stop=build', *options) == 0, site.output
+    assert f'CMAKE_BUILD_TYPE={build_type}' in rig.build_command(site)
+    assert ('makes a Debug build' in site.output.partition('== unpacking')[0]) == (build_type == 'Debug')
+
+
 def test_no_licence_is_asked_for_if_eb_installs_no_mkl(site):
     assert site.eb('--missing-modules', EB_PYTORCH_MKL='on') == 0 and '* imkl/2024.2.0' in site.output
     install_mkl(site, 'prefix/modules/all/numlib')

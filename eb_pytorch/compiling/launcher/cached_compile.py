@@ -170,7 +170,8 @@ def _option_files(words: list[str]) -> list[str]:
     """Return the files from which the compiler, or a program that it starts, reads more options or text."""
     names = []
     # nvcc takes quotes off anywhere in a word, and gcc takes them for part of a name.
-    words = [*words, *(word.replace('"', '').replace("'", '') for word in words)]
+    unquoted = [word.replace('"', '').replace("'", '') for word in words]
+    words = words if unquoted == words else [*words, *unquoted]
     for before, word in zip(['', *words], words):
         option, *values = word.replace('=', ',').split(',')
         if before in OPTION_FILES or option in (*OPTION_FILES, '-Wa'):

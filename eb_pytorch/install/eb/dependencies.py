@@ -15,7 +15,9 @@ from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.modules import modules_tool
 from easybuild.tools.robot import search_easyconfigs
 
-PYTORCH, PYTORCH_VARIABLE = 'PyTorch', 'EBROOTPYTORCH'
+from eb_pytorch.install.values import PYTORCH_VARIABLE
+
+PYTORCH = 'PyTorch'
 
 
 class Available(NamedTuple):

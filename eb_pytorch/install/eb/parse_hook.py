@@ -68,8 +68,9 @@ def _add_library(ec: Any, library: Library, setting: str) -> None:
     version, note = fast_library.to_add(library, parsed, setting, dependencies.versions_of(ec, name, is_system),
                                         partial(dependencies.is_filtered, ec, name))
     if version:
-        if library.licence and not given & ONLY_LOOKING and not dependencies.is_installed(name, version):
-            fast_library.require_the_licence(library, version, build_option('accept_eula_for') or ())
+        if not given & ONLY_LOOKING:
+            fast_library.require_the_licence(library, version, build_option('accept_eula_for') or (),
+                                             partial(dependencies.is_installed, name, version))
         ec['dependencies'] = [*ec.get_ref('dependencies'), dependencies.entry(name, version, is_system)]
         read.added_libraries.add((ec.rawtxt, name))
     if note:

@@ -26,6 +26,8 @@ from eb_pytorch.machine.budget import Parallelism
 
 COMMANDS = ('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installopts', 'pretestopts', 'runtest',
             'testopts')
+# What prebuildopts sets for BLAS or CMAKE_BUILD_TYPE is overruled by the stock easyblock. What these set is not.
+BEHIND_STOCKS_OPTIONS = ('custom_opts', 'buildcmd')
 BEFORE_THE_TESTS = ('fetch', 'ready', 'source', 'extract', 'patch', 'prepare', 'configure', 'build')
 added_libraries: set[tuple[str, str]] = set()
 """The text of each easyconfig to which our hooks have added a library, and the name of that library."""
@@ -72,7 +74,7 @@ def request(block: Any) -> Request:
             builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
                         or build_option('sanity_check_only')),
             skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not is_asked)),
-            is_debug=_is_debug(cfg), working_folder=block.orig_workdir,
+            is_debug=_is_debug(cfg), is_debug_unasked=_is_debug_unasked(block), working_folder=block.orig_workdir,
             compute_capabilities=list(_compute_capabilities(cfg) or ()))
 
 
@@ -97,8 +99,7 @@ def commands(cfg: Any) -> dict[str, Any]:
 
 def variables(cfg: Any) -> dict[str, str]:
     """Return the variables that the build command will see. Those from the easyconfig are still shell text."""
-    # The stock easyblock sets BLAS itself, behind prebuildopts, unless custom_opts does.
-    return {**os.environ, **_written(cfg), 'BLAS': _written(cfg, ('custom_opts', 'buildcmd')).get('BLAS', '')}
+    return {**os.environ, **_written(cfg), 'BLAS': _written(cfg, BEHIND_STOCKS_OPTIONS).get('BLAS', '')}
 
 
 def custom_option(cfg: Any, name: str) -> str | None:
@@ -158,6 +159,12 @@ def _options(cfg: Any) -> dict[str, str]:
 def _is_debug(cfg: Any) -> bool:
     build_type = _written(cfg).get('CMAKE_BUILD_TYPE') or cfg.get('build_type')
     return 'debug' in str(build_type).lower() or bool((cfg.get_ref('toolchainopts') or {}).get('debug'))
+
+
+def _is_debug_unasked(block: Any) -> bool:
+    cfg = block.cfg
+    is_chosen = cfg.get('build_type') or 'CMAKE_BUILD_TYPE' in _written(cfg, BEHIND_STOCKS_OPTIONS) or _is_debug(cfg)
+    return bool(block.toolchain.options.get('debug')) and not is_chosen
 
 
 def _compute_capabilities(cfg: Any) -> Any:

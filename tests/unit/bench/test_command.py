@@ -1,4 +1,5 @@
 """The bench command with real processes, in which a script stands in for Python and torch."""
+import math
 import os
 import signal
 import subprocess
@@ -8,10 +9,12 @@ from pathlib import Path
 import psutil
 import pytest
 import rig
+from installs import Heard, request, settled
 
 from eb_pytorch.bench import load, timing
 from eb_pytorch.bench.torches import Finder
 from eb_pytorch.errors import UserError
+from eb_pytorch.install import speed
 
 PYTHON = """#!/bin/bash
 [ "$1" = -c ] && exec echo /lib/torch/__init__.py
@@ -77,6 +80,15 @@ def test_a_torch_that_hangs_is_stopped_and_the_times_before_are_kept(python):
     assert result.speed.mean_microseconds is None and not psutil.Process().children()
 
 
+def test_a_reference_that_hangs_leaves_time_for_the_installed_torch(python, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, 'SHORT', timing.Length(2, 1, 1))
+    heard, installed = Heard(tmp_path / 'store'), Finder(os.environ, '/', 60).find(python('a'))
+    (check,) = speed.measure(settled(request(), REFERENCE=python('b', start='sleep 600')), installed, {}, math.inf,
+                             heard.out)
+    assert check.check == 'reference' and 'took too long' in check.text
+    assert {one.name for one in heard.record().timings} == {'FFT', 'add'}
+
+
 @pytest.mark.parametrize('name, words', [('./gone', 'is not a Python'), (sys.executable, 'has no torch'),
                                          ('PyTorch/9', 'no modules tool'), ('X.eb', 'eb cannot be started')])
 def test_what_is_no_torch(tmp_path, name, words):
@@ -84,7 +96,8 @@ def test_what_is_no_torch(tmp_path, name, words):
         Finder({'PATH': str(tmp_path)}, str(tmp_path), 60).find(name)
 
 
-def test_a_python_has_its_own_torch_first_and_keeps_the_packages_of_modules(tmp_path):
+@pytest.mark.parametrize('name', ['venv', 'venv/bin/python'])
+def test_a_python_has_its_own_torch_first_and_keeps_the_packages_of_modules(tmp_path, name):
     subprocess.run([sys.executable, '-m', 'venv', '--without-pip', tmp_path / 'venv'], check=True)
     own = next(tmp_path.glob('venv/lib/*/site-packages'))
     for folder in (tmp_path / 'module', own):
@@ -93,7 +106,7 @@ def test_a_python_has_its_own_torch_first_and_keeps_the_packages_of_modules(tmp_
     loaded = {'PYTHONPATH': f'{tmp_path}/module', 'LD_LIBRARY_PATH': f'{tmp_path}/module/torch/lib'}
     for folder in (tmp_path / 'module', own):
         (folder / 'torch/__init__.py').write_text('import needed')
-        torch = Finder(loaded, str(tmp_path), 60).find('venv')
+        torch = Finder(loaded, str(tmp_path), 60).find(name)
         assert torch.environment['LD_LIBRARY_PATH'].startswith(f'{folder}/torch/lib')
         assert rig.check(*torch.python, '-c', 'import torch; print(torch.__file__)',
                          env=torch.environment).startswith(str(folder))

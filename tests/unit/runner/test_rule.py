@@ -4,7 +4,7 @@ import pytest
 
 from eb_pytorch.runner import rule
 from eb_pytorch.runner.events import Allowed, Standing
-from eb_pytorch.runner.ledger import State
+from eb_pytorch.runner.ledger import Ledger, State
 
 
 @pytest.mark.parametrize('allowed, others, runs_whole', [(10, 0, True), (10, 10, True), (10, 11, False),
@@ -15,10 +15,10 @@ def test_a_crash_in_a_piece_gets_a_whole_run_unless_the_verdict_is_known(allowed
     assert found == ({'test_a': rule.Reason.UNCOUNTABLE} if runs_whole else {})
 
 
-class States(dict):
-    state_of = dict.get
-
-
 @pytest.mark.parametrize('before, confirmed', [(State.PASSED, ['b']), (State.FAILED, ['a']), (State.WAITING, [])])
 def test_a_failure_of_a_subprocess_suite_is_confirmed_only_if_all_cases_before_it_ended_well(before, confirmed):
-    assert rule.confirmed_failures(States(a=before, b=State.FAILED)) == confirmed
+    (ledger := Ledger()).move('ab', State.WAITING)
+    ledger.move('ab', State.ASSIGNED, 1)
+    ledger.move('a', before, None if before == State.WAITING else 1)
+    ledger.move('b', State.FAILED, 1)
+    assert rule.confirmed_failures(ledger) == confirmed
