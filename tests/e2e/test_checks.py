@@ -10,6 +10,7 @@ import machine
 import pytest
 import rig
 
+from eb_pytorch.checks import space
 from eb_pytorch.records.store import Store
 
 NVIDIA_SMI = """#!/bin/sh
@@ -100,7 +101,9 @@ def test_a_build_for_another_gpu_whose_torch_sees_none_says_so_everywhere(tmp_pa
     rig.write_program(site.folder / 'tools/nvidia-smi', NVIDIA_SMI)
     assert site.eb('--stop=test', '--cuda-compute-capabilities=7.5', '--dump-test-report=report.md',
                    suites='test_planted_pass') == 0, site.output
-    assert warned_of(site) == {'compute capabilities', 'torch'} and checks(site)['driver']['status'] == 'ok'
+    # A CUDA build may well need more room than this machine has.
+    assert warned_of(site) - set(space.ROUGH[True]) == {'compute capabilities', 'torch'}
+    assert checks(site)['driver']['status'] == 'ok'
     assert 'the GPU has 9.0' in site.output and 'torch cannot see the GPUs' in site.output
     assert site.command('report')['tested_on_gpu'] is False
     for text in (site.output, site.command_text('list'), site.command_text('report'),
