@@ -98,6 +98,7 @@ def test_a_reference_that_crashes_leaves_the_times_and_the_features_also_with_th
 @pytest.mark.parametrize('options, build_type', [((), 'Debug'),
                                                  (['--try-amend=build_type=RelWithDebInfo'], 'RelWithDebInfo')])
 def test_debug_symbols_that_would_cost_the_optimisation_are_named_before_the_compile(site, options, build_type):
+    site.add_to_the_easyconfig("prebuildopts = 'CMAKE_BUILD_TYPE=Debug '")  # stock overrules this, so it is no choice
     assert site.eb('--keep-debug-symbols', '--stop=build', *options) == 0, site.output
     assert f'CMAKE_BUILD_TYPE={build_type}' in rig.build_command(site)
     assert ('makes a Debug build' in site.output.partition('== unpacking')[0]) == (build_type == 'Debug')

@@ -286,10 +286,13 @@ class Site:
         (packages,) = Path(self.env['EASYBUILD_PREFIX']).glob('software/PyTorch/*/lib/python3.12/site-packages')
         (packages / 'torch').symlink_to(prebuilt.Prebuilt(self.world.prebuilt.folder).site_packages / 'torch')
 
-    def allow_no_failure(self):
-        """From now on eb finds this copy of the easyconfig. --try-amend would make the number a string."""
+    def add_to_the_easyconfig(self, line):
+        """From now on eb finds this copy of the easyconfig. --try-amend would make a number a string."""
         stock = (self.world.folder / 'easyconfigs' / EASYCONFIG).read_text()
-        (self.folder / EASYCONFIG).write_text(f'{stock}\nmax_failed_tests = 0\n')
+        (self.folder / EASYCONFIG).write_text(f'{stock}\n{line}\n')
+
+    def allow_no_failure(self):
+        self.add_to_the_easyconfig('max_failed_tests = 0')
 
     def start_test(self, *arguments, launcher=(), **env):
         """Start eb-pytorch test. eb's own configuration does not name the plugin."""

@@ -49,7 +49,7 @@ def request(block: Any) -> Request:
     """Return what the easyblock is asked to do, as it stands now."""
     cfg, common = block.cfg, software(block)
     with cfg.allow_unresolved_templates():  # some are only known in a later step
-        dependencies, given = cfg.dependencies(), variables(cfg)
+        dependencies, given, build_type = cfg.dependencies(), variables(cfg), _build_type(cfg)
         fast = {library.module: one['version'] for one in dependencies for library in libraries.ALL
                 if library.module in (one['name'], str(one['full_mod_name']).split('/')[0])}
         is_asked = exchange.ANSWER_VARIABLE in os.environ  # its --stop is then ours
@@ -74,8 +74,9 @@ def request(block: Any) -> Request:
             builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
                         or build_option('sanity_check_only')),
             skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not is_asked)),
-            is_debug=_is_debug(cfg), is_debug_unasked=_is_debug_unasked(block), working_folder=block.orig_workdir,
-            compute_capabilities=list(_compute_capabilities(cfg) or ()))
+            is_debug='debug' in build_type.lower(),
+            is_debug_unasked=bool(block.toolchain.options.get('debug')) and not build_type,
+            working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()))
 
 
 def environment() -> dict[str, str]:
@@ -156,15 +157,10 @@ def _options(cfg: Any) -> dict[str, str]:
     return {key: str(value) for key, value in found.items() if value not in (None, [])}
 
 
-def _is_debug(cfg: Any) -> bool:
-    build_type = _written(cfg).get('CMAKE_BUILD_TYPE') or cfg.get('build_type')
-    return 'debug' in str(build_type).lower() or bool((cfg.get_ref('toolchainopts') or {}).get('debug'))
-
-
-def _is_debug_unasked(block: Any) -> bool:
-    cfg = block.cfg
-    is_chosen = cfg.get('build_type') or 'CMAKE_BUILD_TYPE' in _written(cfg, BEHIND_STOCKS_OPTIONS) or _is_debug(cfg)
-    return bool(block.toolchain.options.get('debug')) and not is_chosen
+def _build_type(cfg: Any) -> str:
+    """Return the build type that the easyconfig chooses, or '' if it leaves that to the stock easyblock."""
+    by_toolchain = 'Debug' if (cfg.get_ref('toolchainopts') or {}).get('debug') else ''
+    return _written(cfg, BEHIND_STOCKS_OPTIONS).get('CMAKE_BUILD_TYPE') or cfg.get('build_type') or by_toolchain
 
 
 def _compute_capabilities(cfg: Any) -> Any:
