@@ -8,6 +8,10 @@ from typing import Any
 from easybuild.tools.entrypoints import EntrypointHook
 
 
+def _builds_pytorch(ec: Any) -> bool:
+    return ec.get_ref('name') == 'PyTorch' and 'excluded_tests' in ec  # the -whl ones have another easyblock
+
+
 def _use_our_easyblock() -> None:
     from eb_pytorch.install.eb import loading
     if not loading.is_ours_in_use():
@@ -21,10 +25,16 @@ def eb_pytorch_start() -> None:
 
 
 def eb_pytorch_parse(ec: Any) -> None:
-    if ec.get_ref('name') == 'PyTorch' and 'excluded_tests' in ec:  # the -whl ones have another easyblock
+    if _builds_pytorch(ec):
         from eb_pytorch.hooks import adjust_pytorch
         _use_our_easyblock()  # for each entry of an easystack, eb includes the easyblocks anew
         adjust_pytorch(ec)
+
+
+def eb_pytorch_before_the_installs(to_install: Any) -> None:
+    if any(one['ec'] and _builds_pytorch(one['ec']) for one in to_install):
+        from eb_pytorch.hooks import pre_build_and_install_loop_hook
+        pre_build_and_install_loop_hook(to_install)
 
 
 def eb_pytorch_accompany(block: Any) -> None:
@@ -34,5 +44,6 @@ def eb_pytorch_accompany(block: Any) -> None:
 
 
 EntrypointHook('easyblock', pre_step=True)(eb_pytorch_accompany)
+EntrypointHook('build_and_install_loop', pre_step=True)(eb_pytorch_before_the_installs)
 EntrypointHook('start')(eb_pytorch_start)
 EntrypointHook('parse')(eb_pytorch_parse)

@@ -21,9 +21,9 @@ requirements.start()
 
 if requirements.can_run():
     from eb_pytorch.install import downstream
-    from eb_pytorch.install.eb.parse_hook import adjust
+    from eb_pytorch.install.eb.parse_hook import adjust, require_the_licences
 
-__all__ = ['accompany', 'adjust_pytorch', 'parse_hook', 'pre_easyblock_hook']
+__all__ = ['accompany', 'adjust_pytorch', 'parse_hook', 'pre_build_and_install_loop_hook', 'pre_easyblock_hook']
 
 
 def adjust_pytorch(ec: Any) -> None:
@@ -38,6 +38,11 @@ def adjust_pytorch(ec: Any) -> None:
 
 def parse_hook(ec: Any, *args: Any, **kwargs: Any) -> None:
     adjust_pytorch(ec)
+
+
+def pre_build_and_install_loop_hook(to_install: Any, *args: Any, **kwargs: Any) -> None:
+    if requirements.can_run():
+        require_the_licences(to_install)
 
 
 def accompany(block: Any) -> None:

@@ -11,6 +11,8 @@ from eb_pytorch.torch_side.eb_pytorch_workloads import METHODS, ON_THE_GPU
 Turns = list[Sequence[Union[float, str]]]
 """The rounds of one workload in one set of processes. Each has the seconds, or the error, of every torch."""
 
+INSTALLED = 'This torch'
+"""The name of the torch that an install has made."""
 NO_GPU = 'it sees no GPU'
 # A workload is clearly slower if its speed is under SLOWER in each set of processes, and under BEHIND in most turns.
 SLOWER, BEHIND, MOST_TURNS = 0.8, 0.9, 0.8
@@ -40,7 +42,7 @@ class Result(NamedTuple):
 
 def of_run(run: Run) -> Result | None:
     """Return the benchmark that an install has recorded."""
-    return run.speed and Result('This torch', run.facts.features or {}, run.speed, run.timings)
+    return run.speed and Result(INSTALLED, run.facts.features or {}, run.speed, run.timings)
 
 
 def speed_against(run: Run, other: Run) -> float | None:

@@ -17,6 +17,8 @@ from eb_pytorch.torch_side import eb_pytorch_workloads as workloads
 
 # A process can be slow by chance, for as long as it lives. So a comparison is made twice, each time with new ones.
 SESSIONS_OF_A_COMPARISON = 2
+# A torch that has been at one workload for this share of the whole time hangs, and is not just slow.
+SHARE_OF_A_HANG = 0.25
 
 
 class Length(NamedTuple):
@@ -30,7 +32,7 @@ WHOLE, SHORT = Length(8, 70, 600), Length(4, 50, 80)
 
 
 def measure(torches: Sequence[Torch], cpus: int, may_use_a_gpu: bool, length: Length) -> Result:
-    """Time the first torch, against the second if there is one. Raise UserError if either cannot be used."""
+    """Time the first torch, against the second if there is one. Raise Broken if either cannot be used."""
     began, notes = time.monotonic(), []
     cpus = min(cpus, load.visible_cpus())
     most = load.threads_with_room(cpus, load.other_cpus_now(), load.visible_cpus())
@@ -40,8 +42,9 @@ def measure(torches: Sequence[Torch], cpus: int, may_use_a_gpu: bool, length: Le
     try:
         for number, (_, threads) in enumerate(sessions, 1):
             with ExitStack() as stack:
-                workers = [stack.enter_context(closing(Worker(torch, threads, may_use_a_gpu and threads == 1,
-                                                              began + length.most_seconds))) for torch in torches]
+                workers = [stack.enter_context(closing(Worker(
+                    torch, threads, may_use_a_gpu and threads == 1, began + length.most_seconds,
+                    SHARE_OF_A_HANG * length.most_seconds))) for torch in torches]
                 seen, offered = zip(*(worker.introduction() for worker in workers))
                 features = features or list(seen)
                 of_this_session: dict[str, Turns] = {name: [] for name in offered[0]}

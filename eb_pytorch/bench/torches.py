@@ -4,21 +4,25 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from eb_pytorch import units
+from eb_pytorch.bench.results import INSTALLED
 from eb_pytorch.errors import UserError
 from eb_pytorch.machine import host
 
-_WHERE_TORCH_IS = 'import importlib.util; print("\\n" + importlib.util.find_spec("torch").origin)'
+_WHERE_TORCH_IS = ('import importlib.util, os; '
+                   'print("\\n" + os.path.dirname(os.__file__) + ":" + importlib.util.find_spec("torch").origin)')
 # With these, a Python finds only its own packages, and not those of loaded modules or of `pip install --user`.
 _ON_ITS_OWN = {'PYTHONPATH': '', 'EBPYTHONPREFIXES': '', 'PYTHONNOUSERSITE': '1'}
 # The modules that are loaded may conflict with this one. In a hierarchy, however, it is only found while they are.
+_PURGE = 'eval "$("$0" bash purge)" >&2'
 _LOAD = ('load() { commands=$("$0" bash load "$1") && eval "$commands" >&2 && env -0; }; '
-         '(eval "$("$0" bash purge)" >&2; load "$1") || load "$1"')
+         f'({_PURGE}; load "$1") || load "$1"')
 _WHAT_TO_GIVE = 'Give the name of a module, an easyconfig whose module is installed, or the path of a Python.'
 
 
@@ -27,6 +31,17 @@ class Torch(NamedTuple):
     name: str
     python: Sequence[str]
     environment: Mapping[str, str]
+    folder: str = ''
+    """The folder in which the package lies, if it was looked for."""
+
+    @property
+    def subject(self) -> str:
+        """The words with which a sentence on it begins."""
+        return INSTALLED if self.name == INSTALLED else f'The torch of {self.name}'
+
+
+class NoAnswer(UserError):
+    """A program that was to find a torch has not answered in time."""
 
 
 class Finder:
@@ -49,25 +64,26 @@ class Finder:
             raise UserError(f'{name!r} is not a Python. {_WHAT_TO_GIVE}')
         return self._of_module(name, self._environment)
 
-    def _checked(self, torch: Torch) -> Torch:
-        if not self._folder_with_torch(torch.python, torch.environment):
-            raise UserError(f'{torch.name} has no torch: {torch.python[0]} does not find one. {_WHAT_TO_GIVE}')
-        return torch
+    def _imported_by(self, name: str, python: Sequence[str], environment: Mapping[str, str]) -> Torch:
+        if not (folders := self._path_to_torch(python, environment)):
+            raise UserError(f'{name} has no torch: {python[0]} does not find one. {_WHAT_TO_GIVE}')
+        return Torch(name, python, environment, folders[-1])
 
-    def _folder_with_torch(self, python: Sequence[str], environment: Mapping[str, str]) -> str | None:
+    def _path_to_torch(self, python: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+        """Return the folders of the standard library and of torch, or nothing if this Python finds no torch."""
         ended = self._run([*python, '-c', _WHERE_TORCH_IS], environment, '/')
         found = re.search(r'(?m)^(/.*)/torch(/__init__)?\.py$', ended.stdout)
-        return found and found[1]
+        return found[1].split(':', 1) if found else []
 
     def _of_python(self, name: str, python: str) -> Torch:
         """Its own torch comes first. The rest of the search paths stay, as that torch may need what is in them."""
         environment = dict(self._environment)
-        if not (own := self._folder_with_torch([python], {**environment, **_ON_ITS_OWN})):
-            return self._checked(Torch(name, [python], environment))
-        # A PyTorch module is in both.
-        for variable, folder in (('PYTHONPATH', own), ('LD_LIBRARY_PATH', f'{own}/torch/lib')):
-            environment[variable] = os.pathsep.join(filter(None, (folder, environment.get(variable))))
-        return Torch(name, [python], environment)
+        if not (own := self._path_to_torch([python], {**environment, **_ON_ITS_OWN})):
+            return self._imported_by(name, [python], environment)
+        # A PyTorch module is in both. The standard library stays ahead of old backports of it in site-packages.
+        for variable, folders in (('PYTHONPATH', own), ('LD_LIBRARY_PATH', [f'{own[-1]}/torch/lib'])):
+            environment[variable] = os.pathsep.join(filter(None, (*folders, environment.get(variable))))
+        return Torch(name, [python], environment, own[-1])
 
     def _of_module(self, module: str, environment: Mapping[str, str]) -> Torch:
         tools = (environment.get('LMOD_CMD'), environment.get('MODULES_CMD'), 'lmod', 'modulecmd')
@@ -78,8 +94,13 @@ class Finder:
         if ended.returncode:
             raise UserError(f"The module {module} cannot be loaded; 'module load {module}' shows why. {_WHAT_TO_GIVE}")
         loaded = host.variables_in(ended.stdout)
-        python = shutil.which('python', path=loaded.get('PATH')) or 'python3'
-        return self._checked(Torch(module, [python, '-s'], loaded))
+        torch = self._imported_by(module, _python_of(loaded) or ['python3'], loaded)
+        purged = host.variables_in(self._run(['bash', '-c', f'{_PURGE}; env -0', tool], environment, '/').stdout)
+        if (python := _python_of(purged)) and self._path_to_torch(python, purged)[-1:] == [torch.folder]:
+            raise UserError(f'With {module} loaded, Python finds the torch in {torch.folder}, which is there without '
+                            'any module too. Unset PYTHONPATH and leave your virtual environment, or give the path '
+                            'of a Python.')
+        return torch
 
     def _of_easyconfig(self, easyconfig: str) -> Torch:
         """Ask eb for the module's name, and for its own folder of modules, which need not be in MODULEPATH."""
@@ -105,9 +126,23 @@ class Finder:
     def _run(self, command: Sequence[str], environment: Mapping[str, str],
              folder: str) -> subprocess.CompletedProcess[str]:
         try:
-            return subprocess.run(command, env=environment, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True,
-                                  text=True, errors='surrogateescape', timeout=self._give_up - time.monotonic())
+            # In a group of its own, so that the Python behind a wrapper script can be ended too.
+            process = subprocess.Popen(command, env=environment, cwd=folder, stdin=subprocess.DEVNULL,
+                                       stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors='surrogateescape',
+                                       start_new_session=True)
         except OSError as error:
             raise UserError(f'{command[0]} cannot be started: {error.strerror}. {_WHAT_TO_GIVE}') from None
-        except subprocess.TimeoutExpired:
-            raise UserError(f'{command[0]} gave no answer in time. Try it by hand.') from None
+        with process:
+            try:
+                printed = process.communicate(timeout=self._give_up - time.monotonic())
+            except subprocess.TimeoutExpired:
+                raise NoAnswer(f'{command[0]} gave no answer in time. Try it by hand.') from None
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+        return subprocess.CompletedProcess(command, process.returncode, *printed)
+
+
+def _python_of(environment: Mapping[str, str]) -> list[str] | None:
+    found = (shutil.which(name, path=environment.get('PATH')) for name in ('python', 'python3'))
+    return next(([python, '-s'] for python in found if python), None)

@@ -21,21 +21,28 @@ THREAD_VARIABLES = ('OMP_NUM_THREADS', 'MKL_NUM_THREADS', 'OPENBLAS_NUM_THREADS'
 _ANSWER = re.compile(rb'\n%s(.*)\n' % program.MARK.encode())
 
 
-class OutOfTime(UserError):
-    """A torch has not answered before the deadline."""
+class Broken(UserError):
+    """A torch has crashed, or has given no answer."""
+
+    def __init__(self, torch: Torch, what: str) -> None:
+        super().__init__(f'{torch.subject} {what}.')
+        self.torch = torch
+
+
+class OutOfTime(Broken):
+    """The deadline has come while a torch was asked, which need not be the fault of that torch."""
 
 
 class Worker:
     """Idle threads spin for a while, and would slow the other torch. So the process runs only while it is asked."""
 
-    def __init__(self, torch: Torch, threads: int, may_use_a_gpu: bool, deadline: float) -> None:
-        self._name, self._deadline = torch.name, deadline
+    def __init__(self, torch: Torch, threads: int, may_use_a_gpu: bool, deadline: float, hang_seconds: float) -> None:
+        self._torch, self._deadline, self._hang_seconds = torch, deadline, hang_seconds
         self.cpu_seconds = 0.0
-        # Not a new session: if we are killed, the kernel wakes and hangs up a stopped group of our own session.
         self._process: Any = subprocess.Popen(
             [*torch.python, '-B', program.__file__, str(threads), *(['--gpu'] if may_use_a_gpu else [])],
             env={**torch.environment, **dict.fromkeys(THREAD_VARIABLES, str(threads))}, cwd='/', bufsize=0,
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=os.setpgrp)
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=_set_apart)
 
     def introduction(self) -> tuple[dict[str, str], list[str]]:
         """Wait for the import of torch. Return its features, and the workloads that it can be asked for."""
@@ -47,7 +54,13 @@ class Worker:
         self._signal(signal.SIGCONT)
         with suppress(BrokenPipeError):  # the answer tells how it has ended
             self._process.stdin.write(f'{workload}\n'.encode())
-        answer = self._answer(f'run the workload "{workload}"')
+        asked_at = time.monotonic()
+        try:
+            answer = self._answer(f'run the workload "{workload}"')
+        except OutOfTime:
+            if (waited := time.monotonic() - asked_at) < self._hang_seconds:
+                raise
+            raise Broken(self._torch, f'has not ended the workload "{workload}" in {units.duration(waited)}') from None
         return float(answer['seconds']) if 'seconds' in answer else units.headline(answer['error'])
 
     def close(self) -> None:
@@ -63,9 +76,9 @@ class Worker:
         while not (found := _ANSWER.search(printed)):
             left = self._deadline - time.monotonic()
             if left <= 0 or not ready.poll(1000 * left):
-                raise OutOfTime(f'The torch of {self._name} took too long to {task}.')
+                raise OutOfTime(self._torch, f'took too long to {task}')
             if not (more := self._process.stdout.read(2**16)):
-                raise UserError(f'The torch of {self._name} cannot {task} ({self._last_words(printed)}).')
+                raise Broken(self._torch, f'cannot {task} ({self._last_words(printed)})')
             printed = printed[-2**16:] + more
         self._signal(signal.SIGSTOP)
         answer = json.loads(found[1])
@@ -82,3 +95,10 @@ class Worker:
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
+
+
+def _set_apart() -> None:
+    # Not a new session: if we are killed, the kernel wakes and hangs up a stopped group of our own session.
+    os.setpgrp()
+    # The command may be a wrapper script. Its Python, which does the same, then ends with it.
+    program.end_with_the_parent()

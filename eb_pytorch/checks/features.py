@@ -55,7 +55,8 @@ def judge(features: Features, asked: Asked) -> list[Check]:
     """Return a warning for each feature that is missing, or is known to be slow without having been asked for."""
     faults = {**slowness(features), **dict(_not_as_asked(features, asked))}
     wants_openmp = asked.leaves_on('USE_OPENMP') and asked.variables.get('ATEN_THREADING', 'OMP').strip('\'"') == 'OMP'
-    on_purpose = {feature.BUILD_TYPE: asked.is_debug, feature.THREADS: not wants_openmp}
+    on_purpose = {feature.BUILD_TYPE: asked.is_debug, feature.THREADS: not wants_openmp,
+                  BLAS: not asked.leaves_on('USE_BLAS')}
     return [Check(name, model.WARNING, f'torch{fault.problem.removeprefix("it")}. {fault.remedy}')
             for name, fault in faults.items() if not on_purpose.get(name)]
 

@@ -44,7 +44,7 @@ def merge(entries: Iterable[str], additions: Iterable[str]) -> list[str]:
 
 def is_off(value: str) -> bool:
     """Return whether CMake and PyTorch's setup.py read this value as a switch that is off."""
-    return value.strip('\'";').upper() in ('0', 'OFF', 'NO', 'FALSE', 'N')
+    return value.strip('\'";&').upper() in ('0', 'OFF', 'NO', 'FALSE', 'N')
 
 
 def is_for_rocm(given: Mapping[str, str], names: Iterable[str]) -> bool:

@@ -82,13 +82,20 @@ def to_add(library: Library, parsed: Parsed, setting: str, available: Iterable[s
     return Addition(note=f'{problem}, so it is built without {library.short}.')
 
 
-def require_the_licence(library: Library, version: str, accepted: Iterable[str],
-                        is_installed: Callable[[], bool]) -> None:
-    """Raise UserError if eb would refuse to install the library. `accepted` are the patterns of --accept-eula-for."""
-    if library.licence and not any(re.match(pattern, library.licence) for pattern in accepted) and not is_installed():
-        raise UserError(f'{library.setting}=on needs {library.module} {version}, which is not installed. eb installs '
-                        f'it only if you accept its licence: read that, and pass --accept-eula-for={library.licence} '
-                        f'with --robot. Or set {library.setting}=off.')
+def lacking_licence(library: Library, version: str, accepted: Iterable[str],
+                    is_installed: Callable[[], bool]) -> str | None:
+    """Return why eb would refuse to install the library. `accepted` are the patterns of --accept-eula-for."""
+    if not library.licence or any(_accepts(pattern, library.licence) for pattern in accepted) or is_installed():
+        return None
+    return (f'{library.setting}=on needs {library.module} {version}, which is not installed. eb installs it only if '
+            f'you accept its licence: read that, and pass --accept-eula-for={library.licence} with --robot. Or set '
+            f'{library.setting}=off.')
+
+
+def _accepts(pattern: str, licence: str) -> bool:
+    with suppress(re.error):  # such as '*'
+        return bool(re.match(pattern, licence))
+    return False
 
 
 def choose(request: Request, settings: Settings) -> FastLibrary:
@@ -163,6 +170,15 @@ def locate(settled: Settled, written: Callable[[str], str | None], environment: 
             out.warn(warning)
     out.say(f'building with {library.module} {chosen.version or "of an unknown version"} from {root}')
     return settled._replace(fast=chosen._replace(root=root))
+
+
+def judge_the_installed_torch(settled: Settled, library: Library, output: str, out: Outputs) -> None:
+    """Require the proof, unless nobody has asked for the library and the torch is from an earlier install."""
+    request, setting = settled.request, setting_of(library, settled.decisions.settings)
+    if request.builds or setting == 'on' or settled.fast.stock_has_it or first_use.proves(library.short, output):
+        require_proof(library, output, True, out)
+    else:
+        out.warn(f'The installed torch shows no sign of {library.short}. A rebuild would add it.')
 
 
 def require_proof(library: Library, output: str, is_installed: bool, out: Outputs) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from eb_pytorch import exchange
+from eb_pytorch.bench.results import INSTALLED
 from eb_pytorch.bench.torches import Torch
 from eb_pytorch.checks import features, first_use
 from eb_pytorch.install import answer, checks, choice, fast_library, speed
-from eb_pytorch.install.eb import ccache, commands, console, installed, obstacles, read
+from eb_pytorch.install.eb import ccache, commands, console, installed, obstacles, parse_hook, read
 from eb_pytorch.install.shared_steps import SharedSteps, Stock
 from eb_pytorch.install.test import RunCommand
 from eb_pytorch.install.values import Settled, Tested
@@ -58,12 +59,12 @@ class Install(SharedSteps):
         if library:
             with commands.with_the_module(self._block):
                 output = self._try_the_installed_torch(lacks_features)
-            fast_library.require_proof(library, output, True, out)
+            fast_library.judge_the_installed_torch(settled, library, output, out)
         if speed.is_wanted(settled):
             with out.guard('try and time the installed torch'), commands.with_the_module(self._block):
                 if lacks_features and not library:
                     self._try_the_installed_torch(lacks_features)
-                torch = Torch('This torch', [self._block.python_cmd or 'python', '-s'], read.environment())
+                torch = Torch(INSTALLED, [self._block.python_cmd or 'python', '-s'], read.environment())
                 checks.tell(speed.measure(settled, torch, self._user_environment,
                                           self._plan.limit.deadline.seconds_left(), out), out)
         return returned
@@ -94,6 +95,8 @@ class Install(SharedSteps):
         found = super()._check_the_node(preview)
         if preview.request.is_debug_unasked:
             found.append(features.DEBUG_UNASKED)
+        if lacking := parse_hook.lacking_licences.get(preview.request.easyconfig_text):
+            found.append(Check('licence', model.WARNING, lacking))
         if preview.decisions.settings.reference:
             found.append(speed.check_the_reference(preview, self._user_environment))
         return found

@@ -22,7 +22,7 @@ from typing import Any, Callable
 VERSION = 1
 MARK, ON_THE_GPU = 'BENCH: ', 'GPU: '
 SAMPLE_SECONDS = 0.02
-_PR_SET_PDEATHSIG = 1
+_LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
 Call = Callable[[], object]
 
 
@@ -162,8 +162,12 @@ def _serve(threads: int, may_use_a_gpu: bool) -> None:
             _answer(error=f'{type(error).__name__}: {error}')
 
 
+def end_with_the_parent() -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 if __name__ == '__main__':
     # This process is stopped between its turns, and would then not notice that its input has ended.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_the_parent()
     sys.path.append(os.path.dirname(__file__))  # which PYTHONSAFEPATH leaves out
     _serve(int(sys.argv[1]), '--gpu' in sys.argv)

@@ -173,6 +173,14 @@ def test_the_proof_of_the_sanity_check_on_a_real_torch(site, needs):
     assert 'ACL is compiled into the installed torch, and oneDNN hands it a linear layer' in site.output
 
 
+def test_an_installation_from_before_the_plugin_keeps_its_module_and_passes_its_check(site):
+    assert site.eb('--skip-test-step') == 0, site.output
+    assert pretend_aarch64(site).eb('--module-only') == 0 and 'ArmComputeLibrary' not in site.output, site.output
+    install_acl(site)
+    assert site.eb('--sanity-check-only') == 0 and 'shows no sign of ACL' in site.output, site.output
+    assert site.eb('--sanity-check-only', EB_PYTORCH_ACL='on') != 0 and 'it is not compiled into' in site.output
+
+
 def test_submitting_from_x86_adds_acl_when_told_to(site):
     output = rig.check(sys.executable, '-c', PARSE_ALL, json.dumps([str(STOCK[0].with_name(rig.EASYCONFIG))]), '--job',
                        f'--hooks={paths.HOOKS}', env={**site.env, 'EB_PYTORCH_ACL': 'on'})

@@ -86,6 +86,12 @@ def test_without_tests_the_sanity_check_finds_the_features_and_a_slower_torch_is
     assert 'This install replaces PyTorch/2.9.1-foss-2024a' in site.output
 
 
+def test_what_the_install_command_switches_off_gets_no_warning(site):
+    site.add_to_the_easyconfig("preinstallopts = 'export USE_MPI=0&& '")
+    assert site.eb('--stop=test', suites='test_planted_pass') == 0, site.output
+    assert site.command('report')['features']['distributed back ends'] == 'gloo' and set(warnings(site)) == {'BLAS'}
+
+
 def test_a_reference_that_crashes_leaves_the_times_and_the_features_also_with_the_checks_off(site):
     rig.write_program(site.folder / 'python', '#!/bin/sh\necho /lib/torch.py\n[ "$1" = -c ] || kill -ILL $$\n')
     assert site.eb('--skip-test-step', EB_PYTORCH_CPUS='1', EB_PYTORCH_CHECK='off',
@@ -106,6 +112,10 @@ def test_debug_symbols_that_would_cost_the_optimisation_are_named_before_the_com
 
 def test_no_licence_is_asked_for_if_eb_installs_no_mkl(site):
     assert site.eb('--missing-modules', EB_PYTORCH_MKL='on') == 0 and '* imkl/2024.2.0' in site.output
+    assert site.eb('--stop=fetch', EB_PYTORCH_MKL='on') == 0 and 'accept-eula' in site.output
+    (site.folder / 'modules/PyTorch').mkdir(parents=True)
+    (site.folder / 'modules/PyTorch/2.9.1-foss-2024a.lua').touch()
+    assert site.eb('--disable-rebuild', '--robot', EB_PYTORCH_MKL='on') == 0 and 'already installed' in site.output
     install_mkl(site, 'prefix/modules/all/numlib')
     site.eb('--module-naming-scheme=CategorizedModuleNamingScheme', EB_PYTORCH_MKL='on')
     assert 'imkl 2024.2.0 is added' in site.output and 'accept-eula' not in site.output
@@ -113,7 +123,7 @@ def test_no_licence_is_asked_for_if_eb_installs_no_mkl(site):
 
 def test_mkl_needs_its_licence_is_added_and_must_be_in_the_built_torch(site):
     assert site.eb('--robot', EB_PYTORCH_MKL='on') != 0
-    assert '--accept-eula-for=Intel-oneAPI' in site.output and '== fetching' not in site.output
+    assert re.search('ERROR.*--accept-eula-for=Intel-oneAPI', site.output) and '== fetching' not in site.output
     install_mkl(site)
     assert site.eb('--ignore-test-failure', suites='test_planted_pass', EB_PYTORCH_MKL='on') != 0
     assert 'imkl 2024.2.0 is added' in site.output and rig.build_command(site).count('BLAS=MKL') == 1

@@ -1,6 +1,7 @@
 """What the hooks file does to a PyTorch easyconfig as eb parses it."""
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -15,8 +16,8 @@ from eb_pytorch.errors import UserError
 from eb_pytorch.install import fast_library
 from eb_pytorch.install.eb import ccache, console, dependencies, loading, read, requirements
 
-# With these, eb installs nothing.
-ONLY_LOOKING = {'--dry-run', '--dry-run-short', '--missing-modules', '--check-conflicts', '--dep-graph', '--fetch'}
+lacking_licences: dict[str, str] = {}
+"""Why eb cannot install a library that we have added, by the text of the easyconfig that needs it."""
 # eb parses an easyconfig several times.
 _say_once, _warn_once = cache(console.say), cache(console.warn)
 
@@ -31,6 +32,13 @@ def adjust(ec: Any) -> None:
             raise EasyBuildError('%s', str(error)) from None
         # eb also parses a PyTorch that is installed already, and must then go on with the software that needs it.
         _warn_once(f'PyTorch {ec.get_ref("version")} cannot be installed with these settings: {error}')
+
+
+def require_the_licences(to_install: Iterable[Any]) -> None:
+    """Stop eb before its first install if a later one must fail. As it parses, eb does not know yet what it skips."""
+    lacking = next(filter(None, (lacking_licences.get(one['ec'].rawtxt) for one in to_install if one['ec'])), None)
+    if lacking and not (build_option('extended_dry_run') or build_option('stop') == 'fetch'):
+        raise EasyBuildError('%s', lacking)
 
 
 def _add_our_options(ec: Any) -> None:
@@ -56,21 +64,25 @@ def _see_to_our_easyblock() -> None:
 
 
 def _add_library(ec: Any, library: Library, setting: str) -> None:
-    name, given = library.module, {word.partition('=')[0] for word in build_option('command_line') or ()}
+    name = library.module
     present = dependencies.written(ec, name)
     written = present and (present.get('version') if isinstance(present, dict) else present[1])
     parsed = fast_library.Parsed(
         ec.get_ref('version'), read.toolchain(ec), systemtools.get_cpu_architecture(), read.variables(ec),
         bool(present), written if isinstance(written, str) else None,
-        is_submitting='--job' in given)
+        is_submitting='--job' in (build_option('command_line') or ()))
     # imkl is not compiled, so the system toolchain has it.
     is_system = library is libraries.MKL
     version, note = fast_library.to_add(library, parsed, setting, dependencies.versions_of(ec, name, is_system),
                                         partial(dependencies.is_filtered, ec, name))
     if version:
-        if not given & ONLY_LOOKING:
-            fast_library.require_the_licence(library, version, build_option('accept_eula_for') or (),
-                                             partial(dependencies.is_installed, name, version))
+        is_installed = partial(dependencies.is_installed, ec, name, version, is_system)
+        if setting == 'auto' and read.is_for_an_earlier_install() and not is_installed():
+            return  # that install cannot have had it
+        if lacking := fast_library.lacking_licence(library, version, build_option('accept_eula_for') or (),
+                                                   is_installed):
+            lacking_licences[ec.rawtxt] = lacking
+            _warn_once(lacking)
         ec['dependencies'] = [*ec.get_ref('dependencies'), dependencies.entry(name, version, is_system)]
         read.added_libraries.add((ec.rawtxt, name))
     if note:

@@ -12,7 +12,9 @@ import rig
 from installs import Heard, request, settled
 
 from eb_pytorch.bench import load, timing
-from eb_pytorch.bench.torches import Finder
+from eb_pytorch.bench.results import INSTALLED
+from eb_pytorch.bench.torches import Finder, Torch
+from eb_pytorch.checks import running
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import speed
 
@@ -73,20 +75,49 @@ def test_a_broken_torch_gets_one_line(command, python, how, words):
     assert (ended.status, ended.out, ended.err.count('\n')) == (2, '', 1) and '/b ' in ended.err and words in ended.err
 
 
-def test_a_torch_that_hangs_is_stopped_and_the_times_before_are_kept(python):
+def test_a_benchmark_that_runs_out_of_time_keeps_the_times_before(python, monkeypatch):
+    monkeypatch.setattr(timing, 'SHARE_OF_A_HANG', math.inf)
     torch = Finder(os.environ, '/', 60).find(python('a', each='[ $name = add ] && sleep 600'))
     result = timing.measure([torch], 1, False, timing.Length(8, 1, 3))
     assert [one.name for one in result.timings] == ['FFT'] and 'too long to run the workload "add"' in result.speed.note
     assert result.speed.mean_microseconds is None and not psutil.Process().children()
 
 
-def test_a_reference_that_hangs_leaves_time_for_the_installed_torch(python, monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, 'SHORT', timing.Length(2, 1, 1))
-    heard, installed = Heard(tmp_path / 'store'), Finder(os.environ, '/', 60).find(python('a'))
-    (check,) = speed.measure(settled(request(), REFERENCE=python('b', start='sleep 600')), installed, {}, math.inf,
-                             heard.out)
-    assert check.check == 'reference' and 'took too long' in check.text
-    assert {one.name for one in heard.record().timings} == {'FFT', 'add'}
+HANGS_LATER = {'each': '[ $name = add ] && sleep 600'}
+CRASHES_ONCE = {'each': 'mkdir "$0.crashed" && kill -SEGV $$'}
+
+
+@pytest.mark.parametrize('own, reference, blamed, words', [
+    ({}, {'start': 'sleep 600'}, 'reference', '/b took too long'),
+    ({}, HANGS_LATER, 'reference', '/b has not ended the workload "add"'),
+    (HANGS_LATER, {}, 'speed', 'This torch has not ended the workload "add"'),
+    (CRASHES_ONCE, {}, 'speed', 'This torch cannot run the workload "FFT" (Segm')])
+def test_an_install_blames_the_torch_that_broke_and_can_do_without_the_reference(python, monkeypatch, tmp_path, own,
+                                                                                 reference, blamed, words):
+    monkeypatch.setattr(timing, 'SHORT', timing.Length(2, 1, 3))
+    heard, installed = Heard(tmp_path / 'store'), Torch(INSTALLED, [python('a', **own)], os.environ)
+    (check,) = speed.measure(settled(request(), REFERENCE=python('b', **reference)), installed, {}, math.inf, heard.out)
+    assert (check.check, check.status) == (blamed, 'warning') and words in check.text
+    assert {one.name for one in heard.record().timings} == (set() if own else {'FFT', 'add'})
+
+
+def test_a_reference_that_gives_no_answer_stops_no_install_and_leaves_no_process(monkeypatch, tmp_path):
+    monkeypatch.setattr(running, 'LONGEST_SECONDS', 2)
+    rig.write_program(tmp_path / 'python', f'#!/bin/sh\nsleep 600 & echo $! > {tmp_path}/pid\nwait\n')
+    assert speed.check_the_reference(settled(request(), REFERENCE=str(tmp_path / 'python')), {}).status == 'unknown'
+    pid = int((tmp_path / 'pid').read_text())
+    assert rig.wait_for(lambda: not any(rig.command_of(one) for one in psutil.process_iter() if one.pid == pid), 30)
+
+
+def test_a_module_must_bring_the_torch_that_is_timed(tmp_path):
+    for folder in ('of_the_module', 'of_the_user'):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / 'torch.py').touch()
+    rig.write_program(tmp_path / 'lmod', f'#!/bin/sh\n[ "$3" != PyTorch ] || echo PYTHONPATH={tmp_path}/of_the_module')
+    finder = Finder({**os.environ, 'LMOD_CMD': f'{tmp_path}/lmod', 'PYTHONPATH': f'{tmp_path}/of_the_user'}, '/', 60)
+    assert finder.find('PyTorch').folder == f'{tmp_path}/of_the_module'
+    with pytest.raises(UserError, match='of_the_user, which is there without any module too'):
+        finder.find('zlib')
 
 
 @pytest.mark.parametrize('name, words', [('./gone', 'is not a Python'), (sys.executable, 'has no torch'),
@@ -103,9 +134,10 @@ def test_a_python_has_its_own_torch_first_and_keeps_the_packages_of_modules(tmp_
     for folder in (tmp_path / 'module', own):
         (folder / 'torch').mkdir(parents=True)
     (tmp_path / 'module/needed.py').touch()
+    (own / 'dataclasses.py').write_text('raise ImportError("an old backport")')
     loaded = {'PYTHONPATH': f'{tmp_path}/module', 'LD_LIBRARY_PATH': f'{tmp_path}/module/torch/lib'}
     for folder in (tmp_path / 'module', own):
-        (folder / 'torch/__init__.py').write_text('import needed')
+        (folder / 'torch/__init__.py').write_text('import dataclasses, needed')
         torch = Finder(loaded, str(tmp_path), 60).find(name)
         assert torch.environment['LD_LIBRARY_PATH'].startswith(f'{folder}/torch/lib')
         assert rig.check(*torch.python, '-c', 'import torch; print(torch.__file__)',
@@ -130,13 +162,15 @@ def test_no_more_threads_are_timed_than_there_are_cpus(command, python, monkeypa
     assert command('bench', python('a'), '--format=json').json['note'] is None
 
 
+@pytest.mark.parametrize('waiting', ['os.kill(0, signal.SIGSTOP)', 'signal.pause()'])
 @pytest.mark.parametrize('start', ['exec', ''])
-def test_a_stopped_worker_ends_with_the_command(tmp_path, start):
-    (tmp_path / 'torch.py').write_text('import os, signal\nos.kill(0, signal.SIGSTOP)\nraise ImportError')
+def test_a_worker_that_is_stopped_or_hangs_ends_with_the_command(tmp_path, start, waiting):
+    (tmp_path / 'torch.py').write_text(f'import os, signal\nos.mkdir("{tmp_path}/begun")\n{waiting}\nraise ImportError')
     rig.write_program(tmp_path / 'python', f'#!/bin/sh\n{start} {sys.executable} "$@"\nexit\n')
     process = subprocess.Popen([sys.executable, '-m', 'eb_pytorch', 'bench', tmp_path / 'python'],
                                env={**os.environ, 'PYTHONPATH': str(tmp_path)}, start_new_session=True)
-    workers = rig.wait_for(lambda: [one for one in psutil.Process(process.pid).children(recursive=True)
-                                    if 'workloads' in ' '.join(rig.command_of(one)) and one.status() == 'stopped'])
+    rig.wait_for((tmp_path / 'begun').exists)
+    workers = psutil.Process(process.pid).children(recursive=True)
+    rig.wait_for(lambda: 'SIGSTOP' not in waiting or all(one.status() == 'stopped' for one in workers))
     process.send_signal(signal.SIGKILL)
-    assert process.wait() and rig.wait_for(lambda: not any(map(rig.command_of, workers)), 30)
+    assert process.wait() and workers and rig.wait_for(lambda: not any(map(rig.command_of, workers)), 30)

@@ -47,6 +47,7 @@ def test_each_fault_gets_one_warning(changes, words):
     ({'BLAS loaded': 'OpenBLAS'}, Asked({**FOSS, 'BLAS': "'OpenBLAS'"})),
     ({'BLAS loaded': 'libnvpl_blas.so'}, Asked({**FOSS, 'BLAS': 'generic'})),
     ({'build type': 'Debug'}, Asked(FOSS, is_debug=True)),
+    ({'BLAS loaded': 'none'}, Asked({**FOSS, 'USE_BLAS': '0'})),
     ({'threads': 'native thread pool'}, Asked({**FOSS, 'ATEN_THREADING': 'NATIVE'})),
     ({'oneDNN': 'no', 'LAPACK': 'no', 'distributed back ends': 'none', 'threads': 'native thread pool'},
      Asked({**FOSS, 'USE_MKLDNN': '0', 'USE_LAPACK': 'OFF', 'USE_DISTRIBUTED': '0', 'USE_OPENMP': '0'}))])

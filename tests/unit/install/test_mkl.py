@@ -32,11 +32,10 @@ def test_what_the_hooks_refuse(given, complaint):
 
 
 def test_only_the_user_accepts_the_licence():
-    for accepted in (['Intel-oneAPI'], ['CUDA', '.*']):
-        fast_library.require_the_licence(MKL, '2024.2.0', accepted, is_installed=pytest.fail)
-    fast_library.require_the_licence(MKL, '2024.2.0', [], lambda: True)
-    with pytest.raises(UserError, match='--accept-eula-for=Intel-oneAPI'):
-        fast_library.require_the_licence(MKL, '2024.2.0', ['CUDA'], lambda: False)
+    for accepted in (['Intel-oneAPI'], ['CUDA', '*', '.*']):
+        assert not fast_library.lacking_licence(MKL, '2024.2.0', accepted, is_installed=pytest.fail)
+    assert not fast_library.lacking_licence(MKL, '2024.2.0', ['*'], lambda: True)
+    assert '--accept-eula-for=Intel-oneAPI' in fast_library.lacking_licence(MKL, '2024.2.0', ['CUDA'], lambda: False)
 
 
 @pytest.mark.parametrize('asked, setting, is_advised', [
