@@ -43,7 +43,10 @@ def eb_pytorch_accompany(block: Any) -> None:
         accompany(block)
 
 
-EntrypointHook('easyblock', pre_step=True)(eb_pytorch_accompany)
-EntrypointHook('build_and_install_loop', pre_step=True)(eb_pytorch_before_the_installs)
+# eb looks for the second name if the site's hooks file has this hook too, but refuses to register it.
+for _step in ('easyblock', 'pre-easyblock'):
+    (_hook := EntrypointHook('easyblock', pre_step=True))(eb_pytorch_accompany)
+    _hook.step = _step
+EntrypointHook('pre_build_and_install_loop')(eb_pytorch_before_the_installs)  # eb runs it by this whole name
 EntrypointHook('start')(eb_pytorch_start)
 EntrypointHook('parse')(eb_pytorch_parse)

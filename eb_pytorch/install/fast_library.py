@@ -172,13 +172,12 @@ def locate(settled: Settled, written: Callable[[str], str | None], environment: 
     return settled._replace(fast=chosen._replace(root=root))
 
 
-def judge_the_installed_torch(settled: Settled, library: Library, output: str, out: Outputs) -> None:
-    """Require the proof, unless nobody has asked for the library and the torch is from an earlier install."""
-    request, setting = settled.request, setting_of(library, settled.decisions.settings)
-    if request.builds or setting == 'on' or settled.fast.stock_has_it or first_use.proves(library.short, output):
+def judge_the_installed_torch(library: Library, output: str, is_new: bool, out: Outputs) -> None:
+    """Require the proof of a new torch. An earlier install may never have had the library, and keeps its module."""
+    if is_new or first_use.proves(library.short, output):
         require_proof(library, output, True, out)
     else:
-        out.warn(f'The installed torch shows no sign of {library.short}. A rebuild would add it.')
+        out.warn(f'The installed torch shows no sign of {library.short}. To get it, build PyTorch again.')
 
 
 def require_proof(library: Library, output: str, is_installed: bool, out: Outputs) -> None:

@@ -178,7 +178,7 @@ def test_an_installation_from_before_the_plugin_keeps_its_module_and_passes_its_
     assert pretend_aarch64(site).eb('--module-only') == 0 and 'ArmComputeLibrary' not in site.output, site.output
     install_acl(site)
     assert site.eb('--sanity-check-only') == 0 and 'shows no sign of ACL' in site.output, site.output
-    assert site.eb('--sanity-check-only', EB_PYTORCH_ACL='on') != 0 and 'it is not compiled into' in site.output
+    assert site.eb('--skip-test-step') != 0 and 'it is not compiled into the installed torch' in site.output
 
 
 def test_submitting_from_x86_adds_acl_when_told_to(site):

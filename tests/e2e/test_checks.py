@@ -141,4 +141,6 @@ def test_check_answers_for_easyconfigs_that_have_never_run_and_builds_nothing(si
                                           + "\nexcluded_tests = {'': ['test_type_infoo']}\n")
     assert "Did you mean 'test_type_info'?" in check(site, 'wrong.eb', '--', ours)['excluded_tests']['text']
     assert site.command('advise', CUDA_EASYCONFIG)['gpus'] == 1
+    site.env.update(EB_PYTORCH_MKL='on', EB_PYTORCH_CUSTOM_OPTS='')
+    assert '--accept-eula-for' in check(site, rig.EASYCONFIG, '--', ours, f'--hooks={rig.PLUGIN[1]}')['licence']['text']
     assert not site.store.exists() and not any(map(Path.is_file, site.folder.glob('prefix/**/*')))

@@ -91,7 +91,8 @@ def test_the_first_error_is_named_and_the_easyconfigs_own_job_count_holds(extens
     site = extension(plugin=None)
     site.files['header_cpp.cpp'] += 'int wrong = undeclared;\n'
     site.easyconfig += "preinstallopts = 'export MAX_JOBS=1 && '\n"
-    assert site.eb('--use-entrypoints') != 0
+    (site.folder / 'own_hooks.py').write_text('def pre_easyblock_hook(block):\n    print("OWN-HOOK")\n')
+    assert site.eb('--use-entrypoints', f'--hooks={site.folder}/own_hooks.py') != 0 and 'OWN-HOOK' in site.output
     assert re.search(r'the compile failed in small-1/header_cpp.cpp: .*undeclared', site.output)
     assert site.compile()['error']['kind'] == 'compile' and seen_by_the_build(site) == {'MAX_JOBS=1'}
 

@@ -93,6 +93,12 @@ def test_one_line_in_the_configuration_file(site):
     assert site.command('report')['facts']['options']['FROM_OUR_HOOKS'] == '1'
 
 
+def test_entry_points_ask_for_the_licence_of_mkl_before_anything_is_installed(site):
+    configure(site, '[override]\nuse-entrypoints = True\n')
+    assert site.eb(EB_PYTORCH_MKL='on') != 0 and '== fetching' not in site.output
+    assert 'EB_PYTORCH_MKL=on needs imkl' in site.output.partition('ERROR')[2]
+
+
 def test_the_module_alone_gives_the_whole_product_and_the_site_loses_nothing(world, tmp_path, distributions):
     site = rig.Site(world, tmp_path, None, rig.easybuild('5.4.1'))
     (only_eb := tmp_path / 'only-eb').mkdir()
