@@ -27,8 +27,9 @@ def fetch_the_others(folder):
                     '--no-compile', f'--target={root}{WHEEL}/lib/python3.13/site-packages', f'torch=={VERSION}',
                     'numpy'], check=True)
     subprocess.run([folder / 'run', f'{WHEEL}/bin/python', '-c', 'import torch'], check=True)  # writes its .pyc files
-    prebuilt.install_conda_packages([f'pytorch =={VERSION} {prebuilt.BUILDS[VERSION]}'], Path(f'{root}{OPENBLAS}'),
-                                    folder / 'packages')
+    # EasyBuild's OpenBLAS runs on OpenMP. The default one of conda-forge has threads of its own, and is far slower.
+    prebuilt.install_conda_packages([f'pytorch =={VERSION} {prebuilt.BUILDS[VERSION]}', 'libopenblas * openmp_*'],
+                                    Path(f'{root}{OPENBLAS}'), folder / 'packages')
     (folder / 'others-ready').touch()
 
 
