@@ -8,8 +8,7 @@ from eb_pytorch.torch_side import eb_pytorch_features as feature
 
 Features = checks.Features
 _MISSING = {
-    feature.MKL: 'it lacks MKL, which speeds up small matrix products, FFTs, and functions such as tanh '
-                 '(EB_PYTORCH_MKL=on builds with it)',
+    feature.MKL: 'it lacks MKL, which speeds up small matrix products and FFTs (EB_PYTORCH_MKL=on builds with it)',
     feature.ACL: 'it lacks the Arm Compute Library (EB_PYTORCH_ACL=on builds with it)',
     feature.ONEDNN: 'it lacks oneDNN, which speeds up convolutions',
     feature.CUDNN: 'it lacks cuDNN, which speeds up convolutions on a GPU',
