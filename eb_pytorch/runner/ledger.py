@@ -1,6 +1,7 @@
 """The ledger of one round of a suite: the state and the owner of each case."""
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
@@ -58,12 +59,14 @@ class Ledger:
     def move(self, cases: Iterable[str], state: State, owner: int | None = None) -> None:
         """Give cases a new state. Raise ValueError for a move that is not in the table, or between two attempts."""
         place = state, owner
-        for case in list(cases):
+        for case in list(map(sys.intern, cases)):  # or else a name is in memory twice
             before, earlier_owner = self._places.get(case, (None, None))
             if state not in TRANSITIONS[before] or (None not in (owner, earlier_owner) and owner != earlier_owner):
                 raise ValueError(f'{case} cannot go from {before} in attempt {earlier_owner} to {state} in {owner}')
             if before:
-                del self._cases[before, earlier_owner][case]
+                del (left := self._cases[before, earlier_owner])[case]
+                if not left:
+                    left.clear()  # only this frees its table
             self._places[case] = place
             self._cases[place][case] = None
 
