@@ -33,8 +33,10 @@ def eb_pytorch_parse(ec: Any) -> None:
 
 def eb_pytorch_before_the_installs(to_install: Any) -> None:
     if any(one['ec'] and _builds_pytorch(one['ec']) for one in to_install):
-        from eb_pytorch.hooks import pre_build_and_install_loop_hook
-        pre_build_and_install_loop_hook(to_install)
+        from eb_pytorch import hooks
+        from eb_pytorch.install.eb import requirements
+        if requirements.can_run():
+            hooks.pre_build_and_install_loop_hook(to_install)
 
 
 def eb_pytorch_accompany(block: Any) -> None:

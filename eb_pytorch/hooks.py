@@ -23,7 +23,7 @@ if requirements.can_run():
     from eb_pytorch.install import downstream
     from eb_pytorch.install.eb.parse_hook import adjust, require_the_licences
 
-__all__ = ['accompany', 'adjust_pytorch', 'parse_hook', 'pre_build_and_install_loop_hook', 'pre_easyblock_hook']
+__all__ = ['accompany', 'adjust_pytorch', 'parse_hook']
 
 
 def adjust_pytorch(ec: Any) -> None:
@@ -40,16 +40,17 @@ def parse_hook(ec: Any, *args: Any, **kwargs: Any) -> None:
     adjust_pytorch(ec)
 
 
-def pre_build_and_install_loop_hook(to_install: Any, *args: Any, **kwargs: Any) -> None:
-    if requirements.can_run():
-        require_the_licences(to_install)
-
-
 def accompany(block: Any) -> None:
     """Size, cache and record the compile of software that depends on PyTorch. Call it from a pre_easyblock_hook."""
     if block.name != 'PyTorch' and requirements.can_run():
         downstream.accompany(block)
 
 
-def pre_easyblock_hook(block: Any, *args: Any, **kwargs: Any) -> None:
-    accompany(block)
+if requirements.can_run():  # an old eb refuses a file with a hook that it does not know, whatever it is to install
+    __all__ += ['pre_build_and_install_loop_hook', 'pre_easyblock_hook']
+
+    def pre_build_and_install_loop_hook(to_install: Any, *args: Any, **kwargs: Any) -> None:
+        require_the_licences(to_install)
+
+    def pre_easyblock_hook(block: Any, *args: Any, **kwargs: Any) -> None:
+        accompany(block)

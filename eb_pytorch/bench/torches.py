@@ -4,10 +4,10 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from eb_pytorch import units
@@ -19,10 +19,7 @@ _WHERE_TORCH_IS = ('import importlib.util, os; '
                    'print("\\n" + os.path.dirname(os.__file__) + ":" + importlib.util.find_spec("torch").origin)')
 # With these, a Python finds only its own packages, and not those of loaded modules or of `pip install --user`.
 _ON_ITS_OWN = {'PYTHONPATH': '', 'EBPYTHONPREFIXES': '', 'PYTHONNOUSERSITE': '1'}
-# The modules that are loaded may conflict with this one. In a hierarchy, however, it is only found while they are.
-_PURGE = 'eval "$("$0" bash purge)" >&2'
-_LOAD = ('load() { commands=$("$0" bash load "$1") && eval "$commands" >&2 && env -0; }; '
-         f'({_PURGE}; load "$1") || load "$1"')
+_MODULE = 'commands=$("$0" bash "$@") && eval "$commands" >&2 && env -0'
 _WHAT_TO_GIVE = 'Give the name of a module, an easyconfig whose module is installed, or the path of a Python.'
 
 
@@ -81,7 +78,9 @@ class Finder:
         if not (own := self._path_to_torch([python], {**environment, **_ON_ITS_OWN})):
             return self._imported_by(name, [python], environment)
         # A PyTorch module is in both. The standard library stays ahead of old backports of it in site-packages.
-        for variable, folders in (('PYTHONPATH', own), ('LD_LIBRARY_PATH', [f'{own[-1]}/torch/lib'])):
+        first = {'LD_LIBRARY_PATH': [f'{own[-1]}/torch/lib'],
+                 **({'PYTHONPATH': own} if self._path_to_torch([python], environment) != own else {})}
+        for variable, folders in first.items():
             environment[variable] = os.pathsep.join(filter(None, (*folders, environment.get(variable))))
         return Torch(name, [python], environment, own[-1])
 
@@ -90,17 +89,25 @@ class Finder:
         tool = next(filter(None, (shutil.which(one, path=environment.get('PATH')) for one in tools if one)), None)
         if not tool:
             raise UserError(f'{module} is not a Python, and there is no modules tool to load it. {_WHAT_TO_GIVE}')
-        ended = self._run(['bash', '-c', _LOAD, tool, module], environment, self._folder)
-        if ended.returncode:
+        # The modules that are loaded may conflict with this one. In a hierarchy, it is only found while they are.
+        for before in filter(None, (self._after(tool, environment, 'purge'), environment)):
+            if loaded := self._after(tool, before, 'load', module):
+                break
+        else:
             raise UserError(f"The module {module} cannot be loaded; 'module load {module}' shows why. {_WHAT_TO_GIVE}")
-        loaded = host.variables_in(ended.stdout)
         torch = self._imported_by(module, _python_of(loaded) or ['python3'], loaded)
-        purged = host.variables_in(self._run(['bash', '-c', f'{_PURGE}; env -0', tool], environment, '/').stdout)
-        if (python := _python_of(purged)) and self._path_to_torch(python, purged)[-1:] == [torch.folder]:
-            raise UserError(f'With {module} loaded, Python finds the torch in {torch.folder}, which is there without '
-                            'any module too. Unset PYTHONPATH and leave your virtual environment, or give the path '
-                            'of a Python.')
+        # A purge does not undo a sticky module, or one that activates a conda environment.
+        was_loaded = any(f'{one}/'.startswith(f'{module}/') for one in environment.get('LOADEDMODULES', '').split(':'))
+        python = None if was_loaded else _python_of(before)
+        if python and self._path_to_torch(python, before)[-1:] == [torch.folder]:
+            raise UserError(f'With {module} loaded, Python finds the torch in {torch.folder}, which it finds without '
+                            'that module too. Take that torch out of your environment, or give the path of a Python.')
         return torch
+
+    def _after(self, tool: str, environment: Mapping[str, str], *arguments: str) -> Mapping[str, str] | None:
+        """Return the environment after a command of the modules tool, or None if that fails."""
+        ended = self._run(['bash', '-c', _MODULE, tool, *arguments], environment, self._folder)
+        return None if ended.returncode else host.variables_in(ended.stdout)
 
     def _of_easyconfig(self, easyconfig: str) -> Torch:
         """Ask eb for the module's name, and for its own folder of modules, which need not be in MODULEPATH."""
@@ -126,10 +133,8 @@ class Finder:
     def _run(self, command: Sequence[str], environment: Mapping[str, str],
              folder: str) -> subprocess.CompletedProcess[str]:
         try:
-            # In a group of its own, so that the Python behind a wrapper script can be ended too.
             process = subprocess.Popen(command, env=environment, cwd=folder, stdin=subprocess.DEVNULL,
-                                       stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors='surrogateescape',
-                                       start_new_session=True)
+                                       stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors='surrogateescape')
         except OSError as error:
             raise UserError(f'{command[0]} cannot be started: {error.strerror}. {_WHAT_TO_GIVE}') from None
         with process:
@@ -139,8 +144,15 @@ class Finder:
                 raise NoAnswer(f'{command[0]} gave no answer in time. Try it by hand.') from None
             finally:
                 if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGKILL)
+                    _kill_with_its_children(process.pid)
         return subprocess.CompletedProcess(command, process.returncode, *printed)
+
+
+def _kill_with_its_children(pid: int) -> None:
+    import psutil
+    for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _python_of(environment: Mapping[str, str]) -> list[str] | None:

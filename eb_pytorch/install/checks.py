@@ -11,7 +11,7 @@ from typing import Callable
 
 from eb_pytorch import settings as our_settings
 from eb_pytorch.checks import cuda, features, first_use, running, space, surroundings
-from eb_pytorch.compiling import cache
+from eb_pytorch.compiling import cache, options
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import configure, test_command
 from eb_pytorch.install.values import Outputs, Settled
@@ -141,7 +141,10 @@ def gpus_to_try(settled: Settled) -> int:
 def asked_of(settled: Settled, environment: Mapping[str, str]) -> features.Asked:
     """Return what the easyconfig asks for. `environment` has its dependencies loaded."""
     request = settled.request
-    variables = {**environment, **request.variables}
+    # Without a buildcmd, it is the install command that compiles.
+    of_the_install = () if request.commands.get('buildcmd') else request.commands.get('preinstallopts') or ()
+    variables = {**environment, **request.variables, **options.by_name(options.as_list(of_the_install)),
+                 'BLAS': request.variables.get('BLAS', '')}
     return features.Asked(variables, request.is_debug, request.compute_capabilities)
 
 

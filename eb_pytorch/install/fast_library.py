@@ -83,9 +83,9 @@ def to_add(library: Library, parsed: Parsed, setting: str, available: Iterable[s
 
 
 def lacking_licence(library: Library, version: str, accepted: Iterable[str],
-                    is_installed: Callable[[], bool]) -> str | None:
+                    needs_none: Callable[[], bool]) -> str | None:
     """Return why eb would refuse to install the library. `accepted` are the patterns of --accept-eula-for."""
-    if not library.licence or any(_accepts(pattern, library.licence) for pattern in accepted) or is_installed():
+    if not library.licence or any(_accepts(pattern, library.licence) for pattern in accepted) or needs_none():
         return None
     return (f'{library.setting}=on needs {library.module} {version}, which is not installed. eb installs it only if '
             f'you accept its licence: read that, and pass --accept-eula-for={library.licence} with --robot. Or set '
@@ -117,7 +117,7 @@ def _choose(library: Library, request: Request, setting: str) -> FastLibrary:
     is_a_dependency = name in request.libraries or library.is_part_of(request.toolchain)
     version = request.libraries.get(name)
     switched_on = library is ACL and not options.is_off(variables.get('USE_MKLDNN_ACL', 'OFF'))
-    if not (is_a_dependency or switched_on or setting == 'on'):
+    if not (is_a_dependency or switched_on or (setting == 'on' and not request.keeps_the_installation)):
         return FastLibrary()
     if obstacle:
         text = f'PyTorch is built without {name}: {obstacle}'
@@ -153,11 +153,10 @@ def locate(settled: Settled, written: Callable[[str], str | None], environment: 
     request, chosen = settled.request, settled.fast
     if not (library := chosen.library):
         return settled
-    written_root = written(library.root_variable)
     # imkl keeps MKL in a subfolder.
     of_the_module = environment.get(library.module_variable) if library is ACL else None
-    folder = (os.path.expandvars(''.join(shlex.split(written_root))) if written_root else
-              of_the_module or environment.get(library.root_variable) or request.variables.get(library.root_variable))
+    folder = (_expanded(written(library.root_variable)) or of_the_module or environment.get(library.root_variable)
+              or _expanded(request.variables.get(library.root_variable)))
     if not folder:
         raise UserError(f'The {library.module} module does not say where the library is installed. Set '
                         f'{library.root_variable}.')
@@ -170,6 +169,10 @@ def locate(settled: Settled, written: Callable[[str], str | None], environment: 
             out.warn(warning)
     out.say(f'building with {library.module} {chosen.version or "of an unknown version"} from {root}')
     return settled._replace(fast=chosen._replace(root=root))
+
+
+def _expanded(shell_text: str | None) -> str:
+    return os.path.expandvars(''.join(shlex.split(shell_text or '')))
 
 
 def judge_the_installed_torch(library: Library, output: str, is_new: bool, out: Outputs) -> None:

@@ -59,7 +59,8 @@ class Install(SharedSteps):
         if library:
             with commands.with_the_module(self._block):
                 output = self._try_the_installed_torch(lacks_features)
-            fast_library.judge_the_installed_torch(library, output, settled.request.builds, out)
+            is_new = settled.request.builds and not self._block.skip
+            fast_library.judge_the_installed_torch(library, output, is_new, out)
         if speed.is_wanted(settled):
             with out.guard('try and time the installed torch'), commands.with_the_module(self._block):
                 if lacks_features and not library:

@@ -78,6 +78,8 @@ class Request(NamedTuple):
     is_dry_run: bool = False
     builds: bool = True
     """False if eb only fetches, writes a module, checks an installation, or makes a dry run."""
+    keeps_the_installation: bool = False
+    """Whether eb has --module-only, --sanity-check-only or --skip."""
     skips_tests: bool = False
     """Whether eb is told to skip the test step, or to stop before it."""
     compute_capabilities: Sequence[str] = ()

@@ -62,10 +62,16 @@ def steps(gpus: int, library: str) -> Iterator[str]:
     print(f'\n{FEATURES}{json.dumps(features.of_torch(torch, bool(gpus)))}', flush=True)
 
 
+def is_in_the_header(library: str, package: Path) -> bool | None:
+    """Return whether the torch in this folder was compiled with the library, or None if it has no header to tell."""
+    header = package / 'include/ATen/Config.h'
+    return f'\n#define {_MACROS[library]}() 1'.encode() in header.read_bytes() if header.is_file() else None
+
+
 def _ask_the_header_for(library: str) -> None:
     spec = importlib.util.find_spec('torch')
-    if spec and spec.origin and (header := Path(spec.origin).parent / 'include/ATen/Config.h').is_file():
-        _tell(library, f'\n#define {_MACROS[library]}() 1'.encode() in header.read_bytes())
+    if spec and spec.origin and (answer := is_in_the_header(library, Path(spec.origin).parent)) is not None:
+        _tell(library, answer)
 
 
 def _tell(library: str, is_compiled_in: bool) -> None:

@@ -173,9 +173,17 @@ def test_the_proof_of_the_sanity_check_on_a_real_torch(site, needs):
     assert 'ACL is compiled into the installed torch, and oneDNN hands it a linear layer' in site.output
 
 
-def test_an_installation_from_before_the_plugin_keeps_its_module_and_passes_its_check(site):
+def test_an_earlier_installation_gets_acl_only_if_it_was_built_with_it(site):
     assert site.eb('--skip-test-step') == 0, site.output
-    assert pretend_aarch64(site).eb('--module-only') == 0 and 'ArmComputeLibrary' not in site.output, site.output
+    (packages,) = site.folder.glob('prefix/software/PyTorch/*/lib/python3.12/site-packages')
+    (header := packages / 'torch/include/ATen/Config.h').parent.mkdir(parents=True)
+    header.write_text('\n#define AT_MKLDNN_ACL_ENABLED() 0\n')
+    pretend_aarch64(site)
+    for option, setting in (('--module-only', 'on'), ('--skip', 'auto')):
+        assert site.eb(option, EB_PYTORCH_ACL=setting) == 0 and 'ArmComputeLibrary' not in site.output, site.output
+    header.write_text('\n#define AT_MKLDNN_ACL_ENABLED() 1\n')
+    assert site.eb('--module-only', '--dry-run') == 0 and 'ArmComputeLibrary 25.02 is added' in site.output
+    shutil.rmtree(packages / 'torch')
     install_acl(site)
     assert site.eb('--sanity-check-only') == 0 and 'shows no sign of ACL' in site.output, site.output
     assert site.eb('--skip-test-step') != 0 and 'it is not compiled into the installed torch' in site.output

@@ -87,7 +87,7 @@ def test_without_tests_the_sanity_check_finds_the_features_and_a_slower_torch_is
 
 
 def test_what_the_install_command_switches_off_gets_no_warning(site):
-    site.add_to_the_easyconfig("preinstallopts = 'export USE_MPI=0&& '")
+    site.add_to_the_easyconfig("buildcmd = None\npreinstallopts = 'export USE_MPI=0&& '")
     assert site.eb('--stop=test', suites='test_planted_pass') == 0, site.output
     assert site.command('report')['features']['distributed back ends'] == 'gloo' and set(warnings(site)) == {'BLAS'}
 
@@ -116,6 +116,10 @@ def test_no_licence_is_asked_for_if_eb_installs_no_mkl(site):
     (site.folder / 'modules/PyTorch').mkdir(parents=True)
     (site.folder / 'modules/PyTorch/2.9.1-foss-2024a.lua').touch()
     assert site.eb('--disable-rebuild', '--robot', EB_PYTORCH_MKL='on') == 0 and 'already installed' in site.output
+    (site.folder / 'stack.yml').write_text(
+        f'easyconfigs:\n- {rig.EASYCONFIG}:\n    options: {{stop: fetch}}\n'
+        f'- {rig.EASYCONFIG}:\n    options: {{stop: ready, accept-eula-for: Intel-oneAPI}}\n')
+    assert site.eb(easyconfig='--easystack=stack.yml', EB_PYTORCH_MKL='on') == 0, site.output
     install_mkl(site, 'prefix/modules/all/numlib')
     site.eb('--module-naming-scheme=CategorizedModuleNamingScheme', EB_PYTORCH_MKL='on')
     assert 'imkl 2024.2.0 is added' in site.output and 'accept-eula' not in site.output

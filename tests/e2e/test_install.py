@@ -138,6 +138,9 @@ def test_an_easybuild_that_is_too_old(world, tmp_path):
     site = rig.Site(world, tmp_path, (paths.EASYBLOCK, None), rig.easybuild('4.9.4'))
     assert site.eb() != 0
     assert 'needs EasyBuild 5.2 or later' in site.output and 'Traceback' not in site.output
+    (tmp_path / 'Other-1.eb').write_text("easyblock = 'Bundle'\nname = 'Other'\nversion = '1'\ntoolchain = SYSTEM\n"
+                                         "homepage = description = 'x'\n")
+    assert site.eb(f'--hooks={paths.HOOKS}', easyconfig='Other-1.eb') == 0, site.output
 
 
 def test_a_wrong_name_in_excluded_tests_stops_before_the_compile(site):

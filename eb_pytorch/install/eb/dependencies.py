@@ -54,12 +54,11 @@ def is_filtered(ec: Any, name: str, version: str) -> bool:
     return bool(ec.dep_is_filtered({'name': name, 'version': version}, ec.parse_filter_deps()))
 
 
-def is_installed(ec: Any, name: str, version: str, is_system: bool) -> bool:
-    """Return whether one of `versions_of` has a module, hidden or not, in the site's naming scheme."""
-    paths = [robot_find_easyconfig(name, version + one.toolchain_suffix) for one in easyconfigs_of(ec, name, is_system)
-             if (one.version, one.is_system) == (version, is_system)]
-    modules = [process_easyconfig(path, validate=False)[0]['full_mod_name'] for path in paths]
-    return any(modules_tool().exist([*modules, *('/.'.join(module.rsplit('/', 1)) for module in modules)]))
+def needs_no_licence(name: str, version: str) -> bool:
+    """Return whether software of the system toolchain has a module, hidden or not, or accepts its licence itself."""
+    parsed = process_easyconfig(robot_find_easyconfig(name, version), validate=False)[0]
+    module = parsed['full_mod_name']
+    return parsed['ec']['accept_eula'] or any(modules_tool().exist([module, '/.'.join(module.rsplit('/', 1))]))
 
 
 def versions_of(ec: Any, name: str, is_system: bool) -> Iterator[str]:

@@ -15,6 +15,7 @@ from eb_pytorch.compiling.libraries import Library
 from eb_pytorch.errors import UserError
 from eb_pytorch.install import fast_library
 from eb_pytorch.install.eb import ccache, console, dependencies, loading, read, requirements
+from eb_pytorch.torch_side.eb_pytorch_first_use import is_in_the_header
 
 lacking_licences: dict[str, str] = {}
 """Why eb cannot install a library that we have added, by the text of the easyconfig that needs it."""
@@ -37,7 +38,7 @@ def adjust(ec: Any) -> None:
 def require_the_licences(to_install: Iterable[Any]) -> None:
     """Stop eb before its first install if a later one must fail. As it parses, eb does not know yet what it skips."""
     lacking = next(filter(None, (lacking_licences.get(one['ec'].rawtxt) for one in to_install if one['ec'])), None)
-    if lacking and not (build_option('extended_dry_run') or build_option('stop') == 'fetch'):
+    if lacking and not (any(map(build_option, ('extended_dry_run', 'keep_going'))) or build_option('stop') == 'fetch'):
         raise EasyBuildError('%s', lacking)
 
 
@@ -45,8 +46,11 @@ def _add_our_options(ec: Any) -> None:
     settings = read.settings(ec)
     if settings.custom_opts:
         ec['custom_opts'] = options.merge(ec.get_ref('custom_opts'), map(options.quoted, settings.custom_opts))
+    lacking_licences.pop(ec.rawtxt, None)  # each entry of an easystack has options of its own
+    kept = read.keeps_the_installation() and read.installed_torch(ec)
     for library in libraries.ALL:
-        _add_library(ec, library, fast_library.setting_of(library, settings))
+        if not kept or is_in_the_header(library.short, kept) is not False:
+            _add_library(ec, library, fast_library.setting_of(library, settings))
     if settings.insists_on_ccache and (version := ccache.add_build_dependency(ec)):
         _say_once(f'ccache {version} is added to the build dependencies of PyTorch {ec.get_ref("version")}')
 
@@ -76,11 +80,9 @@ def _add_library(ec: Any, library: Library, setting: str) -> None:
     version, note = fast_library.to_add(library, parsed, setting, dependencies.versions_of(ec, name, is_system),
                                         partial(dependencies.is_filtered, ec, name))
     if version:
-        is_installed = partial(dependencies.is_installed, ec, name, version, is_system)
-        if setting == 'auto' and read.is_for_an_earlier_install() and not is_installed():
-            return  # that install cannot have had it
-        if lacking := fast_library.lacking_licence(library, version, build_option('accept_eula_for') or (),
-                                                   is_installed):
+        if not read.keeps_the_installation() and (lacking := fast_library.lacking_licence(
+                library, version, build_option('accept_eula_for') or (),
+                partial(dependencies.needs_no_licence, name, version))):
             lacking_licences[ec.rawtxt] = lacking
             _warn_once(lacking)
         ec['dependencies'] = [*ec.get_ref('dependencies'), dependencies.entry(name, version, is_system)]

@@ -9,9 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from easybuild.framework.easyconfig.easyconfig import resolve_template
+from easybuild.framework.easyconfig.templates import template_constant_dict
 from easybuild.tools import systemtools
 from easybuild.tools.build_log import EasyBuildError
-from easybuild.tools.config import build_option, log_path
+from easybuild.tools.config import build_option, install_path, log_path
 from easybuild.tools.module_naming_scheme.utilities import det_full_ec_version
 from easybuild.tools.run import run_shell_cmd
 from easybuild.tools.version import VERSION as EASYBUILD_VERSION
@@ -28,8 +30,6 @@ COMMANDS = ('prebuildopts', 'buildcmd', 'buildopts', 'preinstallopts', 'installo
             'testopts')
 # What prebuildopts sets for BLAS or CMAKE_BUILD_TYPE is overruled by the stock easyblock. What these set is not.
 BEHIND_STOCKS_OPTIONS = ('custom_opts', 'buildcmd')
-# Without a buildcmd, it is the install command that compiles.
-WITH_OPTIONS = ('preinstallopts', 'prebuildopts', *BEHIND_STOCKS_OPTIONS)
 BEFORE_THE_TESTS = ('fetch', 'ready', 'source', 'extract', 'patch', 'prepare', 'configure', 'build')
 added_libraries: set[tuple[str, str]] = set()
 """The text of each easyconfig to which our hooks have added a library, and the name of that library."""
@@ -73,16 +73,24 @@ def request(block: Any) -> Request:
             python=block.python_cmd or 'python', easyconfig_file=cfg.path, easyconfig_text=cfg.rawtxt,
             easybuild=common.easybuild, arguments=sys.argv[1:], stop=cfg['stop'] or None,
             is_dry_run=bool(block.dry_run),
-            builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or is_for_an_earlier_install()),
+            builds=not (block.dry_run or cfg['stop'] == 'fetch' or cfg['module_only'] or build_option('module_only')
+                        or build_option('sanity_check_only')),
+            keeps_the_installation=keeps_the_installation(),
             skips_tests=bool(skips_tests or (cfg['stop'] in BEFORE_THE_TESTS and not is_asked)),
             is_debug='debug' in build_type.lower(),
             is_debug_unasked=bool(block.toolchain.options.get('debug')) and not build_type,
             working_folder=block.orig_workdir, compute_capabilities=list(_compute_capabilities(cfg) or ()))
 
 
-def is_for_an_earlier_install() -> bool:
-    """Return whether eb only checks an installation that is there, or writes its module."""
-    return bool(build_option('module_only') or build_option('sanity_check_only'))
+def keeps_the_installation() -> bool:
+    """Return whether eb is to check, extend or write the module of an installation that is there already."""
+    return any(map(build_option, ('module_only', 'sanity_check_only', 'skip')))
+
+
+def installed_torch(ec: Any) -> Path | None:
+    """Return the package that an earlier install of an easyconfig has made. eb may still be parsing that."""
+    version = resolve_template(det_full_ec_version(ec), template_constant_dict(ec), expect_resolved=False)
+    return next(Path(install_path(), ec.get_ref('name'), version).glob('lib*/python*/site-packages/torch'), None)
 
 
 def environment() -> dict[str, str]:
@@ -136,8 +144,8 @@ def downloaded(block: Any, entry: Any, other_software: str | None = None) -> Pat
     return None
 
 
-def _written(cfg: Any, places: Iterable[str] = WITH_OPTIONS) -> dict[str, str]:
-    """Return the variables that the easyconfig sets in these parts of its commands. The last one wins."""
+def _written(cfg: Any, places: Iterable[str] = ('prebuildopts', *BEHIND_STOCKS_OPTIONS)) -> dict[str, str]:
+    """Return the variables that the easyconfig sets in these parts of the build command. The last one wins."""
     return options.by_name(entry for place in places for entry in options.as_list(cfg.get_ref(place) or ()))
 
 

@@ -114,10 +114,13 @@ def test_a_module_must_bring_the_torch_that_is_timed(tmp_path):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / 'torch.py').touch()
     rig.write_program(tmp_path / 'lmod', f'#!/bin/sh\n[ "$3" != PyTorch ] || echo PYTHONPATH={tmp_path}/of_the_module')
-    finder = Finder({**os.environ, 'LMOD_CMD': f'{tmp_path}/lmod', 'PYTHONPATH': f'{tmp_path}/of_the_user'}, '/', 60)
+    environment = {**os.environ, 'LMOD_CMD': f'{tmp_path}/lmod', 'PYTHONPATH': f'{tmp_path}/of_the_user'}
+    finder = Finder(environment, '/', 60)
     assert finder.find('PyTorch').folder == f'{tmp_path}/of_the_module'
-    with pytest.raises(UserError, match='of_the_user, which is there without any module too'):
+    with pytest.raises(UserError, match='of_the_user, which it finds without that module too'):
         finder.find('zlib')
+    environment['LOADEDMODULES'] = 'GCC/13:sticky/1'
+    assert finder.find('sticky').folder == f'{tmp_path}/of_the_user'
 
 
 @pytest.mark.parametrize('name, words', [('./gone', 'is not a Python'), (sys.executable, 'has no torch'),
@@ -142,6 +145,7 @@ def test_a_python_has_its_own_torch_first_and_keeps_the_packages_of_modules(tmp_
         assert torch.environment['LD_LIBRARY_PATH'].startswith(f'{folder}/torch/lib')
         assert rig.check(*torch.python, '-c', 'import torch; print(torch.__file__)',
                          env=torch.environment).startswith(str(folder))
+    assert 'PYTHONPATH' not in Finder({}, str(tmp_path), 60).find(name).environment  # a wrapper may be another Python
 
 
 def test_a_torch_of_the_user_does_not_hide_that_of_a_python(tmp_path):

@@ -33,7 +33,7 @@ def test_what_the_hooks_refuse(given, complaint):
 
 def test_only_the_user_accepts_the_licence():
     for accepted in (['Intel-oneAPI'], ['CUDA', '*', '.*']):
-        assert not fast_library.lacking_licence(MKL, '2024.2.0', accepted, is_installed=pytest.fail)
+        assert not fast_library.lacking_licence(MKL, '2024.2.0', accepted, needs_none=pytest.fail)
     assert not fast_library.lacking_licence(MKL, '2024.2.0', ['*'], lambda: True)
     assert '--accept-eula-for=Intel-oneAPI' in fast_library.lacking_licence(MKL, '2024.2.0', ['CUDA'], lambda: False)
 
