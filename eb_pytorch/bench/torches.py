@@ -4,10 +4,10 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from eb_pytorch import units
@@ -144,15 +144,15 @@ class Finder:
                 raise NoAnswer(f'{command[0]} gave no answer in time. Try it by hand.') from None
             finally:
                 if process.returncode is None:
-                    _kill_with_its_children(process.pid)
+                    _kill_with_its_children(process)
         return subprocess.CompletedProcess(command, process.returncode, *printed)
 
 
-def _kill_with_its_children(pid: int) -> None:
-    import psutil
-    for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
-        with suppress(psutil.Error):
-            process.kill()
+def _kill_with_its_children(process: subprocess.Popen[str]) -> None:
+    from eb_pytorch.machine import proctree
+    if tree := proctree.snapshot(process.pid):
+        proctree.send(tree.walk(), signal.SIGKILL)
+    process.kill()  # even if it could not be read, as it is waited for next
 
 
 def _python_of(environment: Mapping[str, str]) -> list[str] | None:
